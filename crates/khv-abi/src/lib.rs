@@ -1,0 +1,53 @@
+//! What KHV's firmware, kernel module, tools and guests agree on.
+//!
+//! This crate is the one source: the C header is generated from it, with `KHV_` before each name.
+//! `docs/abi.md` says who may make each call, and how it can fail.
+
+#![cfg_attr(not(feature = "std"), no_std)]
+
+pub mod ioctl;
+pub mod pages;
+pub mod refusal;
+pub mod sbi;
+pub mod window;
+
+/// Firmware, module and tools work together when they report the same version.
+pub const ABI_VERSION: u32 = 1;
+
+/// Guests are numbered from 1 to this.
+pub const MAX_GUESTS: u32 = 16;
+/// Device slots of one guest, numbered from 0.
+pub const MAX_SLOTS: usize = 16;
+/// Queues of one device.
+pub const MAX_QUEUES: u32 = 32;
+/// Only harts with an ID below this can be lent. Sets of harts are masks of their IDs.
+pub const MAX_HARTS: usize = 64;
+/// A guest numbers its own harts from 0, below this, whichever of the board's harts run them.
+pub const MAX_GUEST_HARTS: u32 = 32;
+/// Guest memory starts and ends at a multiple of this.
+pub const MEMORY_GRAIN: u64 = 0x20_0000;
+
+/// There is no such guest.
+pub const STATE_NONE: u32 = 0;
+/// The guest has its memory and harts, and has never run.
+pub const STATE_CREATED: u32 = 1;
+/// At least one of the guest's harts runs.
+pub const STATE_RUNNING: u32 = 2;
+/// The guest's harts are on their way out.
+pub const STATE_STOPPING: u32 = 3;
+/// The guest ran and runs no more. It can be started again.
+pub const STATE_STOPPED: u32 = 4;
+/// Module only: the guest's creator has not committed it yet.
+pub const STATE_CREATING: u32 = 5;
+
+/// The guest has not stopped.
+pub const STOP_NONE: u32 = 0;
+/// The guest powered off, or stopped its last hart.
+pub const STOP_POWER_OFF: u32 = 1;
+/// The guest asked for a cold reboot.
+pub const STOP_REBOOT: u32 = 2;
+/// The guest reported a system failure, asked for a warm reboot (as Linux does on a panic under
+/// `panic=-1 reboot=panic_warm`), or took a trap with no handler that it could run.
+pub const STOP_CRASH: u32 = 3;
+/// The root stopped the guest.
+pub const STOP_FORCED: u32 = 4;

@@ -1,0 +1,146 @@
+//! The control region: memory that the firmware and the root share, and no guest can reach.
+//!
+//! Guest N's block starts at `(N - 1) * BLOCK_SIZE`. The module zeroes it before it creates the
+//! guest. The firmware takes no address, length or index from it.
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Size of the control region.
+pub const CONTROL_SIZE: u64 = 0x100_0000;
+/// Size of one guest's block.
+pub const BLOCK_SIZE: u64 = 0x10_0000;
+/// Offset in a block of the [`GuestPage`].
+pub const BLOCK_GUEST_PAGE: u64 = 0;
+/// Offset in a block of the module's own records, which end where the log begins.
+pub const BLOCK_RECORDS: u64 = 0x1000;
+/// Offset in a block of the log ring.
+pub const BLOCK_LOG: u64 = 0x4_0000;
+/// Offset in a block of slot 0's pages.
+pub const BLOCK_SLOTS: u64 = 0x8_0000;
+
+/// Size of the log ring. Byte N of the log is at `N % LOG_SIZE`.
+pub const LOG_SIZE: u64 = 0x4_0000;
+/// The firmware writes at most this far ahead of `log_head`, so a reader of a running guest's log
+/// copies, reads `log_head` again, and drops what lies before `log_head + LOG_CHUNK - LOG_SIZE`.
+pub const LOG_CHUNK: u64 = 256;
+
+/// Size of a slot's pages, which begin with a [`SlotPage`].
+pub const SLOT_SIZE: u64 = 0x8000;
+/// From this offset on, a slot's pages are the daemon's, for what must survive it.
+pub const SLOT_DAEMON_STATE: u64 = 0x100;
+
+/// A guest's counters, and its side of the doorbell.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct GuestPage {
+    /// Accesses to the device window, by fault or by SBI call.
+    pub traps: AtomicU64,
+    /// Times the doorbell rang for a device of this guest.
+    pub doorbells: AtomicU64,
+    /// Interrupts that the root injected.
+    pub interrupts: AtomicU64,
+    /// Accesses that waited for a daemon.
+    pub sync_accesses: AtomicU64,
+    /// Synchronous accesses that no daemon answered in time.
+    pub sync_timeouts: AtomicU64,
+    /// Bytes written to the log so far. Stored with release order, after the bytes.
+    pub log_head: AtomicU64,
+    /// Why the doorbell rang: bit N for slot N, and [`PENDING_STATE`]. The module clears it.
+    pub pending: AtomicU64,
+}
+
+/// Bit of `GuestPage::pending`: the guest has stopped.
+pub const PENDING_STATE: u64 = 0x8000_0000;
+
+/// What the firmware and a slot's daemon share.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct SlotPage {
+    /// The notify FIFO. It holds each queue at most once, so it is a set: bit N for queue N.
+    ///
+    /// The firmware sets a bit, and rings the doorbell only if it was clear. A daemon leaves the bit
+    /// set for as long as it drains or polls the queue. Before it sleeps, it clears the bit with a
+    /// sequentially consistent operation and looks at the ring once more. It treats [`FIFO_CONTROL`]
+    /// likewise, and serves the queues whose bits are set before it answers `request`.
+    pub fifo: AtomicU64,
+    /// The latest synchronous access, packed by the `ACCESS_` constants. It is outstanding while
+    /// its tag differs from the tag of `reply`.
+    pub request: AtomicU64,
+    /// The daemon's answer: the request's tag and, for a read, the value. Stored with release order.
+    pub reply: AtomicU64,
+    /// A `SLOT_` kind. The daemon stores it, with release order, once it is ready to serve. It
+    /// outlasts the daemon, so that accesses wait for a successor.
+    pub kind: AtomicU32,
+    /// The virtio device ID, for listings.
+    pub device_id: AtomicU32,
+    /// Raised by the firmware when the guest stops, and when it drops a write that no daemon took.
+    pub resets: AtomicU32,
+    /// When this differs from `resets`, the daemon finishes its I/O, resets the device, and copies
+    /// `resets` here. It does so before it answers `request`.
+    pub resets_done: AtomicU32,
+    /// Writes to QueueNotify.
+    pub notifies: AtomicU64,
+    /// Interrupts injected for this slot.
+    pub interrupts: AtomicU64,
+}
+
+/// Bit of `SlotPage::fifo`: `request` or `resets` has changed.
+pub const FIFO_CONTROL: u64 = 0x1_0000_0000;
+
+/// The slot holds no device. It reads as a virtio-mmio device with ID 0.
+pub const SLOT_EMPTY: u32 = 0;
+/// A virtio-mmio device. The firmware answers QueueNotify, InterruptStatus and InterruptACK.
+pub const SLOT_VIRTIO: u32 = 1;
+/// A 16550. Every access is synchronous, and each injection is one edge of its interrupt.
+pub const SLOT_UART: u32 = 2;
+
+/// The value written, or read.
+pub const ACCESS_VALUE_MASK: u64 = 0xffff_ffff;
+/// Where the register's offset starts. It has 12 bits.
+pub const ACCESS_OFFSET_SHIFT: u32 = 32;
+/// Where the width in bytes starts. It has 3 bits.
+pub const ACCESS_WIDTH_SHIFT: u32 = 44;
+/// Set for a write.
+pub const ACCESS_WRITE: u64 = 0x8000_0000_0000;
+/// Where the tag starts. It has 16 bits, and counts up.
+pub const ACCESS_TAG_SHIFT: u32 = 48;
+/// How long a hart waits for a daemon. Until that access is answered, the slot then reads as failed.
+pub const ACCESS_DEADLINE_MS: u32 = 5000;
+
+/// A synchronous access, unpacked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// Tells this access from the one before.
+    pub tag: u16,
+    /// Offset into the slot's registers.
+    pub offset: u16,
+    /// 1, 2 or 4 bytes.
+    pub width: u8,
+    /// The value, if the access is a write.
+    pub written: Option<u32>,
+}
+
+impl Access {
+    /// Unpacks `SlotPage::request`.
+    pub fn unpack(word: u64) -> Self {
+        Self {
+            tag: (word >> ACCESS_TAG_SHIFT) as u16,
+            offset: (word >> ACCESS_OFFSET_SHIFT) as u16 & 0xfff,
+            width: (word >> ACCESS_WIDTH_SHIFT) as u8 & 7,
+            written: (word & ACCESS_WRITE != 0).then_some(word as u32),
+        }
+    }
+
+    /// The word that answers this access in `SlotPage::reply`.
+    pub fn reply(self, value: u32) -> u64 {
+        u64::from(self.tag) << ACCESS_TAG_SHIFT | u64::from(value)
+    }
+}
+
+const _: () = {
+    assert!(size_of::<SlotPage>() as u64 <= SLOT_DAEMON_STATE);
+    assert!(BLOCK_LOG + LOG_SIZE == BLOCK_SLOTS);
+    assert!(BLOCK_SLOTS + crate::MAX_SLOTS as u64 * SLOT_SIZE == BLOCK_SIZE);
+    assert!(crate::MAX_GUESTS as u64 * BLOCK_SIZE == CONTROL_SIZE);
+    assert!(FIFO_CONTROL == 1 << crate::MAX_QUEUES);
+};

@@ -1,0 +1,61 @@
+//! Why the firmware or the module refused a request.
+//!
+//! A refused SBI call returns one of these as its value, and a refused ioctl leaves one in its
+//! [`Refusal`]. Either way nothing has changed.
+
+/// Filled in by the module when an ioctl fails.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Refusal {
+    /// One of the `REFUSED_` constants, or 0 when `errno` says it all.
+    pub reason: u64,
+    /// The number that the reason names, if it names one.
+    pub detail: u64,
+}
+
+/// The firmware has no KHV extension.
+pub const REFUSED_NO_FIRMWARE: u64 = 1;
+/// The firmware has another ABI version, given as the detail.
+pub const REFUSED_ABI_VERSION: u64 = 2;
+/// The device tree has no usable `khv,root` node with a control region and a pool.
+pub const REFUSED_NO_POOL: u64 = 3;
+/// The harts have no PMP that KHV can use.
+pub const REFUSED_NO_PMP: u64 = 4;
+/// An argument is out of range.
+pub const REFUSED_ARGUMENT: u64 = 5;
+/// The caller may not make this call.
+pub const REFUSED_CALLER: u64 = 6;
+/// There is no guest with this number.
+pub const REFUSED_NO_GUEST: u64 = 7;
+/// A guest with this number exists.
+pub const REFUSED_GUEST_EXISTS: u64 = 8;
+/// The guest's state, given as the detail, does not allow this.
+pub const REFUSED_STATE: u64 = 9;
+/// No free range of the pool is large enough. The detail is the largest, in bytes.
+pub const REFUSED_NO_MEMORY: u64 = 10;
+/// The range is not aligned, is not inside the pool, or is in use.
+pub const REFUSED_RANGE: u64 = 11;
+/// The partition's ranges would need more PMP entries than the harts have.
+pub const REFUSED_PMP_ENTRIES: u64 = 12;
+/// Too few harts are to be had. The detail is how many are.
+pub const REFUSED_NO_HARTS: u64 = 13;
+/// The hart named by the detail does not exist, or cannot run in S-mode.
+pub const REFUSED_HART_UNUSABLE: u64 = 14;
+/// The hart named by the detail runs a guest, or is reserved for one.
+pub const REFUSED_HART_IN_USE: u64 = 15;
+/// The hart named by the detail is the root's last.
+pub const REFUSED_HART_LAST: u64 = 16;
+/// The root could not offline or online the hart named by the detail.
+pub const REFUSED_HART_HOTPLUG: u64 = 17;
+/// The guest runs more harts than the new maximum. The detail is how many.
+pub const REFUSED_HARTS_RUNNING: u64 = 18;
+/// Every slot of the guest holds a device.
+pub const REFUSED_NO_SLOT: u64 = 19;
+/// A daemon, or I/O that a dead one left in flight, holds the slot named by the detail.
+pub const REFUSED_SLOT_HELD: u64 = 20;
+/// The slot named by the detail holds another device, which a running guest may be using.
+pub const REFUSED_SLOT_OTHER: u64 = 21;
+/// The daemon of the slot named by the detail has not reset its device since the guest stopped.
+pub const REFUSED_SLOT_UNSETTLED: u64 = 22;
+/// A destroyed guest with this number still has pages that a process or its I/O refers to.
+pub const REFUSED_GUEST_LINGERS: u64 = 23;

@@ -1,0 +1,58 @@
+//! KHV's SBI extension. The function number goes in `a6`, and the arguments from `a0` on.
+
+/// The extension ID: the experimental range, and "KHV".
+pub const SBI_EXTENSION: u32 = 0x084B_4856;
+
+/// Anyone: `version() -> ABI_VERSION`.
+pub const SBI_VERSION: u32 = 0x00;
+
+/// Root: `probe() -> PMP entries that a partition can use`. Fails if no guest can be run.
+pub const SBI_PROBE: u32 = 0x10;
+/// Root: `hart_lend(hart)` moves a stopped hart of the root into the pool.
+pub const SBI_HART_LEND: u32 = 0x11;
+/// Root: `hart_reclaim(hart)` gives a spare hart back to the root, stopped.
+pub const SBI_HART_RECLAIM: u32 = 0x12;
+/// Root: `hart_state(hart) -> place | runs << 8 | reserved_for << 16`, where place is a `HART_`
+/// constant and the others are guest numbers or 0.
+pub const SBI_HART_STATE: u32 = 0x13;
+
+/// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
+/// Partitions are numbered like guests.
+pub const SBI_PARTITION_ADD: u32 = 0x20;
+/// Root: `partition_clear(partition)` empties a partition that no guest lives in.
+pub const SBI_PARTITION_CLEAR: u32 = 0x21;
+
+/// Root: `guest_create(guest, partition)`.
+pub const SBI_GUEST_CREATE: u32 = 0x30;
+/// Root: `guest_set_harts(guest, reserved_mask, maximum, flags)`.
+pub const SBI_GUEST_SET_HARTS: u32 = 0x31;
+/// Root: `guest_start(guest, entry, argument)` starts the guest's hart 0.
+pub const SBI_GUEST_START: u32 = 0x32;
+/// Root: `guest_stop(guest)` tells every hart of the guest to leave it, and returns at once.
+pub const SBI_GUEST_STOP: u32 = 0x33;
+/// Root: `guest_destroy(guest)`.
+pub const SBI_GUEST_DESTROY: u32 = 0x34;
+/// Root: `guest_state(guest) -> state | stop_reason << 8`.
+pub const SBI_GUEST_STATE: u32 = 0x35;
+/// Root: `guest_inject(guest, source, bits)` raises an interrupt. For a slot's source, `bits` are
+/// added to its InterruptStatus.
+pub const SBI_GUEST_INJECT: u32 = 0x36;
+
+/// Guest: `io_read(offset, width) -> value`, like a load from the device window.
+pub const SBI_IO_READ: u32 = 0x100;
+/// Guest: `io_write(offset, width, value)`, like a store to the device window.
+pub const SBI_IO_WRITE: u32 = 0x101;
+
+/// Flag of `guest_set_harts`: keep exactly these harts reserved, not merely as many.
+pub const HARTS_PINNED: u32 = 1;
+
+/// The board has no such hart.
+pub const HART_ABSENT: u32 = 0;
+/// The hart cannot be lent: it has no S-mode or no PMP, or the root does not know it.
+pub const HART_UNUSABLE: u32 = 1;
+/// The hart is the root's.
+pub const HART_ROOT: u32 = 2;
+/// The hart is lent, and waits. It is spare unless it is reserved for a guest.
+pub const HART_PARKED: u32 = 3;
+/// The hart runs a guest.
+pub const HART_GUEST: u32 = 4;

@@ -1,0 +1,22 @@
+//! The device window: addresses at which a guest's loads and stores fault into the firmware.
+//!
+//! It starts at `Info::window_base`. Accesses are 1, 2 or 4 bytes wide, and aligned.
+
+/// Size of the window.
+pub const WINDOW_SIZE: u32 = 0x40_0000;
+
+/// Offset of the guest's PLIC. Context N is the supervisor context of the guest's hart N.
+pub const WINDOW_PLIC: u32 = 0;
+/// Size of the PLIC's registers.
+pub const WINDOW_PLIC_SIZE: u32 = 0x30_0000;
+/// Offset of slot 0's registers.
+pub const WINDOW_SLOTS: u32 = 0x30_0000;
+/// Size of a slot's registers, and the distance from one slot to the next.
+pub const WINDOW_SLOT_SIZE: u32 = 0x1000;
+
+/// The PLIC's highest source (`riscv,ndev`).
+pub const SOURCE_LAST: u32 = 31;
+/// Slot N interrupts on this source plus N.
+pub const SOURCE_SLOTS: u32 = 1;
+/// The power button: one edge each time the root asks the guest to stop.
+pub const SOURCE_POWER_BUTTON: u32 = 17;
