@@ -1,0 +1,1 @@
+//! Builds KHV, and runs it on an emulated board.
