@@ -1,0 +1,276 @@
+//! Comparing contenders on a machine whose speed drifts.
+//!
+//! Each case runs its contenders in turn for several short rounds, starting with another one each
+//! round, and reports medians and their ratios. A contender starts a fresh daemon every time.
+//!
+//! | variable | meaning | default |
+//! |---|---|---|
+//! | `KHV_BENCH_ROUNDS` | rounds of each case | 5 |
+//! | `KHV_BENCH_SECONDS` | length of one run | 1 |
+//! | `KHV_BENCH_FILTER` | only cases whose name contains one of these, separated by commas | all |
+//! | `KHV_BENCH_CONTENDERS` | the same for contenders | all |
+//! | `KHV_BENCH_OUT` | the folder for `NAME.json` | no JSON |
+//!
+//! ```no_run
+//! use khv_rig::Process;
+//! use khv_rig::bench::{self, Bench, Meter};
+//! # fn drive(_: std::time::Duration) -> u64 { 0 }
+//!
+//! let run = |program: &str, duration| {
+//!     let daemon = Process::spawn(bench::on_daemon_cpu(&mut std::process::Command::new(program)));
+//!     let meter = Meter::start(&daemon);
+//!     let requests = drive(duration);
+//!     meter.finish(requests)
+//! };
+//! bench::pin_client();
+//! let mut bench = Bench::new("blk");
+//! bench
+//!     .case("4K read, depth 32", "requests/s")
+//!     .contender("ours", |duration| run("ours", duration))
+//!     .contender("peer", |duration| run("peer", duration))
+//!     .at_least(2.0, "ours", "peer")
+//!     .run();
+//! bench.finish();
+//! ```
+
+mod cpu;
+mod report;
+
+use std::env;
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+pub use cpu::{on_client_cpu, on_daemon_cpu, pin_client, pin_daemon};
+use report::{CaseReport, Summary, Target};
+
+use crate::{Footprint, Process};
+
+/// The outcome of one run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    /// The figure, in the case's unit.
+    pub value: f64,
+    /// The daemon's CPU time for each request, in seconds.
+    pub cpu_per_request: Option<f64>,
+    /// The daemon's memory at the end.
+    pub memory: Option<Footprint>,
+}
+
+impl Sample {
+    /// A figure with no daemon behind it.
+    pub fn new(value: f64) -> Self {
+        Self {
+            value,
+            ..Self::default()
+        }
+    }
+
+    /// The same run with its figure multiplied, say from requests to bytes a second.
+    pub fn scaled(self, factor: f64) -> Self {
+        Self {
+            value: self.value * factor,
+            ..self
+        }
+    }
+}
+
+/// Measures a daemon from the end of its warm-up.
+pub struct Meter<'a> {
+    daemon: &'a Process,
+    cpu: Duration,
+    start: Instant,
+}
+
+impl<'a> Meter<'a> {
+    /// Starts the clocks.
+    pub fn start(daemon: &'a Process) -> Self {
+        Self {
+            daemon,
+            cpu: daemon.cpu_time(),
+            start: Instant::now(),
+        }
+    }
+
+    /// The time since the start.
+    pub fn elapsed(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    /// Stops the clocks. The sample's figure is requests a second.
+    pub fn finish(self, requests: u64) -> Sample {
+        let (elapsed, cpu) = (self.elapsed(), self.daemon.cpu_time() - self.cpu);
+        Sample {
+            value: requests as f64 / elapsed.as_secs_f64(),
+            cpu_per_request: (requests > 0).then(|| cpu.as_secs_f64() / requests as f64),
+            memory: Some(self.daemon.memory()),
+        }
+    }
+}
+
+/// The median of `values`, which must not be empty.
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+fn knob<T: FromStr + PartialOrd + Default>(name: &str, default: T) -> T {
+    let Ok(text) = env::var(name) else {
+        return default;
+    };
+    let value = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|value| *value > T::default());
+    value.unwrap_or_else(|| panic!("{name} is {text:?}; give a number above zero"))
+}
+
+fn selected(variable: &str, name: &str) -> bool {
+    env::var(variable).map_or(true, |words| {
+        words.split(',').any(|word| name.contains(word))
+    })
+}
+
+/// One benchmark program: a series of cases.
+pub struct Bench {
+    name: String,
+    rounds: usize,
+    duration: Duration,
+    cases: Vec<CaseReport>,
+}
+
+impl Bench {
+    /// Reads the environment's settings.
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            rounds: knob("KHV_BENCH_ROUNDS", 5),
+            duration: Duration::from_secs_f64(knob("KHV_BENCH_SECONDS", 1.0)),
+            cases: Vec::new(),
+        }
+    }
+
+    /// Whether the filter lets a case run: ask before any costly preparation.
+    pub fn wants(&self, case: &str) -> bool {
+        selected("KHV_BENCH_FILTER", case)
+    }
+
+    /// Begins a case whose figures are in `unit`.
+    pub fn case<'a>(&'a mut self, name: &str, unit: &str) -> Case<'a> {
+        let report = CaseReport {
+            name: name.into(),
+            unit: unit.into(),
+            ..CaseReport::default()
+        };
+        Case {
+            bench: self,
+            report,
+            runs: Vec::new(),
+        }
+    }
+
+    /// Writes the JSON. A missed target is reported, and is no failure: machines differ.
+    pub fn finish(self) {
+        assert!(
+            !self.cases.is_empty(),
+            "KHV_BENCH_FILTER matches no case of {}",
+            self.name
+        );
+        let Some(folder) = env::var_os("KHV_BENCH_OUT") else {
+            return;
+        };
+        let json = serde_json::json!({
+            "name": self.name,
+            "rounds": self.rounds,
+            "seconds": self.duration.as_secs_f64(),
+            "cases": self.cases.iter().map(CaseReport::json).collect::<Vec<_>>(),
+        });
+        let path = std::path::Path::new(&folder).join(format!("{}.json", self.name));
+        std::fs::create_dir_all(&folder)
+            .and_then(|()| std::fs::write(&path, format!("{json:#}\n")))
+            .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
+    }
+}
+
+type Run<'a> = Box<dyn FnMut(Duration) -> Sample + 'a>;
+
+/// One workload, and those who compete at it.
+#[must_use = "a case does nothing until it is run"]
+pub struct Case<'a> {
+    bench: &'a mut Bench,
+    report: CaseReport,
+    runs: Vec<Run<'a>>,
+}
+
+impl<'a> Case<'a> {
+    /// Adds a contender: a function that measures one run of the given length.
+    pub fn contender(mut self, name: &str, run: impl FnMut(Duration) -> Sample + 'a) -> Self {
+        if selected("KHV_BENCH_CONTENDERS", name) {
+            self.report.contenders.push(Summary {
+                name: name.into(),
+                samples: Vec::new(),
+            });
+            self.runs.push(Box::new(run));
+        }
+        self
+    }
+
+    /// The median of `ours` should be at least `ratio` times that of `peer`.
+    pub fn at_least(self, ratio: f64, ours: &str, peer: &str) -> Self {
+        self.target(ours, Some(peer), Some(ratio), None)
+    }
+
+    /// The median of `ours` should be at most `ratio` times that of `peer`.
+    pub fn at_most(self, ratio: f64, ours: &str, peer: &str) -> Self {
+        self.target(ours, Some(peer), None, Some(ratio))
+    }
+
+    /// The median of `ours` should be at most `limit`, in the case's unit.
+    pub fn limit(self, limit: f64, ours: &str) -> Self {
+        self.target(ours, None, None, Some(limit))
+    }
+
+    /// Reports the ratio of `ours` to `peer`, with no target.
+    pub fn compare(self, ours: &str, peer: &str) -> Self {
+        self.target(ours, Some(peer), None, None)
+    }
+
+    fn target(
+        mut self,
+        ours: &str,
+        peer: Option<&str>,
+        min: Option<f64>,
+        max: Option<f64>,
+    ) -> Self {
+        if [Some(ours), peer]
+            .into_iter()
+            .flatten()
+            .all(|name| selected("KHV_BENCH_CONTENDERS", name))
+        {
+            self.report.targets.push(Target {
+                ours: ours.into(),
+                peer: peer.map(Into::into),
+                min,
+                max,
+            });
+        }
+        self
+    }
+
+    /// Runs the rounds and prints the case's table.
+    pub fn run(mut self) {
+        if !self.bench.wants(&self.report.name) {
+            return;
+        }
+        let count = self.runs.len();
+        for round in 0..self.bench.rounds {
+            for index in (round..round + count).map(|turn| turn % count) {
+                let sample = self.runs[index](self.bench.duration);
+                self.report.contenders[index].samples.push(sample);
+            }
+        }
+        println!("{}: {}", self.bench.name, self.report);
+        self.bench.cases.push(self.report);
+    }
+}
