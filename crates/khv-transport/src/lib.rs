@@ -1,0 +1,68 @@
+//! Write a virtio device once, and serve it in three ways.
+//!
+//! | way in | entry point |
+//! |---|---|
+//! | a vhost-user frontend, such as QEMU | [`vhost_user::serve`] |
+//! | a KHV guest | [`slot::Slot`] |
+//! | inside a VMM, with no socket | [`Runner`] |
+//!
+//! A [`Device`] describes itself and makes one [`Handler`] for each worker thread. A handler pops
+//! [`Chain`]s from its [`Queue`]s and completes them, at once or later. Notifications, batching,
+//! polling, malformed rings, dirty-page logging and recovery after a crash are done here.
+//!
+//! ```
+//! use std::io::{self, Write};
+//! use khv_transport::{Activation, Device, Handler, Queue, Wake};
+//!
+//! struct Dice;
+//!
+//! impl Device for Dice {
+//!     fn id(&self) -> u32 {
+//!         4 // an entropy source
+//!     }
+//!
+//!     fn handler(&self, _: &Activation) -> io::Result<Box<dyn Handler>> {
+//!         Ok(Box::new(Dice))
+//!     }
+//! }
+//!
+//! impl Handler for Dice {
+//!     fn process(&mut self, queues: &mut [Queue], _: &mut Wake) -> io::Result<()> {
+//!         while let Some(chain) = queues[0].pop() {
+//!             let written = chain.writer().write(&[4])?;
+//!             queues[0].complete(chain, written as u32);
+//!         }
+//!         Ok(())
+//!     }
+//! }
+//! ```
+
+#![allow(dead_code)]
+
+mod area;
+mod device;
+mod error;
+mod fault;
+mod idle;
+mod memory;
+mod poller;
+mod queue;
+mod runner;
+mod signal;
+pub mod slot;
+mod stats;
+pub mod vhost_user;
+mod worker;
+
+pub use device::{Activation, Device, Handler, Wake, Waker};
+pub use error::{Ended, Error, Result};
+pub use fault::FaultGuard;
+pub use idle::Poll;
+pub use memory::Memory;
+pub use poller::{Event, Interest, Poller, Watched};
+pub use queue::{Chain, Layout, MAX_QUEUE_SIZE, MAX_SEGMENTS, Queue, Reader, Writer};
+pub use runner::{Options, QueueConfig, Runner, WorkerHook};
+pub use signal::Signal;
+pub use stats::{Latency, QueueStats, Stats};
+pub use vm_memory;
+pub use vmm_sys_util::eventfd::EventFd;

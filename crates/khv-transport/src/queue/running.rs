@@ -1,0 +1,310 @@
+//! The state of a started ring: popping, completing, and suppressing notifications.
+//!
+//! virtio-queue is not used here. It translates an address on every access, publishes each entry
+//! apart, and cannot tell a broken chain from a short one.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::Instant;
+
+use super::chain::{Chain, Malformed};
+use super::journal::{self, Journal};
+use super::ring::{Layout, Ring};
+use crate::stats::Counters;
+use crate::{EventFd, Memory};
+
+/// One pop in this many is timed. A prime, so as not to keep hitting one place in each batch.
+const SAMPLE_EVERY: u8 = 17;
+
+#[derive(Debug)]
+pub(crate) struct Running {
+    ring: Ring,
+    journal: Journal,
+    event_idx: bool,
+    pub call: Option<EventFd>,
+    pub error: Option<EventFd>,
+    pub failed: bool,
+    /// The ring was in use before this start.
+    pub resumed: bool,
+    /// Tells this start of this queue from any other.
+    run: u64,
+    /// Counts changes of the memory table.
+    table: u32,
+
+    /// The available index as last read.
+    seen: u16,
+    next_available: u16,
+    /// Chains that were put back, or left by a predecessor. The journal has them in flight.
+    replay: VecDeque<u16>,
+    /// The handler has asked for more than there was.
+    starved: bool,
+    /// The driver has been told to kick.
+    armed: bool,
+
+    published: u16,
+    /// Heads in the used ring beyond `published`.
+    completed: Vec<u16>,
+    spare: Vec<Chain>,
+    until_sample: u8,
+}
+
+impl Running {
+    /// Takes up a ring where `journal` left it, or else at its used index.
+    ///
+    /// No position is taken from a frontend. One that has lost its backend can only guess, and a
+    /// ring that was stopped in good order has nothing in flight.
+    pub fn start(
+        layout: Layout,
+        memory: Memory,
+        event_idx: bool,
+        journal: Journal,
+    ) -> Result<Self, String> {
+        static RUNS: AtomicU64 = AtomicU64::new(0);
+
+        let ring = Ring::new(layout, memory)?;
+        if !journal.holds(layout.size) {
+            let size = layout.size;
+            return Err(format!(
+                "its size, {size}, is too large for the in-flight area"
+            ));
+        }
+        let used = ring.used_index();
+        let recovered = journal.recover(&ring, used);
+        let resumed = recovered.is_some() || used != 0;
+        let replay = recovered.unwrap_or_else(|| {
+            journal.begin(&ring, used);
+            VecDeque::new()
+        });
+        let next_available = used.wrapping_add(replay.len() as u16);
+        ring.set_kicks_wanted(true);
+        Ok(Self {
+            ring,
+            journal,
+            event_idx,
+            call: None,
+            error: None,
+            failed: false,
+            resumed,
+            run: RUNS.fetch_add(1, Relaxed),
+            table: 0,
+            seen: next_available,
+            next_available,
+            replay,
+            starved: false,
+            armed: true,
+            published: used,
+            completed: Vec::new(),
+            spare: Vec::new(),
+            until_sample: 0,
+        })
+    }
+
+    /// Leaves the ring asking for kicks, as whoever serves it next may expect.
+    pub fn stop(self) {
+        self.ring.set_kicks_wanted(true);
+        if self.event_idx {
+            self.ring.set_available_event(self.published);
+        }
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Layout {
+        self.ring.layout
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.ring.memory
+    }
+
+    pub fn set_memory(&mut self, memory: Memory) -> Result<(), String> {
+        self.ring = Ring::new(self.ring.layout, memory)?;
+        self.table = self.table.wrapping_add(1);
+        self.spare.clear();
+        Ok(())
+    }
+
+    pub fn set_event_idx(&mut self, event_idx: bool) {
+        self.ring.set_kicks_wanted(true);
+        (self.event_idx, self.armed) = (event_idx, true);
+    }
+
+    /// The used index.
+    pub fn position(&self) -> u16 {
+        self.published
+    }
+
+    /// Whether chains have been popped and not published.
+    pub fn has_in_flight(&self) -> bool {
+        self.next_available != self.published
+    }
+
+    /// Changes whenever a chain is popped for good, or completed.
+    #[inline]
+    pub fn progress(&self) -> u32 {
+        let popped = self.next_available.wrapping_sub(self.replay.len() as u16);
+        u32::from(popped) << 16 | u32::from(self.published)
+    }
+
+    #[inline]
+    pub fn available(&self) -> usize {
+        if self.failed {
+            return 0;
+        }
+        self.replay.len() + usize::from(self.seen.wrapping_sub(self.next_available))
+    }
+
+    pub(super) fn fail(&mut self) {
+        self.failed = true;
+        if let Some(error) = &self.error {
+            let _ = error.write(1);
+        }
+    }
+
+    #[inline]
+    pub(super) fn refresh(&mut self) -> Result<(), Malformed> {
+        if self.failed {
+            return Ok(());
+        }
+        if self.armed && !self.event_idx {
+            self.ring.set_kicks_wanted(false);
+        }
+        // With EVENT_IDX there is nothing to take back: the driver kicks once as it passes.
+        self.armed = false;
+
+        let (from, to) = (self.seen, self.ring.available_index());
+        if self.ring.memory.is_lost() {
+            return Err(Malformed::MemoryLost);
+        }
+        if to != from {
+            let outstanding = to.wrapping_sub(self.published);
+            if outstanding > self.ring.layout.size
+                || outstanding < from.wrapping_sub(self.published)
+            {
+                return Err(Malformed::AvailableIndex { from, to });
+            }
+            (self.seen, self.starved) = (to, false);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Result<Option<Chain>, Malformed> {
+        if self.available() == 0 {
+            self.starved = true;
+            return Ok(None);
+        }
+        let mut chain = self
+            .spare
+            .pop()
+            .unwrap_or_else(|| Chain::empty(self.ring.memory.clone(), self.run, self.table));
+        if let Some(head) = self.replay.pop_front() {
+            chain.0.parse(&self.ring, head)?;
+        } else {
+            let head = self.ring.available_head(self.next_available);
+            chain.0.parse(&self.ring, head)?;
+            if self.journal.contains(head) {
+                return Err(Malformed::InUse(head));
+            }
+            self.journal.set(head, true);
+            self.next_available = self.next_available.wrapping_add(1);
+        }
+        chain.0.popped = (self.until_sample == 0).then(Instant::now);
+        self.until_sample = self.until_sample.checked_sub(1).unwrap_or(SAMPLE_EVERY - 1);
+        Ok(Some(chain))
+    }
+
+    #[inline]
+    pub(super) fn unpop(&mut self, chain: Chain) {
+        if chain.0.run != self.run {
+            return;
+        }
+        self.replay.push_front(chain.head());
+        self.recycle(chain);
+    }
+
+    #[inline]
+    pub(super) fn complete(&mut self, chain: Chain, written: u32, counters: &Counters) {
+        if chain.0.run != self.run {
+            return;
+        }
+        if self.ring.memory.is_logged() {
+            chain.0.mark_dirty(&self.ring.memory);
+        }
+        let position = self.published.wrapping_add(self.completed.len() as u16);
+        journal::step();
+        self.ring.set_used(position, chain.head(), written);
+        self.completed.push(chain.head());
+
+        counters.bytes_from_guest.add(chain.reader().len() as u64);
+        counters.bytes_to_guest.add(written.into());
+        if let Some(popped) = chain.0.popped {
+            counters.record_latency(popped.elapsed());
+        }
+        self.recycle(chain);
+    }
+
+    #[inline]
+    fn recycle(&mut self, chain: Chain) {
+        if chain.0.table == self.table {
+            self.spare.push(chain);
+        }
+    }
+
+    #[inline]
+    pub(super) fn publish(&mut self, counters: &Counters) {
+        let count = self.completed.len() as u16;
+        if count == 0 {
+            return;
+        }
+        counters.requests.add(count.into());
+        let used = self.published.wrapping_add(count);
+        journal::step();
+        self.ring.set_used_index(used);
+        self.journal.published(self.completed.drain(..), used);
+        self.published = used;
+
+        // Pairs with the driver's barrier between asking for interrupts and reading the used index.
+        fence(SeqCst);
+        let wanted = if self.event_idx {
+            used.wrapping_sub(self.ring.used_event()).wrapping_sub(1) < count
+        } else {
+            self.ring.interrupts_wanted()
+        };
+        if wanted {
+            self.interrupt(counters);
+        }
+    }
+
+    pub fn interrupt(&self, counters: &Counters) {
+        if let Some(call) = &self.call {
+            counters.interrupts.add(1);
+            // Fails only if earlier interrupts are still waiting to be seen.
+            let _ = call.write(1);
+        }
+    }
+
+    /// Whether the handler would want to hear of more buffers.
+    #[inline]
+    fn is_waiting(&self) -> bool {
+        !self.failed && (self.starved || self.available() == 0)
+    }
+
+    /// Whether buffers have arrived that the handler waits for.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.is_waiting() && self.ring.available_index() != self.seen
+    }
+
+    /// Asks for a kick if the handler waits for buffers. A fence and [`Self::has_news`] must follow.
+    pub fn arm(&mut self) {
+        if self.is_waiting() {
+            if self.event_idx {
+                self.ring.set_available_event(self.seen);
+            } else {
+                self.ring.set_kicks_wanted(true);
+            }
+            self.armed = true;
+        }
+    }
+}

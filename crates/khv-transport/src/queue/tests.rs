@@ -1,0 +1,1 @@
+pub(super) fn maybe_crash() {}

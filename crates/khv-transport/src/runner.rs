@@ -1,0 +1,265 @@
+//! A device and its worker threads: what a VMM embeds, and what the other two ways in drive.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+use std::{fmt, io};
+
+use crate::device::{RING_FEATURES, read_config};
+use crate::error::Doing;
+use crate::queue::Journal;
+use crate::worker::{Command, Mailbox, Setup, SlotLink, Worker};
+use crate::{Device, Error, EventFd, Layout, Memory, Poll, Result, Stats};
+
+/// Runs first on each new worker thread, given the worker's number.
+pub type WorkerHook = Arc<dyn Fn(usize) -> io::Result<()> + Send + Sync>;
+
+/// How a device's workers run.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// How they wait for work.
+    pub poll: Poll,
+    /// Where they count. Keep a clone to read it.
+    pub stats: Stats,
+    /// The place to pin a worker to a CPU, or raise its priority. An error refuses its queue.
+    pub on_worker_start: Option<WorkerHook>,
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut options = f.debug_struct("Options");
+        options.field("poll", &self.poll).finish_non_exhaustive()
+    }
+}
+
+/// A queue as the driver has set it up.
+#[derive(Debug)]
+pub struct QueueConfig {
+    /// Where the ring is.
+    pub layout: Layout,
+    /// Written when the driver notifies the queue, as KVM's ioeventfd is. It is never read.
+    pub kick: EventFd,
+    /// Written to interrupt the driver, as KVM's irqfd is.
+    pub call: Option<EventFd>,
+    /// Written when the queue fails.
+    pub error: Option<EventFd>,
+}
+
+struct Thread {
+    commands: Option<Sender<Command>>,
+    mailbox: Arc<Mailbox>,
+    handle: Option<JoinHandle<()>>,
+}
+
+impl Thread {
+    /// Runs `command` on the worker's thread. `None` if a handler has panicked there.
+    fn ask<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Worker) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = mpsc::sync_channel(1);
+        let command = Box::new(move |worker: &mut Worker| _ = reply.send(command(worker)));
+        self.commands.as_ref()?.send(command).ok()?;
+        self.mailbox.ring();
+        answer.recv().ok()
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.commands = None;
+        self.mailbox.ring();
+        if let Some(handle) = self.handle.take() {
+            // A panic has been reported already, by its own thread.
+            let _ = handle.join();
+        }
+    }
+}
+
+/// Runs a [`Device`] for a VMM that has its own registers, memory and eventfds.
+///
+/// Each call returns once it has taken effect. A worker's thread starts with its first queue.
+/// Dropping the runner drains the handlers and ends the threads.
+pub struct Runner {
+    threads: BTreeMap<u16, Thread>,
+    device: Arc<dyn Device>,
+    options: Options,
+    setup: Setup,
+}
+
+impl Runner {
+    /// A device in its reset state.
+    pub fn new(device: Arc<dyn Device>, memory: Memory, options: Options) -> Self {
+        Self {
+            threads: BTreeMap::new(),
+            device,
+            options,
+            setup: Setup {
+                memory,
+                ..Setup::default()
+            },
+        }
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
+    }
+
+    /// The features to offer the driver: the device's, and those of the rings.
+    pub fn offered_features(&self) -> u64 {
+        self.device.features() | RING_FEATURES
+    }
+
+    /// Fills `data` from the configuration space at `offset`.
+    pub fn read_config(&self, offset: usize, data: &mut [u8]) {
+        read_config(&self.device.config(), offset, data);
+    }
+
+    /// Sets the features that the driver accepted. Queues that run keep running.
+    pub fn set_features(&mut self, features: u64) -> Result<()> {
+        let unknown = features & !self.offered_features();
+        if unknown != 0 {
+            return Err(Error::Features(unknown));
+        }
+        if features == self.setup.features && !self.threads.is_empty() {
+            return Ok(());
+        }
+        self.setup.features = features;
+        self.device.negotiated(features);
+        for (number, thread) in &self.threads {
+            let queue = number * self.group();
+            let changed = thread.ask(move |worker| worker.set_features(features));
+            queue_result(queue, changed)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces the memory table, once the I/O on the old one has been drained.
+    pub fn set_memory(&mut self, memory: Memory) {
+        for thread in self.threads.values() {
+            let memory = memory.clone();
+            thread.ask(move |worker| worker.set_memory(memory));
+        }
+        self.setup.memory = memory;
+    }
+
+    /// Starts a queue, or restarts it, at the used index in guest memory.
+    pub fn start_queue(&mut self, queue: u16, config: QueueConfig) -> Result<()> {
+        self.start_journaled(queue, config, None)
+    }
+
+    /// Drains a queue and stops it. Returns the index at which it would resume, if it ran.
+    pub fn stop_queue(&mut self, queue: u16) -> Option<u16> {
+        self.thread(queue)?.ask(move |worker| worker.stop(queue))?
+    }
+
+    /// Drains and stops every queue, drops the handlers, and resets the device.
+    pub fn reset(&mut self) {
+        self.threads.clear();
+        self.setup.features = 0;
+        self.device.reset();
+    }
+
+    pub(crate) fn link_slot(&mut self, slot: SlotLink) {
+        self.setup.slot = Some(slot);
+    }
+
+    pub(crate) fn start_journaled(
+        &mut self,
+        queue: u16,
+        config: QueueConfig,
+        journal: Option<Journal>,
+    ) -> Result<()> {
+        let count = self.device.queue_count();
+        if queue >= count {
+            let reason = format!("the device has only {count}");
+            return Err(Error::Queue { queue, reason });
+        }
+        let number = queue / self.group();
+        if !self.threads.contains_key(&number) {
+            let thread = self.spawn(number).doing("start a worker thread")?;
+            self.threads.insert(number, thread);
+        }
+        let start = move |worker: &mut Worker| worker.start(queue, config, journal);
+        queue_result(queue, self.threads[&number].ask(start))
+    }
+
+    pub(crate) fn set_call(&mut self, queue: u16, call: Option<EventFd>) {
+        if let Some(thread) = self.thread(queue) {
+            thread.ask(move |worker| worker.set_call(queue, call));
+        }
+    }
+
+    /// Returns once the handler has seen what the driver has made available in `queue` so far.
+    pub(crate) fn flush(&self, queue: u16) {
+        if let Some(thread) = self.thread(queue) {
+            thread.ask(Worker::process);
+        }
+    }
+
+    fn group(&self) -> u16 {
+        self.device.queues_per_worker().max(1)
+    }
+
+    fn thread(&self, queue: u16) -> Option<&Thread> {
+        let thread = self.threads.get(&(queue / self.group()));
+        thread.filter(|_| queue < self.device.queue_count())
+    }
+
+    fn spawn(&self, number: u16) -> io::Result<Thread> {
+        let first = number * self.group();
+        let range = first
+            ..first
+                .saturating_add(self.group())
+                .min(self.device.queue_count());
+        let (device, setup, options) = (
+            self.device.clone(),
+            self.setup.clone(),
+            self.options.clone(),
+        );
+        let mailbox = Arc::new(Mailbox::new()?);
+        let (commands, inbox) = mpsc::channel();
+        let (report, outcome) = mpsc::sync_channel(1);
+
+        let theirs = mailbox.clone();
+        let body = move || {
+            let number = usize::from(number);
+            let hooked = options
+                .on_worker_start
+                .as_ref()
+                .map_or(Ok(()), |hook| hook(number));
+            match hooked.and_then(|()| Worker::new(number, range, device, setup, &options, theirs))
+            {
+                Ok(worker) => {
+                    let _ = report.send(Ok(()));
+                    worker.run(&inbox);
+                }
+                Err(error) => _ = report.send(Err(error)),
+            }
+        };
+        let handle = thread::Builder::new()
+            .name(format!("worker-{number}"))
+            .spawn(body)?;
+        let thread = Thread {
+            commands: Some(commands),
+            mailbox,
+            handle: Some(handle),
+        };
+        outcome.recv().map_err(io::Error::other)??;
+        Ok(thread)
+    }
+}
+
+fn queue_result(queue: u16, answer: Option<Result<(), String>>) -> Result<()> {
+    let answer = answer.unwrap_or_else(|| Err("its worker has panicked".into()));
+    answer.map_err(|reason| Error::Queue { queue, reason })
+}
+
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut runner = f.debug_struct("Runner");
+        runner.field("setup", &self.setup).finish_non_exhaustive()
+    }
+}

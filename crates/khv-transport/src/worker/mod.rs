@@ -1,0 +1,276 @@
+//! The loop that runs one handler: process, publish, poll, sleep.
+
+mod control;
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::{Duration, Instant};
+use std::{io, ops::Range};
+
+use rustix::event::{Timespec, epoll};
+
+use crate::area::Area;
+use crate::idle::Idle;
+use crate::queue::{Journal, Running};
+use crate::signal::{borrow, wait_for};
+use crate::{
+    Device, Event, EventFd, Handler, Interest, Layout, Memory, Options, Poller, Queue, Signal,
+    Wake, Watched,
+};
+
+/// Epoll keys below these are the handler's tokens.
+const KEY_MAILBOX: u64 = 1 << 32;
+const KEY_KICKS: u64 = 2 << 32;
+
+/// Work for a worker's thread, from the control plane.
+pub(crate) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
+
+/// Gets a worker's attention, whether it is busy, polling or asleep.
+#[derive(Debug)]
+pub(crate) struct Mailbox {
+    rung: AtomicBool,
+    signal: Signal,
+}
+
+impl Mailbox {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            rung: AtomicBool::new(false),
+            signal: Signal::new()?,
+        })
+    }
+
+    pub fn ring(&self) {
+        self.rung.store(true, Release);
+        self.signal.raise();
+    }
+}
+
+/// What a worker needs of a KHV slot.
+#[derive(Clone, Debug)]
+pub(crate) struct SlotLink {
+    pub file: Arc<OwnedFd>,
+    /// The one word of the notify FIFO.
+    pub fifo: Area,
+}
+
+/// What the driver has set up for the whole device.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Setup {
+    pub features: u64,
+    pub memory: Memory,
+    pub slot: Option<SlotLink>,
+}
+
+struct Kick(EventFd);
+
+impl AsFd for Kick {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        borrow(&self.0)
+    }
+}
+
+/// What the worker keeps beside each queue.
+#[derive(Default)]
+struct Lane {
+    kick: Option<Watched<Kick>>,
+    journal: Option<Journal>,
+    /// The ring and its used index when it stopped, if the handler has lived since.
+    stopped_at: Option<(Layout, u16)>,
+}
+
+pub(crate) struct Worker {
+    handler: Option<Box<dyn Handler>>,
+    queues: Vec<Queue>,
+    lanes: Vec<Lane>,
+    number: usize,
+    range: Range<u16>,
+    device: Arc<dyn Device>,
+    setup: Setup,
+    mailbox: Arc<Mailbox>,
+    poller: Poller,
+    _mail: Watched<Signal>,
+    wake: Wake,
+    idle: Idle,
+}
+
+impl Worker {
+    pub fn new(
+        number: usize,
+        range: Range<u16>,
+        device: Arc<dyn Device>,
+        setup: Setup,
+        options: &Options,
+        mailbox: Arc<Mailbox>,
+    ) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        let queue = |index| Queue::new(index, options.stats.queue(index));
+        let edge = Interest::READ | Interest::EDGE;
+        Ok(Self {
+            handler: None,
+            queues: range.clone().map(queue).collect(),
+            lanes: range.clone().map(|_| Lane::default()).collect(),
+            number,
+            range,
+            device,
+            setup,
+            _mail: poller.add(mailbox.signal.clone(), KEY_MAILBOX, edge, false)?,
+            mailbox,
+            poller,
+            wake: Wake::default(),
+            idle: Idle::new(options.poll),
+        })
+    }
+
+    /// Serves until the sender of `commands` is dropped.
+    pub fn run(mut self, commands: &Receiver<Command>) {
+        loop {
+            if self.mailbox.rung.load(Relaxed) {
+                self.mailbox.signal.take();
+                self.mailbox.rung.swap(false, Acquire);
+                loop {
+                    match commands.try_recv() {
+                        Ok(command) => command(&mut self),
+                        Err(TryRecvError::Empty) => break,
+                        Err(TryRecvError::Disconnected) => return self.finish(),
+                    }
+                }
+            }
+            if !self.queues.iter().any(Queue::is_running) {
+                // The handler's descriptors may be ready, and nothing could be done about them.
+                let _ = wait_for([Some(self.mailbox.signal.as_fd())], None);
+                self.mailbox.rung.store(true, Relaxed);
+                continue;
+            }
+            let more = self.process();
+            if more || self.has_work() || self.poll() {
+                if self.poller.has_urgent() && self.wake.events.is_empty() {
+                    self.collect_events(Some(Duration::ZERO));
+                }
+            } else {
+                self.sleep();
+            }
+        }
+    }
+
+    /// Calls the handler once, and says whether to do so again at once.
+    pub fn process(&mut self) -> bool {
+        let before = self.progress();
+        self.queues.iter_mut().for_each(Queue::refresh);
+        let Some(handler) = &mut self.handler else {
+            return false;
+        };
+        (self.wake.deadline, self.wake.again) = (None, false);
+        let result = handler.process(&mut self.queues, &mut self.wake);
+        self.wake.events.clear();
+        self.queues.iter_mut().for_each(Queue::publish);
+
+        if let Err(error) = result {
+            let number = self.number;
+            tracing::error!("worker {number} has failed until the driver resets it: {error}");
+            self.queues
+                .iter_mut()
+                .for_each(|queue| _ = queue.mark_failed());
+        }
+        if !self.queues.iter().any(Queue::is_running) {
+            self.drain();
+            return true;
+        }
+        let left = self.queues.iter().any(|queue| queue.available() != 0);
+        self.wake.again || (left && self.progress() != before)
+    }
+
+    fn rings(&self) -> impl Iterator<Item = &Running> {
+        self.queues
+            .iter()
+            .filter_map(|queue| queue.running.as_ref())
+    }
+
+    fn progress(&self) -> u64 {
+        self.rings().map(|ring| u64::from(ring.progress())).sum()
+    }
+
+    /// Looks at memory only.
+    #[inline]
+    fn has_work(&mut self) -> bool {
+        self.rings().any(Running::has_news)
+            || self.handler.as_mut().is_some_and(|h| h.has_work())
+            || self.mailbox.rung.load(Relaxed)
+    }
+
+    /// Spins for as long as is worthwhile, and says whether work came.
+    fn poll(&mut self) -> bool {
+        let Some(window) = self.idle.window() else {
+            return false;
+        };
+        let start = Instant::now();
+        loop {
+            let urgent = self.poller.has_urgent();
+            // Reading the clock costs more than looking at the rings, and less than a system call.
+            for _ in 0..if urgent { 1 } else { 16 } {
+                if self.has_work() || (urgent && self.collect_events(Some(Duration::ZERO))) {
+                    self.idle.found_work();
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            let now = Instant::now();
+            if self.wake.deadline.is_some_and(|deadline| now >= deadline) {
+                return true;
+            }
+            if now - start >= window {
+                self.idle.found_nothing();
+                return false;
+            }
+        }
+    }
+
+    fn sleep(&mut self) {
+        let rings = self.queues.iter_mut().flat_map(|queue| &mut queue.running);
+        rings.for_each(Running::arm);
+        if let Some(slot) = &self.setup.slot {
+            // A failed queue keeps its bit, so that its notifies ring no doorbell.
+            let running = self.queues.iter().filter(|queue| queue.is_running());
+            let bits = running.fold(0u64, |bits, queue| bits | 1 << queue.index());
+            slot.fifo[0].fetch_and(!bits, SeqCst);
+        }
+        // Pairs with the driver's barrier between its index and its check whether to kick.
+        fence(SeqCst);
+        if !self.has_work() {
+            let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+            self.collect_events(self.wake.deadline.map(left));
+        } else if self.poller.has_urgent() {
+            self.collect_events(Some(Duration::ZERO));
+        }
+    }
+
+    /// Says whether any of the handler's descriptors is ready.
+    fn collect_events(&mut self, timeout: Option<Duration>) -> bool {
+        let mut buffer = [const { MaybeUninit::uninit() }; 64];
+        // Longer than this would need `epoll_pwait2`, which older kernels lack.
+        let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        // Only a signal can make this fail, and calling the handler once more does no harm.
+        let Ok((ready, _)) = epoll::wait(self.poller.epoll(), &mut buffer, timeout.as_ref()) else {
+            return false;
+        };
+        for &mut epoll::Event { flags, data, .. } in ready {
+            match data.u64() {
+                KEY_MAILBOX => {}
+                key @ KEY_KICKS.. => self.queues[(key - KEY_KICKS) as usize]
+                    .counters
+                    .kicks
+                    .add(1),
+                token => self.wake.events.push(Event {
+                    token: token as u32,
+                    flags,
+                }),
+            }
+        }
+        !self.wake.events.is_empty()
+    }
+}
