@@ -1,0 +1,176 @@
+//! `khv list` and `khv show`.
+
+use std::path::PathBuf;
+
+use khv::cmdline::CommandLine;
+use khv::{Board, Guest, Name, Policy, Result, Slot, State, Stopped, harts};
+use khv_units::Size;
+use serde::Serialize;
+
+use super::output::{self, Table, or_dash};
+use super::{Outcome, Target};
+
+/// A guest, as `--json` gives it. What comes from the record is null if that cannot be read.
+#[derive(Serialize)]
+pub struct Description {
+    pub guest: u32,
+    pub name: Option<Name>,
+    state: &'static str,
+    stop_reason: Option<Stopped>,
+    starts: u64,
+    min_harts: u32,
+    max_harts: u32,
+    reserved_harts: Vec<u32>,
+    running_harts: Vec<u32>,
+    pub memory: u64,
+    memory_base: u64,
+    kernel: Option<PathBuf>,
+    initrd: Option<PathBuf>,
+    command_line: Option<String>,
+    on_reboot: Option<Policy>,
+    on_crash: Option<Policy>,
+    pub slots: Vec<Slot>,
+}
+
+impl Description {
+    fn of(board: &Board, guest: &Guest) -> Result<Self> {
+        let record = board.record(guest.number()).ok();
+        let record = record.as_ref();
+        let status = guest.status()?;
+        let state = State::of(&status);
+        Ok(Self {
+            guest: guest.number(),
+            name: record.and_then(|record| record.name.clone()),
+            state: state.name(),
+            stop_reason: if let State::Stopped(reason) = state { Some(reason) } else { None },
+            starts: status.starts,
+            min_harts: status.min_harts,
+            max_harts: status.max_harts,
+            reserved_harts: harts::ids(status.reserved_harts).collect(),
+            running_harts: harts::ids(status.running_harts).collect(),
+            memory: status.memory_size,
+            memory_base: status.memory_base,
+            kernel: record.map(|record| record.boot.kernel.clone()),
+            initrd: record.and_then(|record| record.boot.initrd.clone()),
+            command_line: record
+                .and_then(|record| CommandLine::new(&record.boot.append, status.min_harts).ok())
+                .map(|line| line.bootargs),
+            on_reboot: record.map(|record| record.on_reboot),
+            on_crash: record.map(|record| record.on_crash),
+            slots: Slot::all(&status),
+        })
+    }
+
+    pub fn all(board: &Board, guests: &[Guest]) -> Result<Vec<Self>> {
+        let mut all = guests.iter().map(|guest| Self::of(board, guest)).collect::<Result<Vec<_>>>()?;
+        all.retain(|guest| guest.state != State::Destroyed.name());
+        Ok(all)
+    }
+
+    pub fn state(&self) -> String {
+        match self.stop_reason {
+            Some(reason) => format!("{} ({})", self.state, word(reason)),
+            None => self.state.into(),
+        }
+    }
+
+    pub fn limits(&self) -> String {
+        match self.min_harts == self.max_harts {
+            true => self.min_harts.to_string(),
+            false => format!("{}-{}", self.min_harts, self.max_harts),
+        }
+    }
+
+    pub fn running(&self) -> String {
+        id_list(&self.running_harts)
+    }
+}
+
+fn id_list(ids: &[u32]) -> String {
+    harts::list(ids.iter().fold(0, |mask, id| mask | 1 << id))
+}
+
+/// The word that JSON has for an enum.
+fn word(value: impl Serialize) -> String {
+    or_dash(serde_json::to_value(value).unwrap_or_default().as_str())
+}
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Print an array of what `khv show --json` prints
+    #[arg(long)]
+    json: bool,
+}
+
+impl List {
+    pub fn run(self) -> Outcome {
+        let board = Board::open()?;
+        let guests = Description::all(&board, &board.guests()?)?;
+        if self.json {
+            return output::json(&guests);
+        }
+        let mut table = Table::new(&["GUEST", "NAME", "STATE", "HARTS", "ON", "MEMORY", "DEVICES"]);
+        for guest in &guests {
+            let devices = guest.slots.iter().map(|slot| match slot.state {
+                "ready" => slot.kind.clone(),
+                state => format!("{}({state})", slot.kind),
+            });
+            table.row(&[
+                &guest.guest,
+                &or_dash(guest.name.as_ref()),
+                &guest.state(),
+                &guest.limits(),
+                &guest.running(),
+                &Size(guest.memory),
+                &or_dash(devices.reduce(|all, next| all + " " + &next)),
+            ]);
+        }
+        output::print(table.render())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Show {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Show {
+    pub fn run(self) -> Outcome {
+        let (board, guest) = self.target.open()?;
+        let guest = Description::of(&board, &guest)?;
+        if self.json {
+            return output::json(&guest);
+        }
+        let path = |path: &Option<PathBuf>| or_dash(path.as_ref().map(|path| path.display()));
+        let (reserved, running) = (id_list(&guest.reserved_harts), guest.running());
+        let mut facts = Table::default();
+        for (label, value) in [
+            ("guest", guest.guest.to_string()),
+            ("name", or_dash(guest.name.as_ref())),
+            ("state", guest.state()),
+            ("starts", guest.starts.to_string()),
+            ("harts", format!("{} (reserved: {reserved}; running: {running})", guest.limits())),
+            ("memory", format!("{} at {:#x}", Size(guest.memory), guest.memory_base)),
+            ("kernel", path(&guest.kernel)),
+            ("initrd", path(&guest.initrd)),
+            ("command line", or_dash(guest.command_line.as_ref())),
+            ("on reboot", word(guest.on_reboot)),
+            ("on crash", word(guest.on_crash)),
+        ] {
+            facts.row(&[&label, &value]);
+        }
+        let mut text = facts.render();
+        if !guest.slots.is_empty() {
+            let mut slots = Table::new(&["SLOT", "TYPE", "STATE", "PID", "DEVICE"]);
+            for slot in &guest.slots {
+                slots.row(&[&slot.slot, &slot.kind, &slot.state, &or_dash(slot.pid), &slot.identity]);
+            }
+            text = text + "\n" + &slots.render();
+        }
+        output::print(text)
+    }
+}

@@ -1,0 +1,37 @@
+//! Creates, runs and inspects KHV guests: the library behind the `khv` command.
+//!
+//! The module is the only source of truth. What the tools know of a guest is a [`Record`] that the
+//! module keeps with it, so there are no state files to go stale.
+//!
+//! ```no_run
+//! use khv::{Board, Boot, Spec};
+//!
+//! let board = Board::open()?;
+//! let guest = board.create(&Spec::new(Boot::new("/usr/share/khv/Image")))?;
+//! guest.start(&board)?;
+//! println!("{}", guest.wait(None)?);
+//! guest.destroy(&board)?;
+//! # Ok::<(), khv::Error>(())
+//! ```
+
+mod board;
+pub mod cmdline;
+pub mod cpu;
+mod error;
+mod guest;
+pub mod harts;
+pub mod image;
+mod lifecycle;
+mod names;
+pub mod pending;
+mod record;
+mod refusal;
+mod sys;
+pub mod tree;
+
+pub use board::Board;
+pub use error::{Context, Error, Result, note};
+pub use guest::{Counters, Guest, LogReader, Slot, State, Stopped};
+pub use lifecycle::Forced;
+pub use names::{GuestRef, Name, run_dir};
+pub use record::{Boot, Policy, Record, Spec};

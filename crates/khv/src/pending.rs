@@ -1,0 +1,78 @@
+//! Finds daemons that are on their way to a guest, so that a start can wait for them.
+//!
+//! After `khv-blk --guest 1 ... &`, the shell may run `khv start 1` before its other child has
+//! attached, or even become khv-blk. The module cannot know of that child, but /proc does.
+
+use std::fs;
+use std::path::Path;
+
+/// The bits of a process's flags that matter here, from Linux's include/linux/sched.h.
+const PF_FORKNOEXEC: u64 = 0x40;
+const PF_KTHREAD: u64 = 0x20_0000;
+/// A process that has computed for this many hundredths of a second is no mere launcher.
+const LAUNCH_TICKS: u64 = 50;
+
+/// What to look for.
+#[derive(Clone, Copy, Debug)]
+pub struct Search<'a> {
+    /// The guest's number and name, as `--guest` may give them.
+    pub guest: &'a [String],
+    /// Processes that already serve it.
+    pub attached: &'a [u32],
+    /// No process older than this one can be its daemon.
+    pub after: u32,
+}
+
+impl Search<'_> {
+    /// A process that is, or may be about to become, one of the guest's daemons.
+    pub fn find(&self) -> Option<u32> {
+        let me = std::process::id();
+        // Process IDs grow until they wrap around. Skipping the older ones keeps a start quick.
+        let floor = if me > self.after { self.after } else { 0 };
+        let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());
+        names
+            .filter_map(|name| name.to_str()?.parse().ok())
+            .filter(|pid| *pid > floor && *pid != me && !self.attached.contains(pid))
+            .find(|&pid| self.is_pending(pid).unwrap_or(false))
+    }
+
+    fn is_pending(&self, pid: u32) -> Option<bool> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name in brackets may hold anything. proc(5) numbers the fields; the state is the third.
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let (state, flags) = (*fields.first()?, field(9)?);
+        if flags & PF_KTHREAD != 0 || !matches!(state, "R" | "D" | "S") {
+            return Some(false);
+        }
+        let launching = state != "S" && field(14)? + field(15)? < LAUNCH_TICKS;
+        if flags & PF_FORKNOEXEC != 0 && launching {
+            return Some(true);
+        }
+        let line = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        let line = String::from_utf8_lossy(&line);
+        let words: Vec<_> = line.split_terminator('\0').collect();
+        if self.is_daemon(&words) {
+            return Some(flags & PF_FORKNOEXEC == 0);
+        }
+        // In the middle of exec a process has no words. A wrapper, such as `nice` or `sh -c`, has the
+        // daemon's among its own, and either becomes the daemon or sleeps once it has forked it.
+        let words: Vec<_> = line.split(['\0', ' ']).collect();
+        let wraps = (0..words.len()).any(|first| self.is_daemon(&words[first..]));
+        Some(launching && (line.is_empty() || wraps))
+    }
+
+    fn is_daemon(&self, words: &[&str]) -> bool {
+        let is_guest = |word: &&str| self.guest.iter().any(|guest| guest == word);
+        let program = words.first().and_then(|word| Path::new(word).file_name()?.to_str());
+        match (program, words) {
+            (Some("khv"), [_, "attach", rest @ ..]) => rest.iter().any(is_guest),
+            (Some(program), _) if program.starts_with("khv-") => {
+                words.windows(2).any(|pair| pair[0] == "--guest" && is_guest(&pair[1]))
+                    || words.iter().filter_map(|word| word.strip_prefix("--guest=")).any(|w| is_guest(&w))
+            }
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Puts the module's refusals into words, with who holds what was asked for.
+
+use khv_abi::refusal::*;
+use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_SLOTS};
+use khv_units::Size;
+
+use crate::{Board, Error, Spec, State, harts};
+
+/// The refusal's cause and remedy, unless `errno` says it all. `asked` is the guest being created.
+pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<Error> {
+    let detail = refusal.detail;
+    let (cause, remedy): (String, String) = match refusal.reason {
+        0 => return None,
+        REFUSED_NO_FIRMWARE => (
+            "the firmware has no KHV extension".into(),
+            "boot the board with KHV's build of OpenSBI (docs/boards.md)".into(),
+        ),
+        REFUSED_ABI_VERSION => (
+            format!("the firmware has ABI version {detail}, and the module has {ABI_VERSION}"),
+            "install the firmware and the module from the same release".into(),
+        ),
+        REFUSED_NO_POOL => (
+            "the device tree sets no pool of memory aside for guests".into(),
+            "give it a khv,root node with a control region and a pool (docs/boards.md)".into(),
+        ),
+        REFUSED_NO_PMP => (
+            "the harts have no PMP that KHV can use, so no guest could be fenced in".into(),
+            "use a board whose harts have at least 8 PMP entries (docs/boards.md)".into(),
+        ),
+        REFUSED_NO_GUEST => ("it does not exist".into(), "`khv list` shows the guests".into()),
+        REFUSED_GUEST_EXISTS => match asked.and_then(|spec| spec.number) {
+            Some(number) => (
+                format!("{} exists", board.title(number)),
+                format!("pick another number, or `khv destroy {number}` first"),
+            ),
+            None => (format!("all {MAX_GUESTS} guest numbers are taken"), "destroy a guest".into()),
+        },
+        REFUSED_STATE => (
+            format!("it is {}", State::new(detail as u32, 0).name()),
+            "`khv stop` stops a guest, and `khv wait` waits until it has".into(),
+        ),
+        REFUSED_NO_MEMORY => (
+            format!(
+                "it asks for {}, but the largest free range of memory in the pool is {}",
+                asked.map_or("more".into(), |spec| Size(spec.memory).to_string()),
+                Size(detail)
+            ),
+            memory_holders(board, "ask for less"),
+        ),
+        REFUSED_RANGE => (
+            match asked.and_then(|spec| Some((spec.memory, spec.memory_base?))) {
+                Some((size, base)) => {
+                    format!("{} of memory at {base:#x} is in use or outside the pool", Size(size))
+                }
+                None => "its memory is in use or outside the pool".into(),
+            },
+            memory_holders(board, "choose another address"),
+        ),
+        REFUSED_PMP_ENTRIES => (
+            "fencing it in would take more PMP entries than the harts have".into(),
+            "give it memory whose size is a power of two; `khv doctor` counts the entries".into(),
+        ),
+        REFUSED_NO_HARTS => (
+            match asked {
+                Some(spec) => format!(
+                    "it asks for {}, but only {detail} can be had",
+                    harts::count(spec.harts)
+                ),
+                None => format!("only {} can be had", harts::count(detail)),
+            },
+            hart_holders(board),
+        ),
+        REFUSED_HART_UNUSABLE => (
+            format!("hart {detail} does not exist, or cannot run a guest (it needs S-mode and PMP)"),
+            "`khv harts` lists the harts".into(),
+        ),
+        REFUSED_HART_IN_USE => (
+            format!("hart {detail} is in use by {}", user_of(board, detail)),
+            "pick another hart (`khv harts`), or give only a count".into(),
+        ),
+        REFUSED_HART_LAST => (
+            format!("hart {detail} is the root's last"),
+            "leave the root one hart; `khv harts` lists the others".into(),
+        ),
+        REFUSED_HART_HOTPLUG => (
+            format!("the root could not take hart {detail} offline or bring it online"),
+            "`dmesg` says why".into(),
+        ),
+        REFUSED_HARTS_RUNNING => (
+            format!("it runs {} now, more than the new maximum", harts::count(detail)),
+            "take CPUs offline in the guest first, or stop it".into(),
+        ),
+        REFUSED_NO_SLOT => {
+            (format!("all {MAX_SLOTS} of its slots hold a device"), "end one of its daemons".into())
+        }
+        REFUSED_SLOT_HELD | REFUSED_SLOT_OTHER => (
+            format!("slot {detail} holds another device"),
+            "`khv show` lists the slots".into(),
+        ),
+        REFUSED_SLOT_UNSETTLED => (
+            format!("the daemon of slot {detail} has not finished the last run's I/O"),
+            "`khv show` names its process; resume it or end it, and try again".into(),
+        ),
+        REFUSED_GUEST_LINGERS => (
+            "a process still refers to the memory of the last guest with this number".into(),
+            "end that guest's daemons and their vhost-user backends, or pick another number".into(),
+        ),
+        reason => (
+            format!("the module refused (reason {reason}, detail {detail})"),
+            "docs/abi.md lists the reasons".into(),
+        ),
+    };
+    Some(Error::new(cause).remedy(remedy))
+}
+
+/// What each guest holds, by `describe`.
+fn holders(board: &Board, describe: impl Fn(&khv_abi::ioctl::Status) -> String) -> Vec<String> {
+    let guests = board.guests().unwrap_or_default();
+    let holding = guests.iter().filter_map(|guest| {
+        let held = describe(&guest.status().ok()?);
+        Some(format!("{} holds {held}", board.title(guest.number())))
+    });
+    holding.collect()
+}
+
+fn memory_holders(board: &Board, or: &str) -> String {
+    let held = holders(board, |it| format!("{} at {:#x}", Size(it.memory_size), it.memory_base));
+    let pool = board.info().map_or(0, |info| info.pool_size);
+    match held.is_empty() {
+        true => format!("the pool has {}; {or}, or enlarge it (docs/boards.md)", Size(pool)),
+        false => format!(
+            "{}; {or}, destroy a guest, or enlarge the pool (docs/boards.md)",
+            held.join(", ")
+        ),
+    }
+}
+
+fn hart_holders(board: &Board) -> String {
+    let held = holders(board, |it| harts::count((it.reserved_harts | it.running_harts).count_ones()));
+    match held.is_empty() {
+        true => "the root keeps one hart for itself; ask for fewer".into(),
+        false => format!(
+            "{}, and the root keeps one; ask for fewer, or resize or destroy a guest",
+            held.join(", ")
+        ),
+    }
+}
+
+fn user_of(board: &Board, wanted: u64) -> String {
+    let harts = board.harts().unwrap_or_default();
+    match harts.iter().find(|(id, _)| u64::from(*id) == wanted) {
+        Some((_, hart)) if hart.runs != 0 => board.title(hart.runs),
+        Some((_, hart)) if hart.reserved_for != 0 => board.title(hart.reserved_for),
+        _ => "a guest".into(),
+    }
+}

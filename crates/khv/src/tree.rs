@@ -1,0 +1,173 @@
+//! Generates a guest's device tree.
+
+use std::ops::Range;
+
+use khv_abi::MAX_SLOTS;
+use khv_abi::window::{
+    SOURCE_LAST, SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_PLIC, WINDOW_PLIC_SIZE,
+    WINDOW_SLOT_SIZE, WINDOW_SLOTS,
+};
+use vm_fdt::{FdtWriter, FdtWriterResult};
+
+use crate::cmdline::CommandLine;
+use crate::cpu::Cpus;
+use crate::{Error, Result};
+
+const PLIC_PHANDLE: u32 = 1;
+/// Hart N's local interrupt controller has this phandle plus N.
+const HART_PHANDLES: u32 = 2;
+const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
+const KEY_POWER: u32 = 116;
+
+/// The machine that a guest is told it runs on.
+#[derive(Clone, Debug)]
+pub struct Machine<'a> {
+    /// Shown in the guest's log.
+    pub model: String,
+    /// Its possible CPUs. Hart 0 boots.
+    pub cpus: &'a Cpus,
+    /// Its memory's addresses.
+    pub memory: Range<u64>,
+    /// Address of the device window.
+    pub window: u64,
+    /// Bit N is set if slot N is a 16550. Every other slot is listed as virtio-mmio, even an empty
+    /// one, so that a device can be attached to it later.
+    pub uarts: u16,
+    /// The kernel's command line.
+    pub command_line: CommandLine,
+    /// The initrd's addresses.
+    pub initrd: Option<Range<u64>>,
+    /// Entropy for the guest's first random numbers.
+    pub seed: [u8; 32],
+}
+
+impl Machine<'_> {
+    /// The flattened tree.
+    pub fn flatten(&self) -> Result<Vec<u8>> {
+        self.write().map_err(|error| Error::new(error).context("cannot write the device tree"))
+    }
+
+    fn write(&self) -> FdtWriterResult<Vec<u8>> {
+        let mut fdt = FdtWriter::new()?;
+        let root = fdt.begin_node("")?;
+        fdt.property_u32("#address-cells", 2)?;
+        fdt.property_u32("#size-cells", 2)?;
+        fdt.property_string("compatible", "khv,guest")?;
+        fdt.property_string("model", &self.model)?;
+        self.write_chosen(&mut fdt)?;
+        self.write_cpus(&mut fdt)?;
+
+        let memory = fdt.begin_node(&format!("memory@{:x}", self.memory.start))?;
+        fdt.property_string("device_type", "memory")?;
+        fdt.property_array_u64("reg", &[self.memory.start, self.memory.end - self.memory.start])?;
+        fdt.end_node(memory)?;
+
+        let soc = fdt.begin_node("soc")?;
+        fdt.property_u32("#address-cells", 2)?;
+        fdt.property_u32("#size-cells", 2)?;
+        fdt.property_string("compatible", "simple-bus")?;
+        fdt.property_null("ranges")?;
+        self.write_plic(&mut fdt)?;
+        (0..MAX_SLOTS as u32).try_for_each(|slot| self.write_slot(&mut fdt, slot))?;
+        fdt.end_node(soc)?;
+
+        write_power_button(&mut fdt)?;
+        fdt.end_node(root)?;
+        fdt.finish()
+    }
+
+    fn write_chosen(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let chosen = fdt.begin_node("chosen")?;
+        fdt.property_string("bootargs", &self.command_line.bootargs)?;
+        if let Some(script) = &self.command_line.script {
+            fdt.property_string("khv,run", script)?;
+        }
+        if let Some(initrd) = &self.initrd {
+            fdt.property_u64("linux,initrd-start", initrd.start)?;
+            fdt.property_u64("linux,initrd-end", initrd.end)?;
+        }
+        fdt.property("rng-seed", &self.seed)?;
+        fdt.end_node(chosen)
+    }
+
+    fn write_cpus(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let cpus = fdt.begin_node("cpus")?;
+        fdt.property_u32("#address-cells", 1)?;
+        fdt.property_u32("#size-cells", 0)?;
+        fdt.property_u32("timebase-frequency", self.cpus.timebase)?;
+        let isa = self.cpus.isa();
+        let extensions = self.cpus.extensions.join("\0") + "\0";
+        for hart in 0..self.cpus.count {
+            let cpu = fdt.begin_node(&format!("cpu@{hart:x}"))?;
+            fdt.property_string("device_type", "cpu")?;
+            fdt.property_string("compatible", "riscv")?;
+            fdt.property_u32("reg", hart)?;
+            fdt.property_string("status", "okay")?;
+            fdt.property_string("riscv,isa", &isa)?;
+            fdt.property_string("riscv,isa-base", "rv64i")?;
+            fdt.property("riscv,isa-extensions", extensions.as_bytes())?;
+            if let Some(mmu) = &self.cpus.mmu {
+                fdt.property_string("mmu-type", mmu)?;
+            }
+            for (name, &size) in &self.cpus.block_sizes {
+                fdt.property_u32(name, size)?;
+            }
+            let controller = fdt.begin_node("interrupt-controller")?;
+            fdt.property_string("compatible", "riscv,cpu-intc")?;
+            fdt.property_u32("#interrupt-cells", 1)?;
+            fdt.property_null("interrupt-controller")?;
+            fdt.property_phandle(HART_PHANDLES + hart)?;
+            fdt.end_node(controller)?;
+            fdt.end_node(cpu)?;
+        }
+        fdt.end_node(cpus)
+    }
+
+    fn write_plic(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let base = self.window + u64::from(WINDOW_PLIC);
+        let contexts: Vec<u32> = (0..self.cpus.count)
+            .flat_map(|hart| [HART_PHANDLES + hart, SUPERVISOR_EXTERNAL_INTERRUPT])
+            .collect();
+        let plic = fdt.begin_node(&format!("interrupt-controller@{base:x}"))?;
+        fdt.property("compatible", b"sifive,plic-1.0.0\0riscv,plic0\0")?;
+        fdt.property_array_u64("reg", &[base, WINDOW_PLIC_SIZE.into()])?;
+        fdt.property_u32("#address-cells", 0)?;
+        fdt.property_u32("#interrupt-cells", 1)?;
+        fdt.property_null("interrupt-controller")?;
+        fdt.property_array_u32("interrupts-extended", &contexts)?;
+        fdt.property_u32("riscv,ndev", SOURCE_LAST)?;
+        fdt.property_phandle(PLIC_PHANDLE)?;
+        fdt.end_node(plic)
+    }
+
+    fn write_slot(&self, fdt: &mut FdtWriter, slot: u32) -> FdtWriterResult<()> {
+        let base = self.window + u64::from(WINDOW_SLOTS + slot * WINDOW_SLOT_SIZE);
+        let node;
+        if self.uarts >> slot & 1 != 0 {
+            node = fdt.begin_node(&format!("serial@{base:x}"))?;
+            fdt.property_string("compatible", "ns16550a")?;
+            fdt.property_u32("clock-frequency", 16 * 115_200)?;
+        } else {
+            node = fdt.begin_node(&format!("virtio@{base:x}"))?;
+            fdt.property_string("compatible", "virtio,mmio")?;
+            fdt.property_null("dma-coherent")?;
+        }
+        fdt.property_array_u64("reg", &[base, WINDOW_SLOT_SIZE.into()])?;
+        fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
+        fdt.property_u32("interrupts", SOURCE_SLOTS + slot)?;
+        fdt.end_node(node)
+    }
+}
+
+/// A key with an interrupt and no GPIO: Linux reports a press and a release for each edge.
+fn write_power_button(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+    let keys = fdt.begin_node("gpio-keys")?;
+    fdt.property_string("compatible", "gpio-keys")?;
+    let key = fdt.begin_node("key-power")?;
+    fdt.property_string("label", "Power")?;
+    fdt.property_u32("linux,code", KEY_POWER)?;
+    fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
+    fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
+    fdt.end_node(key)?;
+    fdt.end_node(keys)
+}
