@@ -1,1 +1,16 @@
-//! Builds KHV, and runs it on an emulated board.
+//! Builds KHV, and runs it on an emulated board. See `docs/development.md`.
+
+pub mod apt;
+pub mod board;
+pub mod cache;
+pub mod command;
+mod cross;
+pub mod files;
+mod firmware;
+pub mod image;
+pub mod kernel;
+mod root;
+mod sample;
+pub mod setup;
+pub mod tasks;
+pub mod workspace;

@@ -1,0 +1,126 @@
+//! The emulated board: QEMU's `virt` machine, with KHV's firmware and a Debian root.
+
+mod device_tree;
+mod machine;
+mod qemu;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+pub use self::device_tree::Layout;
+pub use self::machine::{Machine, Stream};
+use crate::kernel::Kernel;
+use crate::workspace::{self, Workspace};
+use crate::{cross, files, firmware, root, sample, setup};
+
+/// The board's interrupt controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interrupts {
+    /// An APLIC, whose software-set pending bit is the doorbell.
+    Aplic,
+    /// The same, delivering through IMSICs.
+    AplicImsic,
+    /// A PLIC, which software cannot raise: the board has no doorbell.
+    Plic,
+}
+
+/// What kind of board to boot.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The number of harts.
+    pub harts: u32,
+    /// Bytes of memory, the pool included.
+    pub memory: u64,
+    /// QEMU's `-cpu`.
+    pub cpu: String,
+    /// The interrupt controller.
+    pub interrupts: Interrupts,
+    /// Boot OpenSBI without KHV. The root still tries to load khv.ko.
+    pub stock_firmware: bool,
+    /// Load `/opt/khv/khv.ko` at boot.
+    pub load_module: bool,
+    /// More Debian packages for the root. Each set makes a disk of its own in the cache.
+    pub packages: Vec<String>,
+    /// More arguments for QEMU.
+    pub qemu_args: Vec<String>,
+    /// More for the root's kernel command line.
+    pub append: String,
+    /// Device-tree source that is added after KHV's nodes.
+    pub device_tree: String,
+    /// Connect our terminal to the root's `/dev/hvc0`.
+    pub terminal: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            harts: 4,
+            memory: 2 << 30,
+            cpu: "rv64".into(),
+            interrupts: Interrupts::Aplic,
+            stock_firmware: false,
+            load_module: true,
+            packages: Vec::new(),
+            qemu_args: Vec::new(),
+            append: String::new(),
+            device_tree: String::new(),
+            terminal: false,
+        }
+    }
+}
+
+/// Everything that a board boots from.
+struct Parts {
+    firmware: PathBuf,
+    kernel: PathBuf,
+    initrd: Vec<u8>,
+    /// The root's own, then the sample guest's.
+    disks: [PathBuf; 2],
+}
+
+impl Config {
+    /// Installs and builds whatever is missing or out of date, and boots the board.
+    pub fn boot(&self) -> Result<Machine> {
+        let layout = Layout::new(self.memory)?;
+        Machine::boot(self, layout, &self.parts()?)
+    }
+
+    /// Does all that [`boot`](Self::boot) does before it starts QEMU.
+    pub fn build(&self) -> Result<()> {
+        self.parts().map(drop)
+    }
+
+    fn parts(&self) -> Result<Parts> {
+        let workspace = Workspace::load()?;
+        setup::install(&workspace)?;
+        let _lock = files::lock(&workspace.work("build.lock"))?;
+        let kernel = Kernel::riscv()?;
+        let firmware = if self.stock_firmware {
+            firmware::stock()?
+        } else {
+            firmware::patched(&workspace)?
+        };
+        let module = if workspace::path("kernel-module").exists() {
+            vec![kernel.khv_module(&workspace)?]
+        } else {
+            vec![]
+        }; // ABSENT
+        let programs = cross::programs(&workspace)?;
+        let guests = cross::test_guests(&workspace)?;
+        let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
+        let packages = Vec::from_iter(self.packages.iter().map(String::as_str));
+        Ok(Parts {
+            firmware,
+            kernel: kernel.image(),
+            initrd: root::initrd(
+                &kernel,
+                &[("", &module), ("bin", &programs), ("tests", &guests)],
+            )?,
+            disks: [
+                root::disk(&kernel, &packages)?,
+                sample::disk(&kernel, &for_guests)?,
+            ],
+        })
+    }
+}

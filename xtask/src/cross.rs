@@ -1,0 +1,137 @@
+//! Builds the Rust programs that run on the board.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::command::{Run, say, step, tool};
+use crate::workspace::{self, Workspace};
+use crate::{cache, files};
+
+const LINUX: &str = "riscv64gc-unknown-linux-gnu";
+const BARE: &str = "riscv64gc-unknown-none-elf";
+const AGENT: &str = "khv-board-agent";
+
+/// Builds every binary of `crates/*` and the agent, statically, and returns their paths.
+pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+    let crates = workspace::path("crates");
+    let mut binaries = workspace.targets("bin");
+    binaries.retain(|binary| binary.manifest.starts_with(&crates) || binary.package == AGENT);
+    let mut cargo = cargo_sharing_dependencies(workspace, &["build", "--bins", "--profile=board"])?;
+    cargo.args(
+        binaries
+            .iter()
+            .map(|binary| format!("--package={}", binary.package)),
+    );
+    aim(&mut cargo, LINUX, "std,panic_abort")?;
+    step("building the tools for riscv64", || cargo.capture())?;
+    let out = workspace.work("cargo").join(LINUX).join("board");
+    Ok(binaries
+        .iter()
+        .map(|binary| out.join(binary.name))
+        .collect())
+}
+
+/// Builds `tests/guests`, and returns the paths of its ELF files.
+pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+    if !workspace::path("tests/guests/Cargo.toml").exists() {
+        return Ok(Vec::new()); // ABSENT
+    }
+    let mut cargo = test_guests_cargo(workspace, "build")?;
+    cargo.arg("--message-format=json-render-diagnostics");
+    let messages = step("building the test guests", || cargo.capture())?;
+    let messages = messages
+        .lines()
+        .filter_map(|line| serde_json::from_str(line).ok());
+    Ok(messages
+        .filter_map(|message: serde_json::Value| Some(message["executable"].as_str()?.into()))
+        .collect())
+}
+
+/// A Cargo subcommand in the test guests' workspace.
+pub fn test_guests_cargo(workspace: &Workspace, subcommand: &str) -> Result<Command> {
+    let mut cargo = workspace::cargo(&[subcommand, "--release"]);
+    cargo.current_dir(workspace::path("tests/guests"));
+    cargo.env("CARGO_TARGET_DIR", workspace.work("guests"));
+    aim(&mut cargo, BARE, "core")?;
+    Ok(cargo)
+}
+
+/// Cargo, building in the cache, so that all checkouts share the compiled dependencies.
+pub fn cargo_sharing_dependencies(workspace: &Workspace, args: &[&str]) -> Result<Command> {
+    // Cargo would also take two checkouts' own crates for the same. It tells them apart by the
+    // path of their compiler wrapper, so each checkout gets one that does nothing.
+    let wrapper = workspace.work("wrapper/env");
+    if !wrapper.exists() {
+        files::symlink("/usr/bin/env", &wrapper)?;
+    }
+    let mut cargo = workspace::cargo(args);
+    cargo.env("RUSTC_WORKSPACE_WRAPPER", wrapper);
+    cargo.env("CARGO_BUILD_BUILD_DIR", cache::dir()?.join("cargo"));
+    cargo.env("CARGO_TARGET_DIR", workspace.work("cargo"));
+    // These would replace the flags in .cargo/config.toml, which link statically.
+    cargo
+        .env_remove("RUSTFLAGS")
+        .env_remove("CARGO_ENCODED_RUSTFLAGS");
+    Ok(cargo)
+}
+
+/// Points `cargo` at a target, whose standard library is installed or else built from `crates`.
+fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
+    cargo.args(["--target", target]);
+    let rustlib = Path::new(rustc(&["--print", "sysroot"])?.trim()).join("lib/rustlib");
+    if rustlib.join(target).exists() {
+        return Ok(());
+    }
+    let _lock: File = files::lock(&cache::dir()?.join("setup.lock"))?;
+    let version = rustc(&["--version"])?;
+    let version = version
+        .split(' ')
+        .nth(1)
+        .context("rustc names no version")?;
+    let gave_up = cache::dir()?.join(format!("no-rustup-targets-{version}"));
+    if !gave_up.exists() {
+        say(&format!("installing Rust's {target} target"));
+        match tool("rustup")
+            .args(["target", "add", target])
+            .current_dir(workspace::path(""))
+            .capture()
+        {
+            Ok(_) => return Ok(()),
+            Err(error) => say(&format!(
+                "{error:#}\nbuilding its standard library from source instead"
+            )),
+        }
+    }
+    let source = rustlib.join("src/rust");
+    if !source.join("library").exists() {
+        files::symlink(rust_source(version)?.join("lib/rustlib/src/rust"), &source)?;
+    }
+    files::write(&gave_up, "")?;
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        .arg(format!("-Zbuild-std={crates}"));
+    Ok(())
+}
+
+fn rustc(args: &[&str]) -> Result<String> {
+    tool("rustc")
+        .args(args)
+        .current_dir(workspace::path(""))
+        .capture()
+}
+
+fn rust_source(version: &str) -> Result<PathBuf> {
+    let entry = cache::entry("rust-src", version, |dir| {
+        tool("micromamba")
+            .args(["create", "--yes", "--no-deps", "--always-copy", "--override-channels", "--channel=conda-forge", "--prefix"])
+            .arg(dir.join("prefix"))
+            .arg(format!("rust-src={version}"))
+            .capture()
+            .context("Rust's riscv64 targets come from rustup, or else from micromamba; make one of them work")?;
+        Ok(())
+    })?;
+    Ok(entry.join("prefix"))
+}

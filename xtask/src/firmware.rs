@@ -1,0 +1,122 @@
+//! Builds OpenSBI, with and without KHV, and the C header that KHV's C code shares.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
+
+use anyhow::Result;
+
+use crate::cache::{self, fingerprint};
+use crate::command::{Run, tool};
+use crate::workspace::{self, Workspace};
+use crate::{apt, cross, files};
+
+const IMAGE: &str = "fw_dynamic.bin";
+/// The name of the generated header.
+pub const HEADER: &str = "khv_abi.h";
+
+/// A folder that holds [`HEADER`].
+pub fn abi_header(workspace: &Workspace) -> Result<PathBuf> {
+    let abi = workspace::path("crates/khv-abi");
+    let inputs = (
+        fingerprint(&abi)?,
+        fingerprint(&workspace::path("xtask/header"))?,
+    );
+    cache::entry("abi-header", inputs, |dir| {
+        let mut generate =
+            cross::cargo_sharing_dependencies(workspace, &["run", "--package=khv-abi-header"])?;
+        generate.arg(&abi).arg(dir.join(HEADER)).capture().map(drop)
+    })
+}
+
+/// `make`, with a job for each processor.
+pub fn make(dir: &Path) -> Command {
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
+    let mut make = tool("make");
+    make.args(["--silent", &format!("--jobs={jobs}"), "-C"])
+        .arg(dir);
+    make
+}
+
+fn source() -> Result<PathBuf> {
+    const VERSION: &str = "1.6";
+    cache::entry("opensbi-source", VERSION, |dir| {
+        apt::RISCV.open()?.unpack_source("opensbi", VERSION, dir)
+    })
+}
+
+fn compile(tree: &Path, objects: &Path, into: &Path) -> Result<()> {
+    files::make_dir(objects)?;
+    make(tree)
+        .args([
+            "PLATFORM=generic",
+            "CROSS_COMPILE=riscv64-linux-gnu-",
+            "FW_JUMP=n",
+            "FW_PAYLOAD=n",
+        ])
+        .arg(format!("O={}", objects.display()))
+        // Or it would take its version from whatever repository the tree lies in.
+        .arg("OPENSBI_VERSION_GIT=")
+        .capture()?;
+    for name in [IMAGE, "fw_dynamic.elf"] {
+        files::copy(
+            &objects.join("platform/generic/firmware").join(name),
+            &into.join(name),
+        )?;
+    }
+    Ok(())
+}
+
+/// OpenSBI as released.
+pub fn stock() -> Result<PathBuf> {
+    let source = source()?;
+    let entry = cache::entry("stock-firmware", &source, |dir| {
+        compile(&source, tempfile::tempdir()?.path(), dir)
+    })?;
+    Ok(entry.join(IMAGE))
+}
+
+/// OpenSBI with KHV's patches and files.
+pub fn patched(workspace: &Workspace) -> Result<PathBuf> {
+    let (patches, ours) = (
+        workspace::path("firmware/patches"),
+        workspace::path("firmware/khv"),
+    );
+    if !ours.exists() {
+        return stock(); // ABSENT
+    }
+    let (source, header) = (source()?, abi_header(workspace)?.join(HEADER));
+    let inputs = (
+        &source,
+        fingerprint(&header)?,
+        fingerprint(&patches)?,
+        fingerprint(&ours)?,
+    );
+    let entry = cache::entry("firmware", inputs, |dir| {
+        let fresh = tempfile::tempdir()?;
+        let fresh = fresh.path();
+        files::overlay(&source, fresh)?;
+        for patch in files::list(&patches)? {
+            if patch.extension().is_some_and(|end| end == "patch") {
+                tool("patch")
+                    .args(["--batch", "--no-backup-if-mismatch", "-p1", "-d"])
+                    .arg(fresh)
+                    .arg("-i")
+                    .arg(patch)
+                    .capture()?;
+            }
+        }
+        files::overlay(&ours, &fresh.join("lib/sbi/khv"))?;
+        files::copy(&header, &fresh.join("lib/sbi/khv").join(HEADER))?;
+
+        // The last build is kept, so that an edit recompiles only what it touches.
+        let work = workspace.work("firmware");
+        let tree = work.join("opensbi");
+        if files::walk(&tree).ok() != Some(files::walk(fresh)?) {
+            files::remove_dir(&work)?;
+        }
+        files::overlay(fresh, &tree)?;
+        compile(&tree, &work.join("build"), dir)
+    })?;
+    Ok(entry.join(IMAGE))
+}

@@ -1,0 +1,92 @@
+//! The checkout, as Cargo sees it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::command::Run;
+
+/// A path in the checkout.
+pub fn path(relative: &str) -> PathBuf {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask).join(relative)
+}
+
+/// Cargo with these arguments, run at the top of the checkout.
+pub fn cargo(args: &[&str]) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(args).current_dir(path(""));
+    // Cargo sets these for the program that it runs. Some build scripts watch them, and would be
+    // run again, with all that depends on them, each time that Cargo is started in another way.
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// The workspace's packages, and where it builds.
+pub struct Workspace {
+    packages: Vec<Value>,
+    target: PathBuf,
+}
+
+/// A binary, test or benchmark of a package.
+pub(crate) struct Target<'a> {
+    pub package: &'a str,
+    pub name: &'a str,
+    pub manifest: &'a Path,
+}
+
+impl Workspace {
+    /// Asks Cargo.
+    pub fn load() -> Result<Self> {
+        let json = cargo(&["metadata", "--no-deps", "--format-version=1"]).capture()?;
+        let metadata: Value = serde_json::from_str(&json)?;
+        let target = metadata["target_directory"].as_str();
+        Ok(Self {
+            packages: items(&metadata["packages"]).cloned().collect(),
+            target: target
+                .context("`cargo metadata` names no target folder")?
+                .into(),
+        })
+    }
+
+    /// A path in this checkout's own work folder, `target/khv`.
+    pub fn work(&self, name: &str) -> PathBuf {
+        self.target.join("khv").join(name)
+    }
+
+    /// The Debian packages under this key of every `[package.metadata.khv]`.
+    pub(crate) fn needs(&self, key: &str) -> Vec<&str> {
+        let lists = self
+            .packages
+            .iter()
+            .map(|package| &package["metadata"]["khv"][key]);
+        lists.flat_map(items).filter_map(Value::as_str).collect()
+    }
+
+    /// Every target of a kind, such as `bin` or `bench`.
+    pub(crate) fn targets(&self, kind: &str) -> Vec<Target<'_>> {
+        let mut found = Vec::new();
+        for package in &self.packages {
+            let targets = items(&package["targets"]).filter(|target| target["kind"][0] == kind);
+            found.extend(targets.filter_map(|target| {
+                Some(Target {
+                    package: package["name"].as_str()?,
+                    name: target["name"].as_str()?,
+                    manifest: Path::new(package["manifest_path"].as_str()?),
+                })
+            }));
+        }
+        found
+    }
+}
+
+fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
