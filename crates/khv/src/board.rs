@@ -45,14 +45,19 @@ impl Board {
         Err(if !absent {
             open_failed(DEVICE, error)
         } else if !cfg!(target_arch = "riscv64") {
-            Error::new(format!("guests need a RISC-V machine, and this is {}", std::env::consts::ARCH))
-                .remedy("`cargo xtask run` boots an emulated one")
+            Error::new(format!(
+                "guests need a RISC-V machine, and this is {}",
+                std::env::consts::ARCH
+            ))
+            .remedy("`cargo xtask run` boots an emulated one")
         } else if Path::new("/sys/module/khv").exists() {
             Error::new(format!("the khv module is loaded, but {DEVICE} is missing"))
                 .remedy("mount devtmpfs on /dev, and look in `dmesg` for the module's complaint")
         } else {
-            Error::new(format!("the khv module is not loaded: there is no {DEVICE}"))
-                .remedy("load it with `modprobe khv`")
+            Error::new(format!(
+                "the khv module is not loaded: there is no {DEVICE}"
+            ))
+            .remedy("load it with `modprobe khv`")
         })
     }
 
@@ -68,18 +73,26 @@ impl Board {
         let mut list = Harts::default();
         ioctl::call(&self.file, &mut list).context(|| "cannot list the harts")?;
         let harts = (0..MAX_HARTS as u32).zip(list.harts);
-        Ok(harts.filter(|(_, hart)| hart.place != HART_ABSENT).collect())
+        Ok(harts
+            .filter(|(_, hart)| hart.place != HART_ABSENT)
+            .collect())
     }
 
     /// The mask of the harts that could run a guest.
     pub fn usable_harts(&self) -> Result<u64> {
-        let usable = self.harts()?.into_iter().filter(|(_, hart)| hart.place != HART_UNUSABLE);
+        let usable = self
+            .harts()?
+            .into_iter()
+            .filter(|(_, hart)| hart.place != HART_UNUSABLE);
         Ok(usable.fold(0, |mask, (id, _)| mask | 1 << id))
     }
 
     /// Moves harts between the root and the pool until `spare` wait there for any guest.
     pub fn set_pool(&self, spare: u32) -> Result<()> {
-        let mut request = SetPool { spare: spare.into(), ..Default::default() };
+        let mut request = SetPool {
+            spare: spare.into(),
+            ..Default::default()
+        };
         let outcome = ioctl::call(&self.file, &mut request);
         self.check(outcome, request.refusal)
             .context(|| format!("cannot keep {} in the pool", harts::count(spare)))
@@ -88,7 +101,9 @@ impl Board {
     /// Every guest, by number.
     pub fn guests(&self) -> Result<Vec<Guest>> {
         let numbers = harts::ids(self.info()?.guests.into());
-        numbers.filter_map(|number| Guest::open(number).transpose()).collect()
+        numbers
+            .filter_map(|number| Guest::open(number).transpose())
+            .collect()
     }
 
     /// The guest with this number or name, if there is one.
@@ -99,7 +114,8 @@ impl Board {
         };
         // The guest is opened first, so that it cannot be a successor of the one that was named.
         let named = |guest: &Guest| {
-            self.record(guest.number()).is_ok_and(|record| record.name.as_ref() == name)
+            self.record(guest.number())
+                .is_ok_and(|record| record.name.as_ref() == name)
         };
         Ok(self.guests()?.into_iter().find(named))
     }
@@ -109,11 +125,20 @@ impl Board {
         if let Some(guest) = self.find(wanted)? {
             return Ok(guest);
         }
-        let known: Vec<_> = self.guests()?.iter().map(|guest| self.title(guest.number())).collect();
-        Err(Error::new(format!("there is no guest {wanted}")).remedy(match known.is_empty() {
-            true => "there are no guests; make one with `khv create` or `khv run`".into(),
-            false => format!("the board has {}; `khv create` makes another", known.join(", ")),
-        }))
+        let known: Vec<_> = self
+            .guests()?
+            .iter()
+            .map(|guest| self.title(guest.number()))
+            .collect();
+        Err(
+            Error::new(format!("there is no guest {wanted}")).remedy(match known.is_empty() {
+                true => "there are no guests; make one with `khv create` or `khv run`".into(),
+                false => format!(
+                    "the board has {}; `khv create` makes another",
+                    known.join(", ")
+                ),
+            }),
+        )
     }
 
     /// Such as `guest 1` or `guest 2 (web)`.
@@ -126,10 +151,13 @@ impl Board {
 
     /// The tools' note on a guest.
     pub fn record(&self, guest: u32) -> Result<Record> {
-        let note = sys::read_note(&self.file, guest).context(|| "cannot read the guest's record")?;
+        let note =
+            sys::read_note(&self.file, guest).context(|| "cannot read the guest's record")?;
         serde_json::from_slice(&note).map_err(|error| {
-            Error::new(format!("its record was not written by this version of khv ({error})"))
-                .remedy("destroy the guest, and create it again")
+            Error::new(format!(
+                "its record was not written by this version of khv ({error})"
+            ))
+            .remedy("destroy the guest, and create it again")
         })
     }
 
@@ -137,8 +165,10 @@ impl Board {
         let note = serde_json::to_vec(record)
             .map_err(|error| Error::new(error).remedy("rename the file"))?;
         if note.len() > NOTE_SIZE as usize {
-            return Err(Error::new(format!("its paths and command line exceed {NOTE_SIZE} bytes"))
-                .remedy("shorten them"));
+            return Err(Error::new(format!(
+                "its paths and command line exceed {NOTE_SIZE} bytes"
+            ))
+            .remedy("shorten them"));
         }
         let (outcome, request) = sys::commit(&self.file, guest, &note);
         self.check(outcome, request.refusal)
@@ -163,5 +193,9 @@ pub(crate) fn check_abi(info: &Info) -> Result<()> {
 pub(crate) fn open_failed(path: &str, error: io::Error) -> Error {
     let denied = error.kind() == ErrorKind::PermissionDenied;
     let error = Error::from(error).context(format!("cannot open {path}"));
-    if denied { error.remedy("run khv as root, or as a user who may write to it") } else { error }
+    if denied {
+        error.remedy("run khv as root, or as a user who may write to it")
+    } else {
+        error
+    }
 }

@@ -28,12 +28,18 @@ impl CommandLine {
         // A line break is a space to whoever wrote a long line over several.
         let mut append = append.replace("\r\n", " ").replace(['\n', '\r', '\t'], " ");
         if let Some(control) = append.chars().find(|c| c.is_control()) {
-            return Err(Error::new(format!("the command line holds the character {control:?}"))
-                .remedy("remove it"));
+            return Err(
+                Error::new(format!("the command line holds the character {control:?}"))
+                    .remedy("remove it"),
+            );
         }
         // Virtio devices reach all of the guest's memory, so a bounce buffer would only take 64 MiB
         // of it. A later `swiotlb=` cannot undo this one.
-        let swiotlb = if word(&append, "swiotlb=").is_none() { " swiotlb=noforce" } else { "" };
+        let swiotlb = if word(&append, "swiotlb=").is_none() {
+            " swiotlb=noforce"
+        } else {
+            ""
+        };
         let defaults = |harts: u32| format!("{DEFAULTS}{swiotlb} maxcpus={harts} ");
 
         // What fits now must still fit after a resize.
@@ -61,7 +67,10 @@ impl CommandLine {
             ))
             .remedy("shorten it, or move options into a bootconfig in the initrd"));
         }
-        Ok(Self { bootargs: (defaults(harts) + append).trim_end().into(), script })
+        Ok(Self {
+            bootargs: (defaults(harts) + append).trim_end().into(),
+            script,
+        })
     }
 }
 

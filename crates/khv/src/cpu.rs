@@ -42,7 +42,8 @@ impl Cpus {
         for entry in fs::read_dir(&cpus).context(|| format!("cannot read {}", cpus.display()))? {
             let node = entry?.path();
             let is_cpu = strings(&node, "device_type") == ["cpu"];
-            if is_cpu && number(&node, "reg").is_some_and(|id| harts::ids(usable).any(|u| u == id)) {
+            if is_cpu && number(&node, "reg").is_some_and(|id| harts::ids(usable).any(|u| u == id))
+            {
                 let hart = Self::read_hart(&cpus, &node)?;
                 common = Some(match common {
                     Some(common) => common.intersect(&hart),
@@ -51,7 +52,10 @@ impl Cpus {
             }
         }
         let mut common = common.ok_or_else(|| {
-            Error::new(format!("{} describes none of the harts that can be lent", cpus.display()))
+            Error::new(format!(
+                "{} describes none of the harts that can be lent",
+                cpus.display()
+            ))
         })?;
         // The root always keeps one.
         common.count = (usable.count_ones() - 1).clamp(1, MAX_GUEST_HARTS);
@@ -67,7 +71,11 @@ impl Cpus {
         let missing = |what| Error::new(format!("{} has no {what}", node.display()));
         let mut extensions = strings(node, "riscv,isa-extensions");
         if extensions.is_empty() {
-            extensions = split_isa(strings(node, "riscv,isa").first().ok_or(missing("riscv,isa"))?);
+            extensions = split_isa(
+                strings(node, "riscv,isa")
+                    .first()
+                    .ok_or(missing("riscv,isa"))?,
+            );
         }
         extensions.retain(|name| open_to_guests(name));
         extensions.sort_by_key(|name| name.len() > 1);
@@ -86,8 +94,10 @@ impl Cpus {
     }
 
     fn intersect(mut self, other: &Self) -> Self {
-        self.extensions.retain(|name| other.extensions.contains(name));
-        self.block_sizes.retain(|name, size| other.block_sizes.get(name) == Some(size));
+        self.extensions
+            .retain(|name| other.extensions.contains(name));
+        self.block_sizes
+            .retain(|name, size| other.block_sizes.get(name) == Some(size));
         // "riscv,none" < "riscv,sv39" < "riscv,sv48" < "riscv,sv57", and each implies those before.
         self.mmu = self.mmu.min(other.mmu.clone());
         self
@@ -95,10 +105,12 @@ impl Cpus {
 
     /// The extensions in the older form, such as `rv64imac_zicsr`.
     pub fn isa(&self) -> String {
-        self.extensions.iter().fold("rv64".into(), |isa: String, name| match name.len() {
-            1 => isa + name,
-            _ => isa + "_" + name,
-        })
+        self.extensions
+            .iter()
+            .fold("rv64".into(), |isa: String, name| match name.len() {
+                1 => isa + name,
+                _ => isa + "_" + name,
+            })
     }
 }
 
@@ -114,9 +126,14 @@ fn split_isa(isa: &str) -> Vec<String> {
     let isa = isa.strip_prefix("rv64").unwrap_or(&isa);
     let (letters, named) = isa.split_at(isa.find(['_', 'z', 's', 'x']).unwrap_or(isa.len()));
     let letters = letters.replace('g', "imafd");
-    let letters = letters.chars().filter(|&c| c.is_ascii_lowercase() && c != 'p');
+    let letters = letters
+        .chars()
+        .filter(|&c| c.is_ascii_lowercase() && c != 'p');
     let mut extensions: Vec<_> = letters.map(String::from).collect();
-    for name in ["zicntr", "zicsr", "zifencei", "zihpm"].into_iter().chain(named.split('_')) {
+    for name in ["zicntr", "zicsr", "zifencei", "zihpm"]
+        .into_iter()
+        .chain(named.split('_'))
+    {
         // Old trees end in "su", which are privilege modes.
         if !name.is_empty() && name != "su" && !extensions.iter().any(|known| known == name) {
             extensions.push(name.into());
@@ -127,7 +144,10 @@ fn split_isa(isa: &str) -> Vec<String> {
 
 fn strings(node: &Path, property: &str) -> Vec<String> {
     let bytes = fs::read(node.join(property)).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
+    String::from_utf8_lossy(&bytes)
+        .split_terminator('\0')
+        .map(String::from)
+        .collect()
 }
 
 /// A property of one cell, or of two whose value fits in one.

@@ -15,7 +15,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     /// An error with no remedy yet.
     pub fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), remedy: None }
+        Self {
+            message: message.to_string(),
+            remedy: None,
+        }
     }
 
     /// Says what to do about it.
@@ -34,7 +37,9 @@ impl Error {
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        self.remedy.iter().try_for_each(|remedy| write!(f, "\n  {remedy}"))
+        self.remedy
+            .iter()
+            .try_for_each(|remedy| write!(f, "\n  {remedy}"))
     }
 }
 

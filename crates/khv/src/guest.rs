@@ -143,7 +143,11 @@ impl Slot {
         let slots = (0..).zip(&status.slots);
         let used = slots.filter(|(_, info)| info.kind != SLOT_EMPTY || info.held != 0);
         used.map(|(slot, info)| {
-            let identity = info.identity.split(|&byte| byte == 0).next().unwrap_or_default();
+            let identity = info
+                .identity
+                .split(|&byte| byte == 0)
+                .next()
+                .unwrap_or_default();
             Self {
                 slot,
                 kind: match (info.kind, info.device_id) {
@@ -200,7 +204,9 @@ impl Guest {
         let mut status = Status::default();
         match ioctl::call(&self.file, &mut status) {
             Err(error) if is_gone(&error) || self.is_hung_up() => Ok(Status::default()),
-            outcome => outcome.map(|()| status).context(|| format!("cannot query guest {}", self.number)),
+            outcome => outcome
+                .map(|()| status)
+                .context(|| format!("cannot query guest {}", self.number)),
         }
     }
 
@@ -246,9 +252,10 @@ impl Guest {
         let status = self.status()?;
         match State::of(&status) {
             // The creator holds the lock until it commits, so this one has died.
-            State::Destroyed | State::Creating => {
-                Err(Error::new(format!("guest {} has just been destroyed", self.number)))
-            }
+            State::Destroyed | State::Creating => Err(Error::new(format!(
+                "guest {} has just been destroyed",
+                self.number
+            ))),
             _ => Ok((lock, status)),
         }
     }
@@ -269,7 +276,10 @@ impl Guest {
 
     /// Reads its log from the oldest byte that the ring still holds.
     pub fn log(&self) -> LogReader<'_> {
-        LogReader { guest: self, position: 0 }
+        LogReader {
+            guest: self,
+            position: 0,
+        }
     }
 }
 
@@ -316,7 +326,9 @@ impl LogReader<'_> {
             ring.read((start % LOG_SIZE) as usize, first);
             ring.read(0, second);
         }
-        let intact = (head() + LOG_CHUNK).saturating_sub(LOG_SIZE).clamp(start, end);
+        let intact = (head() + LOG_CHUNK)
+            .saturating_sub(LOG_SIZE)
+            .clamp(start, end);
         bytes.drain(..(intact - start) as usize);
         let lost = intact.saturating_sub(self.position);
         self.position = end;

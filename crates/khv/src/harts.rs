@@ -13,7 +13,10 @@ pub fn ids(mask: u64) -> impl Iterator<Item = u32> {
 pub fn list(mask: u64) -> String {
     match mask {
         0 => "-".into(),
-        _ => ids(mask).map(|id| id.to_string()).collect::<Vec<_>>().join(","),
+        _ => ids(mask)
+            .map(|id| id.to_string())
+            .collect::<Vec<_>>()
+            .join(","),
     }
 }
 
@@ -29,14 +32,21 @@ pub fn count(harts: impl Into<u64>) -> String {
 pub fn parse(text: &str) -> Result<u64> {
     let id = |word: &str| match word.trim().parse() {
         Ok(id @ 0..MAX_HARTS) => Ok(id),
-        Ok(id) => Err(Error::new(format!("hart {id} cannot be lent: IDs end at {}", MAX_HARTS - 1))),
-        Err(_) => Err(Error::new(format!("{text:?} is not a list of hart IDs, such as 2,3 or 1-3"))),
+        Ok(id) => Err(Error::new(format!(
+            "hart {id} cannot be lent: IDs end at {}",
+            MAX_HARTS - 1
+        ))),
+        Err(_) => Err(Error::new(format!(
+            "{text:?} is not a list of hart IDs, such as 2,3 or 1-3"
+        ))),
     };
     text.split(',').try_fold(0, |mask, part| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         let (first, last) = (id(first)?, id(last)?);
         if first > last {
-            return Err(Error::new(format!("the range {part} runs backwards: write {last}-{first}")));
+            return Err(Error::new(format!(
+                "the range {part} runs backwards: write {last}-{first}"
+            )));
         }
         Ok((first..=last).fold(mask, |mask, id| mask | 1 << id))
     })

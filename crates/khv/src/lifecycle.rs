@@ -70,13 +70,20 @@ impl Spec {
                 Size(self.memory)
             ))
             .remedy(match self.memory {
-                1..0x1_0000 => format!("a bare number counts bytes: did you mean {}M?", self.memory),
+                1..0x1_0000 => {
+                    format!("a bare number counts bytes: did you mean {}M?", self.memory)
+                }
                 _ => format!("ask for {}M", near >> 20),
             }));
         }
-        if let Some(base) = self.memory_base.filter(|base| !base.is_multiple_of(MEMORY_GRAIN)) {
-            return Err(Error::new(format!("its memory base {base:#x} is no multiple of 2 MiB"))
-                .remedy(format!("use {:#x}", base - base % MEMORY_GRAIN)));
+        if let Some(base) = self
+            .memory_base
+            .filter(|base| !base.is_multiple_of(MEMORY_GRAIN))
+        {
+            return Err(
+                Error::new(format!("its memory base {base:#x} is no multiple of 2 MiB"))
+                    .remedy(format!("use {:#x}", base - base % MEMORY_GRAIN)),
+            );
         }
         CommandLine::new(&self.boot.append, self.harts)?;
         let images = Images::open(&self.boot, self.memory)?;
@@ -91,10 +98,15 @@ fn check_limits(min: u32, max: u32) -> Result<()> {
     if min == 0 {
         Err(Error::new("a guest needs at least 1 hart, not 0"))
     } else if max < min {
-        Err(Error::new(format!("its maximum of {} is below its minimum of {min}", harts::count(max)))
-            .remedy("raise the maximum, or leave it out"))
+        Err(Error::new(format!(
+            "its maximum of {} is below its minimum of {min}",
+            harts::count(max)
+        ))
+        .remedy("raise the maximum, or leave it out"))
     } else if max > MAX_GUEST_HARTS {
-        Err(Error::new(format!("a guest can have at most {MAX_GUEST_HARTS} harts, not {max}")))
+        Err(Error::new(format!(
+            "a guest can have at most {MAX_GUEST_HARTS} harts, not {max}"
+        )))
     } else {
         Ok(())
     }
@@ -114,7 +126,10 @@ impl Board {
 
     fn create_on_own_file(&self, spec: &Spec) -> Result<Guest> {
         let images = spec.validate()?;
-        let spec = Spec { memory_base: spec.memory_base.or(images.wanted_base()), ..spec.clone() };
+        let spec = Spec {
+            memory_base: spec.memory_base.or(images.wanted_base()),
+            ..spec.clone()
+        };
         let mut record = Record {
             name: spec.name.clone(),
             boot: spec.boot.absolute()?,
@@ -143,10 +158,15 @@ impl Board {
     }
 
     pub(crate) fn check_name(&self, spec: &Spec) -> Result<()> {
-        let Some(name) = &spec.name else { return Ok(()) };
+        let Some(name) = &spec.name else {
+            return Ok(());
+        };
         match self.find(&GuestRef::Name(name.clone()))? {
-            Some(other) => Err(Error::new(format!("guest {} is already named {name}", other.number()))
-                .remedy(format!("pick another name, or `khv destroy {name}` first"))),
+            Some(other) => Err(Error::new(format!(
+                "guest {} is already named {name}",
+                other.number()
+            ))
+            .remedy(format!("pick another name, or `khv destroy {name}` first"))),
             None => Ok(()),
         }
     }
@@ -164,10 +184,14 @@ impl Board {
                 memory_size: spec.memory,
                 ..Default::default()
             };
-            let Err(error) = ioctl::call(&self.file, &mut request) else { return Ok(request) };
+            let Err(error) = ioctl::call(&self.file, &mut request) else {
+                return Ok(request);
+            };
             // The last guest's daemons may be on their way out.
             if request.refusal.reason != REFUSED_GUEST_LINGERS || began.elapsed().as_secs() >= 5 {
-                return Err(refusal::explain(self, request.refusal, Some(spec)).unwrap_or(error.into()));
+                return Err(
+                    refusal::explain(self, request.refusal, Some(spec)).unwrap_or(error.into())
+                );
             }
             std::thread::sleep(Duration::from_millis(20));
         }
@@ -183,7 +207,9 @@ impl Guest {
     /// process of one that is still not ready then.
     pub fn await_daemons(&self, board: &Board) -> Result<Option<u32>> {
         // Whatever is wrong with the record, the start will say.
-        let Ok(record) = board.record(self.number()) else { return Ok(None) };
+        let Ok(record) = board.record(self.number()) else {
+            return Ok(None);
+        };
         let mut guest = vec![self.number().to_string()];
         guest.extend(record.name.map(|name| name.to_string()));
         let began = Instant::now();
@@ -191,10 +217,19 @@ impl Guest {
             let status = self.status()?;
             let held = || status.slots.iter().filter(|slot| slot.held != 0);
             let attached: Vec<_> = held().map(|slot| slot.pid).collect();
-            let search = pending::Search { guest: &guest, attached: &attached, after: record.creator };
-            let unready = held().find(|slot| slot.kind == SLOT_EMPTY).map(|slot| slot.pid);
+            let search = pending::Search {
+                guest: &guest,
+                attached: &attached,
+                after: record.creator,
+            };
+            let unready = held()
+                .find(|slot| slot.kind == SLOT_EMPTY)
+                .map(|slot| slot.pid);
             let awaited = unready.or_else(|| search.find());
-            if awaited.is_none() || State::of(&status).is_active() || began.elapsed() > DAEMON_PATIENCE {
+            if awaited.is_none()
+                || State::of(&status).is_active()
+                || began.elapsed() > DAEMON_PATIENCE
+            {
                 return Ok(awaited.filter(|_| began.elapsed() > DAEMON_PATIENCE));
             }
             self.changed(Some(Duration::from_millis(10)))?;
@@ -221,7 +256,10 @@ impl Guest {
             None => Err(Images::open(&record.boot, status.memory_size)?),
         };
 
-        let mut prepare = Prepare { guest: self.number(), ..Default::default() };
+        let mut prepare = Prepare {
+            guest: self.number(),
+            ..Default::default()
+        };
         let outcome = ioctl::call(&board.file, &mut prepare);
         board.check(outcome, prepare.refusal)?;
         let loaded = match images {
@@ -237,7 +275,9 @@ impl Guest {
 
         // Preparing has emptied the slots that have no daemon.
         let status = self.status()?;
-        let tree = self.machine(board, &status, &record, loaded.initrd)?.flatten()?;
+        let tree = self
+            .machine(board, &status, &record, loaded.initrd)?
+            .flatten()?;
         let offset = status.memory_size - TREE_SIZE;
         sys::fill_memory(&self.file, offset, tree.len() as u64, |bytes| {
             bytes.copy_from_slice(&tree);
@@ -262,7 +302,9 @@ impl Guest {
     ) -> Result<Machine<'a>> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
-        let uarts = (0..).zip(&status.slots).filter(|(_, slot)| slot.kind == SLOT_UART);
+        let uarts = (0..)
+            .zip(&status.slots)
+            .filter(|(_, slot)| slot.kind == SLOT_UART);
         Ok(Machine {
             model: match &record.name {
                 Some(name) => format!("KHV guest {} ({name})", self.number()),
@@ -284,9 +326,15 @@ impl Guest {
         if run.is_some_and(|run| run != status.starts) {
             return Ok(());
         }
-        let mut request = Stop { guest: self.number(), flags, ..Default::default() };
+        let mut request = Stop {
+            guest: self.number(),
+            flags,
+            ..Default::default()
+        };
         let outcome = ioctl::call(&board.file, &mut request);
-        board.check(outcome, request.refusal).context(self.failed("stop"))
+        board
+            .check(outcome, request.refusal)
+            .context(self.failed("stop"))
     }
 
     /// Takes the guest's harts away at once.
@@ -328,7 +376,12 @@ impl Guest {
             let min_harts = min.unwrap_or(status.min_harts.min(max.unwrap_or(u32::MAX)));
             let max_harts = max.unwrap_or(status.max_harts.max(min_harts));
             check_limits(min_harts, max_harts)?;
-            let mut request = Resize { guest: self.number(), min_harts, max_harts, ..Default::default() };
+            let mut request = Resize {
+                guest: self.number(),
+                min_harts,
+                max_harts,
+                ..Default::default()
+            };
             let outcome = ioctl::call(&board.file, &mut request);
             board.check(outcome, request.refusal)
         };
@@ -340,10 +393,15 @@ impl Guest {
     pub fn destroy(self, board: &Board) -> Result<Vec<u32>> {
         let number = self.number();
         let (lock, status) = self.lock().context(self.failed("destroy"))?;
-        let pids = status.slots.iter().map(|slot| slot.pid).filter(|&pid| pid != std::process::id());
+        let pids = status
+            .slots
+            .iter()
+            .map(|slot| slot.pid)
+            .filter(|&pid| pid != std::process::id());
         let daemons: Vec<_> = pids
             .filter_map(|pid| {
-                let handle = rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty());
+                let handle =
+                    rustix::process::pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty());
                 Some((pid, handle.ok()?))
             })
             .collect();
@@ -352,11 +410,17 @@ impl Guest {
         let name = board.record(number).ok().and_then(|record| record.name);
         let free = board.info()?.pool_free;
         names::link(number, None)?;
-        let mut request = Destroy { guest: number, ..Default::default() };
+        let mut request = Destroy {
+            guest: number,
+            ..Default::default()
+        };
         let outcome = ioctl::call(&board.file, &mut request);
-        board.check(outcome, request.refusal).context(self.failed("destroy")).inspect_err(|_| {
-            let _ = names::link(number, name.as_ref());
-        })?;
+        board
+            .check(outcome, request.refusal)
+            .context(self.failed("destroy"))
+            .inspect_err(|_| {
+                let _ = names::link(number, name.as_ref());
+            })?;
         drop(lock);
         drop(self);
 
@@ -366,7 +430,11 @@ impl Guest {
             let left = deadline.saturating_duration_since(Instant::now());
             sys::poll_one(handle, Some(left)).is_ok_and(|got| got.is_empty())
         };
-        let left: Vec<_> = daemons.into_iter().filter(lives).map(|(pid, _)| pid).collect();
+        let left: Vec<_> = daemons
+            .into_iter()
+            .filter(lives)
+            .map(|(pid, _)| pid)
+            .collect();
         // The kernel drops a dead daemon's I/O a moment after the process.
         let deadline = deadline.min(Instant::now() + Duration::from_secs(2));
         while request.lingers != 0

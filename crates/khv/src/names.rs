@@ -40,9 +40,11 @@ impl FromStr for Name {
         {
             return Ok(Self(text.into()));
         }
-        Err(Error::new(format!("{text:?} cannot be a guest's name")).remedy(
-            "start with a letter, and use at most 32 ASCII letters, digits, '-', '_' and '.'",
-        ))
+        Err(
+            Error::new(format!("{text:?} cannot be a guest's name")).remedy(
+                "start with a letter, and use at most 32 ASCII letters, digits, '-', '_' and '.'",
+            ),
+        )
     }
 }
 
@@ -78,7 +80,9 @@ impl FromStr for GuestRef {
         }
         match text.parse() {
             Ok(number @ 1..=MAX_GUESTS) => Ok(Self::Number(number)),
-            _ => Err(Error::new(format!("guests are numbered from 1 to {MAX_GUESTS}, not {text}"))),
+            _ => Err(Error::new(format!(
+                "guests are numbered from 1 to {MAX_GUESTS}, not {text}"
+            ))),
         }
     }
 }

@@ -29,7 +29,10 @@ impl Search<'_> {
         let me = std::process::id();
         // Process IDs grow until they wrap around. Skipping the older ones keeps a start quick.
         let floor = if me > self.after { self.after } else { 0 };
-        let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());
+        let names = fs::read_dir("/proc")
+            .ok()?
+            .flatten()
+            .map(|entry| entry.file_name());
         names
             .filter_map(|name| name.to_str()?.parse().ok())
             .filter(|pid| *pid > floor && *pid != me && !self.attached.contains(pid))
@@ -65,12 +68,19 @@ impl Search<'_> {
 
     fn is_daemon(&self, words: &[&str]) -> bool {
         let is_guest = |word: &&str| self.guest.iter().any(|guest| guest == word);
-        let program = words.first().and_then(|word| Path::new(word).file_name()?.to_str());
+        let program = words
+            .first()
+            .and_then(|word| Path::new(word).file_name()?.to_str());
         match (program, words) {
             (Some("khv"), [_, "attach", rest @ ..]) => rest.iter().any(is_guest),
             (Some(program), _) if program.starts_with("khv-") => {
-                words.windows(2).any(|pair| pair[0] == "--guest" && is_guest(&pair[1]))
-                    || words.iter().filter_map(|word| word.strip_prefix("--guest=")).any(|w| is_guest(&w))
+                words
+                    .windows(2)
+                    .any(|pair| pair[0] == "--guest" && is_guest(&pair[1]))
+                    || words
+                        .iter()
+                        .filter_map(|word| word.strip_prefix("--guest="))
+                        .any(|w| is_guest(&w))
             }
             _ => false,
         }

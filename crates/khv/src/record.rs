@@ -24,7 +24,12 @@ pub struct Boot {
 impl Boot {
     /// A kernel alone.
     pub fn new(kernel: impl Into<PathBuf>) -> Self {
-        Self { kernel: kernel.into(), flat: false, initrd: None, append: String::new() }
+        Self {
+            kernel: kernel.into(),
+            flat: false,
+            initrd: None,
+            append: String::new(),
+        }
     }
 
     /// The same files, named so that a command in any other folder finds them. Links stay links,

@@ -27,13 +27,19 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             "the harts have no PMP that KHV can use, so no guest could be fenced in".into(),
             "use a board whose harts have at least 8 PMP entries (docs/boards.md)".into(),
         ),
-        REFUSED_NO_GUEST => ("it does not exist".into(), "`khv list` shows the guests".into()),
+        REFUSED_NO_GUEST => (
+            "it does not exist".into(),
+            "`khv list` shows the guests".into(),
+        ),
         REFUSED_GUEST_EXISTS => match asked.and_then(|spec| spec.number) {
             Some(number) => (
                 format!("{} exists", board.title(number)),
                 format!("pick another number, or `khv destroy {number}` first"),
             ),
-            None => (format!("all {MAX_GUESTS} guest numbers are taken"), "destroy a guest".into()),
+            None => (
+                format!("all {MAX_GUESTS} guest numbers are taken"),
+                "destroy a guest".into(),
+            ),
         },
         REFUSED_STATE => (
             format!("it is {}", State::new(detail as u32, 0).name()),
@@ -50,7 +56,10 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
         REFUSED_RANGE => (
             match asked.and_then(|spec| Some((spec.memory, spec.memory_base?))) {
                 Some((size, base)) => {
-                    format!("{} of memory at {base:#x} is in use or outside the pool", Size(size))
+                    format!(
+                        "{} of memory at {base:#x} is in use or outside the pool",
+                        Size(size)
+                    )
                 }
                 None => "its memory is in use or outside the pool".into(),
             },
@@ -71,7 +80,9 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             hart_holders(board),
         ),
         REFUSED_HART_UNUSABLE => (
-            format!("hart {detail} does not exist, or cannot run a guest (it needs S-mode and PMP)"),
+            format!(
+                "hart {detail} does not exist, or cannot run a guest (it needs S-mode and PMP)"
+            ),
             "`khv harts` lists the harts".into(),
         ),
         REFUSED_HART_IN_USE => (
@@ -87,12 +98,16 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             "`dmesg` says why".into(),
         ),
         REFUSED_HARTS_RUNNING => (
-            format!("it runs {} now, more than the new maximum", harts::count(detail)),
+            format!(
+                "it runs {} now, more than the new maximum",
+                harts::count(detail)
+            ),
             "take CPUs offline in the guest first, or stop it".into(),
         ),
-        REFUSED_NO_SLOT => {
-            (format!("all {MAX_SLOTS} of its slots hold a device"), "end one of its daemons".into())
-        }
+        REFUSED_NO_SLOT => (
+            format!("all {MAX_SLOTS} of its slots hold a device"),
+            "end one of its daemons".into(),
+        ),
         REFUSED_SLOT_HELD | REFUSED_SLOT_OTHER => (
             format!("slot {detail} holds another device"),
             "`khv show` lists the slots".into(),
@@ -124,10 +139,15 @@ fn holders(board: &Board, describe: impl Fn(&khv_abi::ioctl::Status) -> String) 
 }
 
 fn memory_holders(board: &Board, or: &str) -> String {
-    let held = holders(board, |it| format!("{} at {:#x}", Size(it.memory_size), it.memory_base));
+    let held = holders(board, |it| {
+        format!("{} at {:#x}", Size(it.memory_size), it.memory_base)
+    });
     let pool = board.info().map_or(0, |info| info.pool_size);
     match held.is_empty() {
-        true => format!("the pool has {}; {or}, or enlarge it (docs/boards.md)", Size(pool)),
+        true => format!(
+            "the pool has {}; {or}, or enlarge it (docs/boards.md)",
+            Size(pool)
+        ),
         false => format!(
             "{}; {or}, destroy a guest, or enlarge the pool (docs/boards.md)",
             held.join(", ")
@@ -136,7 +156,9 @@ fn memory_holders(board: &Board, or: &str) -> String {
 }
 
 fn hart_holders(board: &Board) -> String {
-    let held = holders(board, |it| harts::count((it.reserved_harts | it.running_harts).count_ones()));
+    let held = holders(board, |it| {
+        harts::count((it.reserved_harts | it.running_harts).count_ones())
+    });
     match held.is_empty() {
         true => "the root keeps one hart for itself; ask for fewer".into(),
         false => format!(

@@ -28,7 +28,14 @@ impl Mapping {
         let (len, offset) = (len as usize, offset - skip as u64);
         // SAFETY: a new mapping at an address of the kernel's choosing overlaps nothing.
         let start = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), skip + len, access, MapFlags::SHARED, file, offset)?
+            rustix::mm::mmap(
+                ptr::null_mut(),
+                skip + len,
+                access,
+                MapFlags::SHARED,
+                file,
+                offset,
+            )?
         };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(Self { start, skip, len })
@@ -51,19 +58,6 @@ impl Mapping {
         for (to, from) in into.iter_mut().zip(bytes) {
             *to = from.load(Ordering::Relaxed);
         }
-    }
-
-    /// Writes part of the mapping to `out` in one system call, and tells how much was taken.
-    pub fn write_to(&self, offset: usize, len: usize, out: impl AsFd) -> io::Result<usize> {
-        use std::os::fd::AsRawFd;
-
-        assert!(offset + len <= self.len);
-        // SAFETY: the range is inside the mapping, and only the kernel reads it.
-        let written = unsafe {
-            let first = self.start.add(self.skip + offset);
-            libc::write(out.as_fd().as_raw_fd(), first.as_ptr().cast(), len)
-        };
-        usize::try_from(written).map_err(|_| io::Error::last_os_error())
     }
 }
 
@@ -114,7 +108,10 @@ pub fn commit(board: &File, guest: u32, note: &[u8]) -> (io::Result<()>, Commit)
         ..Default::default()
     };
     // SAFETY: the address and length are those of `note`, which the module only reads.
-    (unsafe { ioctl::call_unchecked(board, &mut request) }, request)
+    (
+        unsafe { ioctl::call_unchecked(board, &mut request) },
+        request,
+    )
 }
 
 /// Reads a guest's note.
@@ -173,8 +170,10 @@ impl<'a> Lock<'a> {
                 Ok(()) => return Ok(Self(file)),
                 Err(TryLockError::Error(error)) => return Err(error.into()),
                 Err(TryLockError::WouldBlock) if began.elapsed() > Self::PATIENCE => {
-                    return Err(Error::new("another khv command has been at work for two minutes")
-                        .remedy("/proc/locks names its process; resume it, or end it"));
+                    return Err(
+                        Error::new("another khv command has been at work for two minutes")
+                            .remedy("/proc/locks names its process; resume it, or end it"),
+                    );
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
             }

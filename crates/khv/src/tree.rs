@@ -44,7 +44,8 @@ pub struct Machine<'a> {
 impl Machine<'_> {
     /// The flattened tree.
     pub fn flatten(&self) -> Result<Vec<u8>> {
-        self.write().map_err(|error| Error::new(error).context("cannot write the device tree"))
+        self.write()
+            .map_err(|error| Error::new(error).context("cannot write the device tree"))
     }
 
     fn write(&self) -> FdtWriterResult<Vec<u8>> {
@@ -59,7 +60,10 @@ impl Machine<'_> {
 
         let memory = fdt.begin_node(&format!("memory@{:x}", self.memory.start))?;
         fdt.property_string("device_type", "memory")?;
-        fdt.property_array_u64("reg", &[self.memory.start, self.memory.end - self.memory.start])?;
+        fdt.property_array_u64(
+            "reg",
+            &[self.memory.start, self.memory.end - self.memory.start],
+        )?;
         fdt.end_node(memory)?;
 
         let soc = fdt.begin_node("soc")?;

@@ -75,8 +75,10 @@ impl Create {
         self.options.apply(&mut spec);
         match (&self.guest, &spec.name) {
             (Some(GuestRef::Name(name)), Some(other)) if name != other => {
-                return Err(khv::Error::new(format!("a guest cannot be both {name} and {other}"))
-                    .remedy("give one name"));
+                return Err(
+                    khv::Error::new(format!("a guest cannot be both {name} and {other}"))
+                        .remedy("give one name"),
+                );
             }
             (Some(GuestRef::Name(name)), _) => spec.name = Some(name.clone()),
             (Some(GuestRef::Number(number)), _) => spec.number = Some(*number),

@@ -17,7 +17,9 @@ impl Start {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
         if let Some(pid) = guest.await_daemons(&board)? {
-            note(format!("starting without process {pid}, a daemon that has still not attached"));
+            note(format!(
+                "starting without process {pid}, a daemon that has still not attached"
+            ));
         }
         guest.start(&board)?;
         DONE
@@ -63,15 +65,19 @@ impl Destroy {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
         for pid in guest.destroy(&board)? {
-            note(format!("the guest's memory returns to the pool once its daemon {pid} has ended"));
+            note(format!(
+                "the guest's memory returns to the pool once its daemon {pid} has ended"
+            ));
         }
         DONE
     }
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: 0 powered off, 3 asked for a reboot, 4 crashed, \
-    5 forced or destroyed, 6 never started, 124 timed out.")]
+#[command(
+    after_help = "Exit status: 0 powered off, 3 asked for a reboot, 4 crashed, \
+    5 forced or destroyed, 6 never started, 124 timed out."
+)]
 pub struct Wait {
     #[command(flatten)]
     target: Target,
@@ -88,7 +94,10 @@ impl Wait {
         match state {
             State::Stopped(Stopped::PowerOff) => {}
             State::Stopped(Stopped::Crash) => {
-                note(format!("{title} {state}\n  `khv logs {}` has its last words", guest.number()));
+                note(format!(
+                    "{title} {state}\n  `khv logs {}` has its last words",
+                    guest.number()
+                ));
             }
             _ => note(format!("{title} {state}")),
         }

@@ -42,7 +42,11 @@ impl Description {
             guest: guest.number(),
             name: record.and_then(|record| record.name.clone()),
             state: state.name(),
-            stop_reason: if let State::Stopped(reason) = state { Some(reason) } else { None },
+            stop_reason: if let State::Stopped(reason) = state {
+                Some(reason)
+            } else {
+                None
+            },
             starts: status.starts,
             min_harts: status.min_harts,
             max_harts: status.max_harts,
@@ -62,7 +66,10 @@ impl Description {
     }
 
     pub fn all(board: &Board, guests: &[Guest]) -> Result<Vec<Self>> {
-        let mut all = guests.iter().map(|guest| Self::of(board, guest)).collect::<Result<Vec<_>>>()?;
+        let mut all = guests
+            .iter()
+            .map(|guest| Self::of(board, guest))
+            .collect::<Result<Vec<_>>>()?;
         all.retain(|guest| guest.state != State::Destroyed.name());
         Ok(all)
     }
@@ -153,8 +160,17 @@ impl Show {
             ("name", or_dash(guest.name.as_ref())),
             ("state", guest.state()),
             ("starts", guest.starts.to_string()),
-            ("harts", format!("{} (reserved: {reserved}; running: {running})", guest.limits())),
-            ("memory", format!("{} at {:#x}", Size(guest.memory), guest.memory_base)),
+            (
+                "harts",
+                format!(
+                    "{} (reserved: {reserved}; running: {running})",
+                    guest.limits()
+                ),
+            ),
+            (
+                "memory",
+                format!("{} at {:#x}", Size(guest.memory), guest.memory_base),
+            ),
             ("kernel", path(&guest.kernel)),
             ("initrd", path(&guest.initrd)),
             ("command line", or_dash(guest.command_line.as_ref())),
@@ -167,7 +183,13 @@ impl Show {
         if !guest.slots.is_empty() {
             let mut slots = Table::new(&["SLOT", "TYPE", "STATE", "PID", "DEVICE"]);
             for slot in &guest.slots {
-                slots.row(&[&slot.slot, &slot.kind, &slot.state, &or_dash(slot.pid), &slot.identity]);
+                slots.row(&[
+                    &slot.slot,
+                    &slot.kind,
+                    &slot.state,
+                    &or_dash(slot.pid),
+                    &slot.identity,
+                ]);
             }
             text = text + "\n" + &slots.render();
         }

@@ -10,7 +10,9 @@ pub fn write(bytes: &[u8]) -> Result<bool> {
     let mut out = std::io::stdout().lock();
     match out.write_all(bytes).and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        outcome => outcome.map(|()| true).context(|| "cannot write to standard output"),
+        outcome => outcome
+            .map(|()| true)
+            .context(|| "cannot write to standard output"),
     }
 }
 
@@ -41,20 +43,34 @@ pub struct Table(Vec<Vec<String>>);
 
 impl Table {
     pub fn new(headings: &[&str]) -> Self {
-        Self(vec![headings.iter().map(|heading| heading.to_string()).collect()])
+        Self(vec![
+            headings.iter().map(|heading| heading.to_string()).collect(),
+        ])
     }
 
     pub fn row(&mut self, cells: &[&dyn std::fmt::Display]) {
-        self.0.push(cells.iter().map(|cell| visible(&cell.to_string(), &[])).collect());
+        self.0.push(
+            cells
+                .iter()
+                .map(|cell| visible(&cell.to_string(), &[]))
+                .collect(),
+        );
     }
 
     pub fn render(&self) -> String {
         let width = |column: usize| {
-            self.0.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+            self.0
+                .iter()
+                .filter_map(|row| row.get(column))
+                .map(|cell| cell.chars().count())
+                .max()
         };
         let widths: Vec<_> = (0..).map_while(width).collect();
         let lines = self.0.iter().map(|row| {
-            let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+            let cells = row
+                .iter()
+                .zip(&widths)
+                .map(|(cell, width)| format!("{cell:width$}  "));
             cells.collect::<String>().trim_end().to_owned() + "\n"
         });
         lines.collect()

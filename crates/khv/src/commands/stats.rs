@@ -25,7 +25,10 @@ pub struct Stats {
 impl Stats {
     pub fn run(self) -> Outcome {
         let (_, guest) = self.target.open()?;
-        let report = Report { totals: guest.counters()?, slots: Slot::all(&guest.status()?) };
+        let report = Report {
+            totals: guest.counters()?,
+            slots: Slot::all(&guest.status()?),
+        };
         if self.json {
             return output::json(&report);
         }

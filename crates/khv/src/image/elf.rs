@@ -44,15 +44,23 @@ pub fn parse(source: &Source) -> Result<Kernel> {
     let entry = source.number(24, 8)?;
     let entry_by = |start: fn(&Load) -> u64| {
         loads.iter().find_map(|load| {
-            let within = entry.checked_sub(start(load)).filter(|&at| at < load.file_size)?;
+            let within = entry
+                .checked_sub(start(load))
+                .filter(|&at| at < load.file_size)?;
             Some((address(load) - base).saturating_add(within))
         })
     };
     let entry = entry_by(|load| load.virtual_address)
         .or_else(|| entry_by(|load| load.physical_address))
-        .ok_or_else(|| damaged(&format!("its entry point {entry:#x} is in none of its segments")))?;
+        .ok_or_else(|| {
+            damaged(&format!(
+                "its entry point {entry:#x} is in none of its segments"
+            ))
+        })?;
 
-    let ends = loads.iter().map(|load| (address(load) - base).saturating_add(load.memory_size));
+    let ends = loads
+        .iter()
+        .map(|load| (address(load) - base).saturating_add(load.memory_size));
     let segments = loads.iter().map(|load| Segment {
         offset: address(load) - base,
         file: load.offset..load.offset + load.file_size,
@@ -68,7 +76,11 @@ pub fn parse(source: &Source) -> Result<Kernel> {
 }
 
 fn check_machine(source: &Source) -> Result<()> {
-    let machine = match (source.number(18, 2)?, source.number(4, 1)?, source.number(5, 1)?) {
+    let machine = match (
+        source.number(18, 2)?,
+        source.number(4, 1)?,
+        source.number(5, 1)?,
+    ) {
         (EM_RISCV, 2, 1) => return Ok(()),
         (_, _, 2) => "a big-endian processor".into(),
         (EM_RISCV, ..) => "32-bit RISC-V".into(),
@@ -81,15 +93,21 @@ fn check_machine(source: &Source) -> Result<()> {
 }
 
 fn loads(source: &Source) -> Result<Vec<Load>> {
-    let (table, stride, count) = (source.number(32, 8)?, source.number(54, 2)?, source.number(56, 2)?);
+    let (table, stride, count) = (
+        source.number(32, 8)?,
+        source.number(54, 2)?,
+        source.number(56, 2)?,
+    );
     source.require(table.saturating_add(stride * count))?;
     let mut loads = Vec::new();
     for header in (0..count).map(|index| table + index * stride) {
         let field = |offset| source.number(header + offset, 8);
         match source.number(header, 4)? {
             PT_INTERP => {
-                return Err(Error::new("it is a dynamically linked program, not a kernel")
-                    .remedy("boot a kernel, and put the program on its disk or in its initrd"));
+                return Err(
+                    Error::new("it is a dynamically linked program, not a kernel")
+                        .remedy("boot a kernel, and put the program on its disk or in its initrd"),
+                );
             }
             PT_LOAD if field(40)? != 0 => {
                 let load = Load {

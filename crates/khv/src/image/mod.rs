@@ -43,13 +43,28 @@ struct Kernel {
 impl Kernel {
     /// A file that is copied as it is, and entered at its first byte.
     fn contiguous(kind: &'static str, offset: u64, len: u64, size: u64) -> Self {
-        let segments = vec![Segment { offset, file: 0..len, zeros: 0 }];
-        Self { kind, base: None, entry: offset, extent: offset.saturating_add(size), segments }
+        let segments = vec![Segment {
+            offset,
+            file: 0..len,
+            zeros: 0,
+        }];
+        Self {
+            kind,
+            base: None,
+            entry: offset,
+            extent: offset.saturating_add(size),
+            segments,
+        }
     }
 
     fn parse(source: &Source, flat: bool) -> Result<Self> {
         if flat {
-            Ok(Self::contiguous("flat binary", 0, source.len(), source.len()))
+            Ok(Self::contiguous(
+                "flat binary",
+                0,
+                source.len(),
+                source.len(),
+            ))
         } else if source.has(0, b"\x7fELF") {
             elf::parse(source)
         } else {
@@ -101,7 +116,13 @@ impl Images {
             .as_ref()
             .map(|path| Source::open(path).context(|| format!("the initrd {}", path.display())))
             .transpose()?;
-        let images = Self { kernel, source, initrd, memory_size, name };
+        let images = Self {
+            kernel,
+            source,
+            initrd,
+            memory_size,
+            name,
+        };
         images.check_fit(0)?;
         Ok(images)
     }
@@ -118,19 +139,31 @@ impl Images {
 
     /// Bytes at the top of memory that the initrd and the tree take.
     fn top(&self) -> u64 {
-        self.initrd.as_ref().map_or(0, |initrd| initrd.len().next_multiple_of(PAGE)) + TREE_SIZE
+        self.initrd
+            .as_ref()
+            .map_or(0, |initrd| initrd.len().next_multiple_of(PAGE))
+            + TREE_SIZE
     }
 
     fn check_fit(&self, offset: u64) -> Result<()> {
         let kernel_end = offset.saturating_add(self.kernel.extent);
         // Linux keeps the rest of its last huge page for itself.
-        let grain = if self.kernel.kind == linux::KIND { MEMORY_GRAIN } else { PAGE };
-        let needed = kernel_end.checked_next_multiple_of(grain).unwrap_or(u64::MAX);
+        let grain = if self.kernel.kind == linux::KIND {
+            MEMORY_GRAIN
+        } else {
+            PAGE
+        };
+        let needed = kernel_end
+            .checked_next_multiple_of(grain)
+            .unwrap_or(u64::MAX);
         let needed = needed.saturating_add(self.top());
         if needed <= self.memory_size {
             return Ok(());
         }
-        let initrd = self.initrd.as_ref().map(|file| format!(" and the initrd {}", Size(file.len())));
+        let initrd = self
+            .initrd
+            .as_ref()
+            .map(|file| format!(" and the initrd {}", Size(file.len())));
         Err(Error::new(format!(
             "{} takes {}{}, but the guest has only {}",
             self.name,
@@ -140,21 +173,29 @@ impl Images {
         ))
         .remedy(format!(
             "give it more memory: it needs {} to load, and more to run",
-            Size(needed.checked_next_multiple_of(MEMORY_GRAIN).unwrap_or(needed))
+            Size(
+                needed
+                    .checked_next_multiple_of(MEMORY_GRAIN)
+                    .unwrap_or(needed)
+            )
         )))
     }
 
     /// Where the kernel's base is in memory that starts at `memory_base`.
     pub fn offset_in(&self, memory_base: u64) -> Result<u64> {
         let base = self.kernel.base.unwrap_or(memory_base);
-        let offset = base.checked_sub(memory_base).filter(|&offset| offset < self.memory_size);
+        let offset = base
+            .checked_sub(memory_base)
+            .filter(|&offset| offset < self.memory_size);
         let offset = offset.ok_or_else(|| {
             Error::new(format!(
                 "{} is linked for {base:#x}, outside the guest's {} at {memory_base:#x}",
                 self.name,
                 Size(self.memory_size)
             ))
-            .remedy(format!("give the guest a memory base of {base:#x}, or link the kernel anew"))
+            .remedy(format!(
+                "give the guest a memory base of {base:#x}, or link the kernel anew"
+            ))
         })?;
         self.check_fit(offset)?;
         Ok(offset)
@@ -165,11 +206,16 @@ impl Images {
         let base = self.offset_in(memory_base)?;
         for segment in &self.kernel.segments {
             let len = segment.file.end - segment.file.start;
-            sys::fill_memory(memory, base + segment.offset, len + segment.zeros, |bytes| {
-                let (data, zeros) = bytes.split_at_mut(len as usize);
-                zeros.fill(0);
-                self.source.read_at(data, segment.file.start)
-            })
+            sys::fill_memory(
+                memory,
+                base + segment.offset,
+                len + segment.zeros,
+                |bytes| {
+                    let (data, zeros) = bytes.split_at_mut(len as usize);
+                    zeros.fill(0);
+                    self.source.read_at(data, segment.file.start)
+                },
+            )
             .context(|| format!("cannot load {}", self.name))?;
         }
         let mut loaded = Loaded {
@@ -179,8 +225,10 @@ impl Images {
         };
         if let Some(initrd) = &self.initrd {
             let offset = self.memory_size - self.top();
-            sys::fill_memory(memory, offset, initrd.len(), |bytes| initrd.read_at(bytes, 0))
-                .context(|| "cannot load the initrd")?;
+            sys::fill_memory(memory, offset, initrd.len(), |bytes| {
+                initrd.read_at(bytes, 0)
+            })
+            .context(|| "cannot load the initrd")?;
             loaded.initrd = Some(memory_base + offset..memory_base + offset + initrd.len());
             loaded.stamps.push(initrd.stamp());
         }

@@ -16,7 +16,13 @@ pub struct Stamp(u64, u64, u64, i64, i64);
 impl Stamp {
     /// The change time is used because, unlike the modification time, no copy preserves it.
     pub fn of(file: &Metadata) -> Self {
-        Self(file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+        Self(
+            file.dev(),
+            file.ino(),
+            file.len(),
+            file.ctime(),
+            file.ctime_nsec(),
+        )
     }
 }
 
@@ -42,11 +48,18 @@ impl Source {
         if metadata.len() == 0 {
             return Err(Error::new("it is empty").remedy("build or copy it again"));
         }
-        Ok(Self { file, metadata, unpacked: None })
+        Ok(Self {
+            file,
+            metadata,
+            unpacked: None,
+        })
     }
 
     pub fn unpacked(self, bytes: Vec<u8>) -> Self {
-        Self { unpacked: Some(bytes), ..self }
+        Self {
+            unpacked: Some(bytes),
+            ..self
+        }
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -54,14 +67,18 @@ impl Source {
     }
 
     pub fn len(&self) -> u64 {
-        self.unpacked.as_ref().map_or(self.metadata.len(), |bytes| bytes.len() as u64)
+        self.unpacked
+            .as_ref()
+            .map_or(self.metadata.len(), |bytes| bytes.len() as u64)
     }
 
     pub fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<()> {
         let Some(bytes) = &self.unpacked else {
             return self.file.read_exact_at(into, offset);
         };
-        let rest = bytes.get(offset as usize..).and_then(|rest| rest.get(..into.len()));
+        let rest = bytes
+            .get(offset as usize..)
+            .and_then(|rest| rest.get(..into.len()));
         into.copy_from_slice(rest.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
     }

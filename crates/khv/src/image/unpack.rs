@@ -30,14 +30,19 @@ pub fn unpack(source: Source, limit: u64) -> Result<Source> {
     let Some(&(_, format, tool)) = FORMATS.iter().find(|(magic, ..)| source.has(start, magic))
     else {
         return match zboot {
-            true => Err(Error::new("it is an EFI zboot image with an unknown compression")
-                .remedy("use the build's arch/riscv/boot/Image")),
+            true => Err(
+                Error::new("it is an EFI zboot image with an unknown compression")
+                    .remedy("use the build's arch/riscv/boot/Image"),
+            ),
             false => Ok(source),
         };
     };
     let too_large = || {
-        Error::new(format!("it unpacks to more than the guest's {}", Size(limit)))
-            .remedy("give the guest more memory")
+        Error::new(format!(
+            "it unpacks to more than the guest's {}",
+            Size(limit)
+        ))
+        .remedy("give the guest more memory")
     };
     if len > limit {
         return Err(too_large());
@@ -47,7 +52,9 @@ pub fn unpack(source: Source, limit: u64) -> Result<Source> {
 
     let mut bytes = Vec::new();
     let mut read = |decoder: &mut dyn Read| {
-        decoder.take(limit.saturating_add(1)).read_to_end(&mut bytes)
+        decoder
+            .take(limit.saturating_add(1))
+            .read_to_end(&mut bytes)
     };
     let unpacked = match format {
         "gzip" => read(&mut flate2::bufread::GzDecoder::new(&packed[..])),
@@ -55,18 +62,25 @@ pub fn unpack(source: Source, limit: u64) -> Result<Source> {
             .map_err(io::Error::other)
             .and_then(|mut decoder| read(&mut decoder)),
         _ if zboot => {
-            return Err(Error::new(format!("it is an EFI zboot image compressed with {format}"))
-                .remedy("use the build's arch/riscv/boot/Image, or build with gzip or zstd"));
+            return Err(
+                Error::new(format!("it is an EFI zboot image compressed with {format}"))
+                    .remedy("use the build's arch/riscv/boot/Image, or build with gzip or zstd"),
+            );
         }
         _ => {
-            return Err(Error::new(format!("it is compressed with {format}"))
-                .remedy(format!("unpack it with `{tool}`; only gzip and zstd load as they are")));
+            return Err(
+                Error::new(format!("it is compressed with {format}")).remedy(format!(
+                    "unpack it with `{tool}`; only gzip and zstd load as they are"
+                )),
+            );
         }
     };
     match unpacked {
         Ok(len) if len as u64 > limit => Err(too_large()),
         Ok(_) => Ok(source.unpacked(bytes)),
-        Err(error) => Err(Error::new(format!("its {format} data is cut short or damaged ({error})"))
-            .remedy("build or copy it again")),
+        Err(error) => Err(Error::new(format!(
+            "its {format} data is cut short or damaged ({error})"
+        ))
+        .remedy("build or copy it again")),
     }
 }
