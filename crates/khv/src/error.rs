@@ -70,13 +70,9 @@ impl<T, E: Into<Error>> Context<T> for std::result::Result<T, E> {
     }
 }
 
-/// Tells the user something on standard error, which may be closed or a terminal in raw mode.
+/// Tells the user something on standard error. Unlike `eprintln!`, it survives a closed pipe.
 pub fn note(message: impl Display) {
-    use std::io::{IsTerminal, Write};
+    use std::io::Write;
 
-    let mut text = format!("khv: {message}\n");
-    if std::io::stderr().is_terminal() {
-        text = text.replace('\n', "\r\n");
-    }
-    let _ = std::io::stderr().write_all(text.as_bytes());
+    let _ = std::io::stderr().write_all(format!("khv: {message}\n").as_bytes());
 }

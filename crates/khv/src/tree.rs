@@ -76,6 +76,7 @@ impl Machine<'_> {
         fdt.end_node(soc)?;
 
         write_power_button(&mut fdt)?;
+        write_power_supply(&mut fdt)?;
         fdt.end_node(root)?;
         fdt.finish()
     }
@@ -174,4 +175,19 @@ fn write_power_button(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
     fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
     fdt.end_node(key)?;
     fdt.end_node(keys)
+}
+
+/// The same interrupt for kernels without gpio-keys, such as Debian's. When a critical supply
+/// reports that it is failing, Linux 6.8 and later run `/sbin/poweroff`.
+fn write_power_supply(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+    let supply = fdt.begin_node("regulator-power")?;
+    fdt.property_string("compatible", "regulator-fixed")?;
+    fdt.property_string("regulator-name", "khv-power")?;
+    fdt.property_null("regulator-always-on")?;
+    fdt.property_null("system-critical-regulator")?;
+    // No deadline of the guest's own: `khv stop` has one.
+    fdt.property_u32("regulator-uv-less-critical-window-ms", 0)?;
+    fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
+    fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
+    fdt.end_node(supply)
 }
