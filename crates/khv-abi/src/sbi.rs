@@ -8,13 +8,12 @@ pub const SBI_VERSION: u32 = 0x00;
 
 /// Root: `probe() -> PMP entries that a partition can use`. Fails if no guest can be run.
 pub const SBI_PROBE: u32 = 0x10;
-/// Root: `hart_lend(hart)` moves a stopped hart of the root into the pool.
-pub const SBI_HART_LEND: u32 = 0x11;
-/// Root: `hart_reclaim(hart)` gives a spare hart back to the root, stopped.
-pub const SBI_HART_RECLAIM: u32 = 0x12;
+/// Root: `hart_move(hart, from, to)` changes whom a hart is kept for: a guest's number,
+/// [`KEEPER_POOL`] or [`KEEPER_ROOT`]. A hart leaves the root, and returns to it, stopped.
+pub const SBI_HART_MOVE: u32 = 0x11;
 /// Root: `hart_state(hart) -> place | runs << 8 | reserved_for << 16`, where place is a `HART_`
 /// constant and the others are guest numbers or 0.
-pub const SBI_HART_STATE: u32 = 0x13;
+pub const SBI_HART_STATE: u32 = 0x12;
 
 /// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
 /// Partitions are numbered like guests.
@@ -24,8 +23,8 @@ pub const SBI_PARTITION_CLEAR: u32 = 0x21;
 
 /// Root: `guest_create(guest, partition)`.
 pub const SBI_GUEST_CREATE: u32 = 0x30;
-/// Root: `guest_set_harts(guest, reserved_mask, maximum, flags)`.
-pub const SBI_GUEST_SET_HARTS: u32 = 0x31;
+/// Root: `guest_limit(guest, most_harts, flags)`.
+pub const SBI_GUEST_LIMIT: u32 = 0x31;
 /// Root: `guest_start(guest, entry, argument)` starts the guest's hart 0.
 pub const SBI_GUEST_START: u32 = 0x32;
 /// Root: `guest_stop(guest)` tells every hart of the guest to leave it, and returns at once.
@@ -43,8 +42,13 @@ pub const SBI_IO_READ: u32 = 0x100;
 /// Guest: `io_write(offset, width, value)`, like a store to the device window.
 pub const SBI_IO_WRITE: u32 = 0x101;
 
-/// Flag of `guest_set_harts`: keep exactly these harts reserved, not merely as many.
-pub const HARTS_PINNED: u32 = 1;
+/// Flag of `guest_limit`: keep the very same harts reserved, not merely as many.
+pub const LIMIT_PINNED: u32 = 1;
+
+/// For `hart_move`: the hart is spare, for whichever guest starts it.
+pub const KEEPER_POOL: u32 = 0;
+/// For `hart_move`: the hart is the root's.
+pub const KEEPER_ROOT: u32 = 0xff;
 
 /// The board has no such hart.
 pub const HART_ABSENT: u32 = 0;

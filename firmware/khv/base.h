@@ -1,0 +1,61 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* Types, atomics and the lock: all that the portable files need from their surroundings. */
+
+#ifndef KHV_BASE_H
+#define KHV_BASE_H
+
+#if __STDC_HOSTED__
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+#else
+#include <sbi/sbi_types.h>
+#endif
+
+#include "khv_abi.h"
+
+#define KHV_BIT(n)		(1ULL << (n))
+#define khv_peek(p)		__atomic_load_n(p, __ATOMIC_RELAXED)
+#define khv_acquire(p)		__atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define khv_release(p, v)	__atomic_store_n(p, v, __ATOMIC_RELEASE)
+#define khv_count(p)		__atomic_fetch_add(p, 1, __ATOMIC_RELAXED)
+/* Fully ordered, like the other side's swap or clear of the same word. */
+#define khv_set_bits(p, bits)	__atomic_fetch_or(p, bits, __ATOMIC_SEQ_CST)
+
+/* The lowest set bit's number, by de Bruijn's sequence: the firmware links no libgcc. */
+static inline u32 khv_lowest(u32 bits)
+{
+	static const u8 position[32] = {
+		0,  1,	28, 2,	29, 14, 24, 3, 30, 22, 20, 15, 25, 17, 4,  8,
+		31, 27, 13, 23, 21, 19, 16, 7, 26, 12, 18, 6,  11, 5,  10, 9,
+	};
+
+	return position[(bits & -bits) * 0x077cb531u >> 27];
+}
+
+#define khv_for_each_bit(i, bits) \
+	for (u32 rest_ = (bits), i; rest_ && (i = khv_lowest(rest_), true); rest_ &= rest_ - 1)
+
+/* A ticket lock, so that a guest which keeps taking one cannot starve the root. */
+struct khv_lock {
+	u32 next, serving;
+};
+
+static inline void khv_lock(struct khv_lock *lock)
+{
+	u32 ticket = khv_count(&lock->next);
+
+	while (khv_acquire(&lock->serving) != ticket)
+		;
+}
+
+static inline void khv_unlock(struct khv_lock *lock)
+{
+	khv_release(&lock->serving, lock->serving + 1);
+}
+
+#endif

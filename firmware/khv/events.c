@@ -1,0 +1,95 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * How the harts of one guest, and the root, make a guest's hart act.
+ *
+ * OpenSBI's own IPIs and fences are not used: they go by domain, and a hart that stops can leave
+ * another waiting for ever. Here every loop that a lent hart can be in serves fences.
+ */
+
+#include "machine.h"
+
+/* The caller serves its own events on its way out. The root has none, and passes no self. */
+void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event)
+{
+	/* Pairs with the exchange in khv_serve. */
+	khv_set_bits(&hart->events, event);
+	if (hart != self)
+		khv_machine_kick(hart);
+}
+
+void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest)
+{
+	khv_for_each_bit(index, guest->running) {
+		struct khv_hart *hart = guest->harts[index];
+		u32 line = khv_plic_raised(&guest->plic, index);
+
+		if (line != hart->plic_line) {
+			khv_release(&hart->plic_line, line);
+			khv_post(self, hart, KHV_EVENT_PLIC);
+		}
+	}
+}
+
+void khv_serve_fences(struct khv_hart *self)
+{
+	/* Pairs with khv_set_bits in khv_remote_fence: the request and the page tables are visible. */
+	u64 asked = khv_acquire(&self->fences_asked);
+
+	for (u32 id = 0; asked; id++, asked >>= 1) {
+		if (asked & 1) {
+			khv_machine_fence(&khv.harts[id].fence);
+			__atomic_fetch_and(&self->fences_asked, ~KHV_BIT(id), __ATOMIC_RELEASE);
+		}
+	}
+}
+
+/* Returns false when the hart has to leave its guest. */
+bool khv_serve(struct khv_hart *self)
+{
+	u32 events;
+
+	if (!khv_peek(&self->events))
+		return true;
+	events = __atomic_fetch_and(&self->events, KHV_EVENT_LEAVE, __ATOMIC_SEQ_CST);
+	if (events & KHV_EVENT_FENCE)
+		khv_serve_fences(self);
+	if (events & KHV_EVENT_PLIC)
+		khv_machine_set_plic_line(khv_acquire(&self->plic_line));
+	if (events & KHV_EVENT_IPI)
+		khv_machine_raise_ipi();
+	return !(events & KHV_EVENT_LEAVE);
+}
+
+/* Targets are the guest's own hart numbers. Those that do not run are passed over. */
+void khv_send_ipi(struct khv_hart *self, u32 targets)
+{
+	struct khv_guest *guest = self->runs;
+
+	khv_lock(&guest->lock);
+	khv_for_each_bit(index, targets & guest->running)
+		khv_post(self, guest->harts[index], KHV_EVENT_IPI);
+	khv_unlock(&guest->lock);
+}
+
+void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence)
+{
+	struct khv_guest *guest = self->runs;
+	struct khv_hart *asked[KHV_MAX_GUEST_HARTS];
+	u64 me = KHV_BIT(khv_hart_id(self));
+	u32 count = 0;
+
+	self->fence = *fence;
+	khv_lock(&guest->lock);
+	khv_for_each_bit(index, targets & guest->running) {
+		asked[count] = guest->harts[index];
+		khv_set_bits(&asked[count]->fences_asked, me);
+		khv_post(self, asked[count++], KHV_EVENT_FENCE);
+	}
+	khv_unlock(&guest->lock);
+
+	while (count--) {
+		/* Pairs with the release in khv_serve_fences. */
+		while (khv_acquire(&asked[count]->fences_asked) & me)
+			khv_serve(self);
+	}
+}

@@ -1,0 +1,83 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* A guest's life: created, running, stopping, stopped, and perhaps running again. */
+
+#include "machine.h"
+
+struct khv_state khv = { .problem = KHV_REFUSED_NO_POOL };
+
+static void set_state(struct khv_guest *guest, u32 state, u32 stop_reason)
+{
+	khv_lock(&guest->lock);
+	guest->state = state;
+	guest->stop_reason = stop_reason;
+	khv_unlock(&guest->lock);
+}
+
+void khv_guest_create(struct khv_guest *guest, struct khv_partition *partition)
+{
+	guest->partition = partition;
+	guest->page = (void *)(khv.control + (khv_guest_number(guest) - 1) * KHV_BLOCK_SIZE);
+	guest->log_head = 0;
+	guest->max_harts = 1;
+	guest->pinned = false;
+	set_state(guest, KHV_STATE_CREATED, KHV_STOP_NONE);
+}
+
+u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
+{
+	u32 state = guest->state, stop_reason = guest->stop_reason;
+
+	if (state != KHV_STATE_CREATED && state != KHV_STATE_STOPPED)
+		return KHV_REFUSED_STATE;
+	if (!khv_partition_contains(guest->partition, entry, 2))
+		return KHV_REFUSED_RANGE;
+
+	/* Injection is ignored until the state changes, so nothing from the last run survives. */
+	guest->plic = (struct khv_plic){ 0 };
+	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
+		/* Go on from the last tag that the daemon can have seen. */
+		u64 request = khv_peek(&khv_slot_page(guest, slot)->request);
+
+		guest->slots[slot] = (struct khv_slot){ .tag = request >> KHV_ACCESS_TAG_SHIFT };
+	}
+	set_state(guest, KHV_STATE_RUNNING, KHV_STOP_NONE);
+	if (khv_hart_start(guest, 0, entry, argument))
+		return 0;
+	set_state(guest, state, stop_reason);
+	return KHV_REFUSED_NO_HARTS;
+}
+
+/*
+ * Asks every hart to leave. Each does so on its way out of the firmware, holding no lock and owing
+ * no fence. The first reason given stands.
+ */
+void khv_guest_stop(struct khv_guest *guest, u32 reason)
+{
+	if (guest->state != KHV_STATE_RUNNING)
+		return;
+	set_state(guest, KHV_STATE_STOPPING, reason);
+	khv_lock(&guest->lock);
+	khv_for_each_bit(index, guest->running)
+		khv_post(NULL, guest->harts[index], KHV_EVENT_LEAVE);
+	khv_unlock(&guest->lock);
+}
+
+void khv_guest_stopped(struct khv_guest *guest)
+{
+	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
+		if (khv_peek(&khv_slot_page(guest, slot)->kind) != KHV_SLOT_EMPTY)
+			khv_slot_reset(guest, slot);
+	}
+	set_state(guest, KHV_STATE_STOPPED, guest->stop_reason ?: KHV_STOP_POWER_OFF);
+	khv_ring(guest, KHV_PENDING_STATE);
+}
+
+void khv_guest_destroy(struct khv_guest *guest)
+{
+	khv_for_each_hart(hart) {
+		if (hart->reserved_for == guest)
+			hart->reserved_for = NULL;
+	}
+	set_state(guest, KHV_STATE_NONE, KHV_STOP_NONE);
+	guest->partition = NULL;
+}

@@ -1,0 +1,199 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * The SBI calls that a guest may make, each confined to the caller. Numbers are from the SBI
+ * specification, version 2.0.
+ *
+ * All else is refused: other extensions act on the whole machine, or write memory from M-mode.
+ */
+
+#include "machine.h"
+
+#define EXT_PUTCHAR	0x01
+#define EXT_BASE	0x10
+#define EXT_TIME	0x54494d45
+#define EXT_IPI		0x735049
+#define EXT_RFENCE	0x52464e43
+#define EXT_HSM		0x48534d
+#define EXT_RESET	0x53525354
+#define EXT_CONSOLE	0x4442434e
+#define EXT_PMU		0x504d55
+
+enum { BASE_PROBE = 3, BASE_LAST = 6 };
+enum { HSM_START, HSM_STOP, HSM_STATUS, HSM_SUSPEND };
+enum { HSM_STARTED, HSM_STOPPED };
+enum { RESET_SHUTDOWN, RESET_COLD, RESET_WARM };
+enum { REASON_NONE, REASON_FAILURE };
+enum { CONSOLE_WRITE, CONSOLE_READ, CONSOLE_WRITE_BYTE };
+enum { PMU_COUNT, PMU_INFO, PMU_CONFIGURE, PMU_START, PMU_STOP, PMU_FIRMWARE_EVENT = 15 };
+
+static bool allowed(u64 extension)
+{
+	switch (extension) {
+	case EXT_PUTCHAR:
+	case EXT_BASE:
+	case EXT_TIME:
+	case EXT_IPI:
+	case EXT_RFENCE:
+	case EXT_HSM:
+	case EXT_RESET:
+	case EXT_CONSOLE:
+	case EXT_PMU:
+	case KHV_SBI_EXTENSION:
+		return true;
+	}
+	return false;
+}
+
+/*
+ * OpenSBI drives the calling hart's hardware counters. Its index checks overflow on a large base,
+ * and it takes a firmware event's counter on trust, so neither reaches it.
+ */
+static bool pmu_call_is_safe(u64 function, const u64 *args)
+{
+	if (function == PMU_CONFIGURE && (args[3] >> 16 & 15) == PMU_FIRMWARE_EVENT)
+		return false;
+	return function == PMU_COUNT ||
+	       (function <= PMU_STOP && args[0] < 64 && (function == PMU_INFO || args[1]));
+}
+
+static u32 hart_mask(u64 mask, u64 base)
+{
+	return base == -1ULL ? -1u : base < KHV_MAX_GUEST_HARTS ? mask << base : 0;
+}
+
+static long fence_call(struct khv_hart *self, u64 function, const u64 *args)
+{
+	struct khv_fence fence = { function, args[2], args[3], args[4], 0 };
+
+	if (function >= KHV_FENCE_KINDS ||
+	    (function >= KHV_HFENCE_FIRST && !khv_machine_hgatp(&fence.hgatp)))
+		return KHV_NOT_SUPPORTED;
+	khv_remote_fence(self, hart_mask(args[0], args[1]), &fence);
+	return 0;
+}
+
+static long start_hart(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
+{
+	long error = 0;
+
+	if (!khv_partition_contains(guest->partition, entry, 2))
+		return KHV_INVALID_ADDRESS;
+	khv_lock(&khv.lock);
+	if (guest->harts[index])
+		error = KHV_ALREADY_AVAILABLE;
+	else if (guest->state != KHV_STATE_RUNNING || !khv_hart_start(guest, index, entry, argument))
+		error = KHV_FAILED;
+	khv_unlock(&khv.lock);
+	return error;
+}
+
+static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args, u64 *value)
+{
+	if (function == HSM_SUSPEND && !(u32)args[0]) {
+		khv_machine_wait_for_interrupt();
+		return 0;
+	}
+	if (function != HSM_START && function != HSM_STATUS)
+		return KHV_NOT_SUPPORTED;
+	if (args[0] >= KHV_MAX_GUEST_HARTS)
+		return KHV_INVALID_PARAM;
+	if (function == HSM_START)
+		return start_hart(guest, args[0], args[1], args[2]);
+	*value = khv_peek(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED : HSM_STOPPED;
+	return 0;
+}
+
+static long reset_call(struct khv_guest *guest, u32 type, u32 reason)
+{
+	if (type > RESET_WARM || reason > REASON_FAILURE)
+		return KHV_INVALID_PARAM;
+	khv_lock(&khv.lock);
+	khv_guest_stop(guest, type == RESET_WARM || reason == REASON_FAILURE ? KHV_STOP_CRASH :
+			      type == RESET_COLD ? KHV_STOP_REBOOT : KHV_STOP_POWER_OFF);
+	khv_unlock(&khv.lock);
+	return 0;
+}
+
+static long console_call(struct khv_guest *guest, u64 function, const u64 *args, u64 *value)
+{
+	u8 byte = args[0];
+
+	if (function == CONSOLE_WRITE_BYTE) {
+		khv_log(guest, &byte, 1);
+		return 0;
+	}
+	if (function != CONSOLE_WRITE && function != CONSOLE_READ)
+		return KHV_NOT_SUPPORTED;
+	if (args[2] || !khv_partition_contains(guest->partition, args[1], args[0]))
+		return KHV_INVALID_PARAM;
+	if (function == CONSOLE_WRITE)
+		*value = khv_log(guest, (const void *)args[1], args[0]);
+	return 0;
+}
+
+static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *value)
+{
+	u32 data = args[2];
+
+	if (function == KHV_SBI_VERSION) {
+		*value = KHV_ABI_VERSION;
+		return 0;
+	}
+	if (function != KHV_SBI_IO_READ && function != KHV_SBI_IO_WRITE) {
+		*value = KHV_REFUSED_CALLER;
+		return KHV_DENIED;
+	}
+	if (!khv_window_access(self, args[0], args[1], function == KHV_SBI_IO_WRITE, &data))
+		return KHV_INVALID_ADDRESS;
+	*value = function == KHV_SBI_IO_READ ? data : 0;
+	return 0;
+}
+
+enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
+				const u64 *args, struct khv_result *result)
+{
+	*result = (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
+
+	switch (extension) {
+	case EXT_BASE:
+		if (function == BASE_PROBE)
+			*result = (struct khv_result){ 0, allowed(args[0]) };
+		else if (function <= BASE_LAST)
+			return KHV_FOR_OPENSBI;
+		break;
+	case EXT_TIME:
+		return KHV_FOR_OPENSBI;
+	case EXT_PMU:
+		if (pmu_call_is_safe(function, args))
+			return KHV_FOR_OPENSBI;
+		break;
+	case EXT_IPI:
+		if (function == 0) {
+			khv_send_ipi(self, hart_mask(args[0], args[1]));
+			result->error = 0;
+		}
+		break;
+	case EXT_RFENCE:
+		result->error = fence_call(self, function, args);
+		break;
+	case EXT_HSM:
+		if (function == HSM_STOP)
+			return KHV_HART_STOPS;
+		result->error = hsm_call(self->runs, function, args, &result->value);
+		break;
+	case EXT_RESET:
+		if (function == 0)
+			result->error = reset_call(self->runs, args[0], args[1]);
+		break;
+	case EXT_PUTCHAR:
+		function = CONSOLE_WRITE_BYTE;
+		/* fall through */
+	case EXT_CONSOLE:
+		result->error = console_call(self->runs, function, args, &result->value);
+		break;
+	case KHV_SBI_EXTENSION:
+		result->error = khv_call(self, function, args, &result->value);
+		break;
+	}
+	return KHV_ANSWERED;
+}

@@ -1,0 +1,144 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * KHV's state, and the calls between its portable files.
+ *
+ * khv.lock guards partitions, and who owns which hart. A guest's lock, taken second, guards its
+ * interrupt controller and log. Its state and its map of harts change only under both. No hart
+ * waits for another while it holds either.
+ */
+
+#ifndef KHV_H
+#define KHV_H
+
+#include "partition.h"
+#include "plic.h"
+
+/* Standard SBI errors. */
+#define KHV_FAILED		-1
+#define KHV_NOT_SUPPORTED	-2
+#define KHV_INVALID_PARAM	-3
+#define KHV_DENIED		-4
+#define KHV_INVALID_ADDRESS	-5
+#define KHV_ALREADY_AVAILABLE	-6
+
+struct khv_result {
+	long error;
+	u64 value;
+};
+
+/* A remote fence. The kind is its SBI function number. */
+struct khv_fence {
+	u64 kind, start, size, asid, hgatp;
+};
+
+enum { KHV_FENCE_I, KHV_SFENCE, KHV_SFENCE_ASID, KHV_HFENCE_FIRST, KHV_HFENCE_VVMA = 5, KHV_FENCE_KINDS = 7 };
+
+#define KHV_EVENT_IPI	1	/* raise the supervisor software interrupt */
+#define KHV_EVENT_PLIC	2	/* plic_line has changed */
+#define KHV_EVENT_FENCE	4	/* fences_asked has a new bit */
+#define KHV_EVENT_LEAVE	8	/* the guest is stopping; stays set until the hart has left */
+
+struct khv_hart {
+	u32 place;			/* KHV_HART_* */
+	u32 events;
+	u32 plic_line;
+	u32 index;			/* the guest's number for this hart */
+	bool entered;			/* it is in the guest; only the hart itself uses this */
+	struct khv_guest *runs, *reserved_for;
+	u64 entry, argument;
+	u64 fences_asked;		/* IDs of the harts whose fence this one has yet to do */
+	struct khv_fence fence;		/* the fence that this one waits for */
+} __attribute__((aligned(64)));
+
+struct khv_slot {
+	u32 interrupt_status;
+	u32 busy;			/* a hart is in a synchronous access */
+	u16 tag;			/* of the latest such access */
+	bool overdue;			/* that access missed its deadline */
+};
+
+struct khv_guest {
+	struct khv_lock lock;
+	u32 state, stop_reason;
+	u32 max_harts;
+	bool pinned;
+	u32 running;			/* which of harts[] are set */
+	struct khv_hart *harts[KHV_MAX_GUEST_HARTS];
+	struct khv_partition *partition;
+	struct khv_guest_page *page;	/* the start of its block of the control region */
+	u64 log_head;
+	struct khv_plic plic;
+	struct khv_slot slots[KHV_MAX_SLOTS];
+} __attribute__((aligned(64)));
+
+struct khv_state {
+	struct khv_lock lock;
+	/* Set at boot. The device window lies over the control region, which no guest can own. */
+	u64 problem;			/* why no guest can run, or 0 */
+	u64 control;
+	u32 pmp_entries;
+	struct khv_partition pool;
+
+	struct khv_partition partitions[KHV_MAX_GUESTS];
+	struct khv_guest guests[KHV_MAX_GUESTS];
+	struct khv_hart harts[KHV_MAX_HARTS];
+};
+
+extern struct khv_state khv;
+
+#define khv_for_each_hart(h)	for (struct khv_hart *h = khv.harts; h < khv.harts + KHV_MAX_HARTS; h++)
+#define khv_for_each_guest(g)	for (struct khv_guest *g = khv.guests; g < khv.guests + KHV_MAX_GUESTS; g++)
+
+static inline u32 khv_hart_id(const struct khv_hart *hart)
+{
+	return hart - khv.harts;
+}
+
+static inline u32 khv_guest_number(const struct khv_guest *guest)
+{
+	return guest ? guest - khv.guests + 1 : 0;
+}
+
+/* root_calls.c and guest_calls.c */
+struct khv_result khv_root_call(u64 function, const u64 *args);
+enum khv_verdict { KHV_ANSWERED, KHV_FOR_OPENSBI, KHV_HART_STOPS };
+enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
+				const u64 *args, struct khv_result *result);
+
+/* harts.c. All but khv_hart_leave need khv.lock. Those that return u64 return a refusal or 0. */
+u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to);
+u32 khv_harts_running(const struct khv_guest *guest);
+bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument);
+void khv_hart_leave(struct khv_hart *self);
+
+/* guest.c. All need khv.lock. */
+void khv_guest_create(struct khv_guest *guest, struct khv_partition *partition);
+u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument);
+void khv_guest_stop(struct khv_guest *guest, u32 reason);
+void khv_guest_stopped(struct khv_guest *guest);
+void khv_guest_destroy(struct khv_guest *guest);
+
+/* events.c. khv_post and khv_plic_changed need the guest's lock. */
+void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event);
+void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest);
+void khv_serve_fences(struct khv_hart *self);
+bool khv_serve(struct khv_hart *self);
+void khv_send_ipi(struct khv_hart *self, u32 targets);
+void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence);
+
+/* fifo.c */
+struct khv_slot_page *khv_slot_page(const struct khv_guest *guest, u32 slot);
+bool khv_ring(struct khv_guest *guest, u64 why);
+void khv_fifo_push(struct khv_guest *guest, u32 slot, u64 entry);
+void khv_slot_reset(struct khv_guest *guest, u32 slot);
+bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 *value);
+
+/* window.c */
+bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value);
+bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 address, u32 tinst);
+void khv_inject(struct khv_guest *guest, u32 source, u32 bits);
+
+/* log.c */
+u64 khv_log(struct khv_guest *guest, const void *text, u64 size);
+
+#endif

@@ -1,0 +1,97 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* machine.h on a real hart. */
+
+#include <sbi/riscv_io.h>
+#include <sbi/sbi_hfence.h>
+#include <sbi/sbi_ipi.h>
+#include <sbi/sbi_timer.h>
+
+#include "opensbi.h"
+
+/* Beyond this, one flush of everything is cheaper than a fence for each page. */
+#define FENCE_BY_PAGE_LIMIT	(64 * PAGE_SIZE)
+
+void khv_machine_kick(struct khv_hart *hart)
+{
+	sbi_ipi_raw_send(sbi_hartid_to_hartindex(khv_hart_id(hart)));
+}
+
+void khv_machine_doorbell(void)
+{
+	/* writel fences earlier stores against the write. */
+	if (khv_doorbell.address)
+		writel(khv_doorbell.value, (void *)khv_doorbell.address);
+}
+
+u64 khv_machine_milliseconds(void)
+{
+	return sbi_timer_value() / (sbi_timer_get_device()->timer_freq / 1000);
+}
+
+/* Only csrs and csrc on mip: reading it and writing it back would latch the hardware's SEIP. */
+void khv_machine_raise_ipi(void)
+{
+	csr_set(CSR_MIP, MIP_SSIP);
+}
+
+void khv_machine_set_plic_line(bool high)
+{
+	if (high)
+		csr_set(CSR_MIP, MIP_SEIP);
+	else
+		csr_clear(CSR_MIP, MIP_SEIP);
+}
+
+static void fence_pages(const struct khv_fence *fence)
+{
+	bool by_asid = fence->kind == KHV_SFENCE_ASID;
+
+	/* A start and size of zero mean everything. */
+	if (fence->size - 1 >= FENCE_BY_PAGE_LIMIT) {
+		if (by_asid)
+			asm volatile("sfence.vma x0, %0" : : "r"(fence->asid) : "memory");
+		else
+			asm volatile("sfence.vma" : : : "memory");
+		return;
+	}
+	for (u64 done = 0; done < fence->start % PAGE_SIZE + fence->size; done += PAGE_SIZE) {
+		u64 page = fence->start + done;
+
+		if (by_asid)
+			asm volatile("sfence.vma %0, %1" : : "r"(page), "r"(fence->asid) : "memory");
+		else
+			asm volatile("sfence.vma %0" : : "r"(page) : "memory");
+	}
+}
+
+void khv_machine_fence(const struct khv_fence *fence)
+{
+	if (fence->kind == KHV_FENCE_I) {
+		RISCV_FENCE_I;
+	} else if (fence->kind < KHV_HFENCE_FIRST) {
+		fence_pages(fence);
+	} else if (!misa_extension('H')) {
+		return;
+	} else if (fence->kind < KHV_HFENCE_VVMA) {
+		__sbi_hfence_gvma_all();
+	} else {
+		/* hfence.vvma acts on the current VMID, and the caller means its own. */
+		u64 own = csr_swap(CSR_HGATP, fence->hgatp);
+
+		__sbi_hfence_vvma_all();
+		csr_write(CSR_HGATP, own);
+	}
+}
+
+bool khv_machine_hgatp(u64 *hgatp)
+{
+	if (!misa_extension('H'))
+		return false;
+	*hgatp = csr_read(CSR_HGATP);
+	return true;
+}
+
+void khv_machine_wait_for_interrupt(void)
+{
+	wfi();
+}

@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* What the portable files ask of the machine. machine.c does it, and the host's tests pretend to. */
+
+#ifndef KHV_MACHINE_H
+#define KHV_MACHINE_H
+
+#include "khv.h"
+
+/* Sends a stopped hart of the root to the parking loop. Returns a refusal or 0. */
+u64 khv_machine_lend(struct khv_hart *hart);
+/* Makes a lent hart look at its events and its place, after everything written so far. */
+void khv_machine_kick(struct khv_hart *hart);
+/* Interrupts the root, after everything written so far. */
+void khv_machine_doorbell(void);
+u64 khv_machine_milliseconds(void);
+
+/* These act on the calling hart. */
+void khv_machine_raise_ipi(void);
+void khv_machine_set_plic_line(bool high);
+void khv_machine_fence(const struct khv_fence *fence);
+/* False if the hart lacks the H extension. */
+bool khv_machine_hgatp(u64 *hgatp);
+void khv_machine_wait_for_interrupt(void);
+
+#endif

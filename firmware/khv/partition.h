@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* Partitions: the address ranges that PMP opens to a guest, and closes everything else. */
+
+#ifndef KHV_PARTITION_H
+#define KHV_PARTITION_H
+
+#include "base.h"
+
+#define KHV_MAX_RANGES	8
+#define KHV_PMP_PLAN	(2 * KHV_MAX_RANGES)
+
+struct khv_range {
+	u64 base, size;
+};
+
+struct khv_partition {
+	u32 count;
+	struct khv_range ranges[KHV_MAX_RANGES];
+};
+
+/* Values for pmpcfg and pmpaddr. Every entry from count on is off. */
+struct khv_pmp {
+	u32 count;
+	u8 config[KHV_PMP_PLAN];
+	u64 address[KHV_PMP_PLAN];
+};
+
+bool khv_partition_contains(const struct khv_partition *partition, u64 base, u64 size);
+bool khv_partition_overlaps(const struct khv_partition *partition, u64 base, u64 size);
+void khv_pmp_plan(const struct khv_partition *partition, struct khv_pmp *plan);
+
+/* Translates as the hart did under satp, reading page tables only inside the partition. */
+bool khv_translate(const struct khv_partition *partition, u64 satp, u64 virt, u64 *phys);
+
+#endif

@@ -1,0 +1,167 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* The root's calls. Each checks all its arguments, and changes nothing if it refuses. */
+
+#include "khv.h"
+
+static bool partition_in_use(const struct khv_partition *partition)
+{
+	khv_for_each_guest(guest) {
+		if (guest->partition == partition)
+			return true;
+	}
+	return false;
+}
+
+static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
+{
+	struct khv_pmp plan;
+
+	if (!size || (base | size) % KHV_MEMORY_GRAIN || !khv_partition_contains(&khv.pool, base, size))
+		return KHV_REFUSED_RANGE;
+	for (u32 i = 0; i < KHV_MAX_GUESTS; i++) {
+		if (khv_partition_overlaps(&khv.partitions[i], base, size))
+			return KHV_REFUSED_RANGE;
+	}
+	if (partition->count == KHV_MAX_RANGES)
+		return KHV_REFUSED_PMP_ENTRIES;
+
+	partition->ranges[partition->count++] = (struct khv_range){ base, size };
+	khv_pmp_plan(partition, &plan);
+	if (plan.count <= khv.pmp_entries)
+		return 0;
+	partition->count--;
+	return KHV_REFUSED_PMP_ENTRIES;
+}
+
+static u64 partition_call(u64 function, const u64 *args)
+{
+	struct khv_partition *partition;
+
+	if (args[0] - 1 >= KHV_MAX_GUESTS)
+		return KHV_REFUSED_ARGUMENT;
+	partition = &khv.partitions[args[0] - 1];
+	if (partition_in_use(partition))
+		return KHV_REFUSED_STATE;
+	if (function == KHV_SBI_PARTITION_ADD)
+		return partition_add(partition, args[1], args[2]);
+	partition->count = 0;
+	return 0;
+}
+
+static u64 hart_call(u64 function, const u64 *args, u64 *value)
+{
+	struct khv_hart *hart;
+
+	if (args[0] >= KHV_MAX_HARTS)
+		return KHV_REFUSED_HART_UNUSABLE;
+	hart = &khv.harts[args[0]];
+	if (function == KHV_SBI_HART_MOVE)
+		return khv_hart_move(hart, args[1], args[2]);
+	*value = hart->place | khv_guest_number(hart->runs) << 8 |
+		 khv_guest_number(hart->reserved_for) << 16;
+	return 0;
+}
+
+static u64 guest_create(struct khv_guest *guest, u64 partition)
+{
+	if (guest->state != KHV_STATE_NONE)
+		return KHV_REFUSED_GUEST_EXISTS;
+	if (partition - 1 >= KHV_MAX_GUESTS || !khv.partitions[partition - 1].count)
+		return KHV_REFUSED_ARGUMENT;
+	khv_guest_create(guest, &khv.partitions[partition - 1]);
+	return 0;
+}
+
+static u64 guest_limit(struct khv_guest *guest, u64 max_harts, u64 flags)
+{
+	if (max_harts - 1 >= KHV_MAX_GUEST_HARTS || flags & ~(u64)KHV_LIMIT_PINNED)
+		return KHV_REFUSED_ARGUMENT;
+	if (khv_harts_running(guest) > max_harts)
+		return KHV_REFUSED_HARTS_RUNNING;
+	guest->max_harts = max_harts;
+	guest->pinned = flags & KHV_LIMIT_PINNED;
+	return 0;
+}
+
+static u64 guest_call(u64 function, const u64 *args, u64 *value)
+{
+	struct khv_guest *guest;
+
+	if (args[0] - 1 >= KHV_MAX_GUESTS)
+		return KHV_REFUSED_NO_GUEST;
+	guest = &khv.guests[args[0] - 1];
+	if (function == KHV_SBI_GUEST_CREATE)
+		return guest_create(guest, args[1]);
+	if (guest->state == KHV_STATE_NONE)
+		return KHV_REFUSED_NO_GUEST;
+
+	switch (function) {
+	case KHV_SBI_GUEST_LIMIT:
+		return guest_limit(guest, args[1], args[2]);
+	case KHV_SBI_GUEST_START:
+		return khv_guest_start(guest, args[1], args[2]);
+	case KHV_SBI_GUEST_STOP:
+		khv_guest_stop(guest, KHV_STOP_FORCED);
+		return 0;
+	case KHV_SBI_GUEST_DESTROY:
+		if (guest->running)
+			return KHV_REFUSED_STATE;
+		khv_guest_destroy(guest);
+		return 0;
+	}
+	*value = guest->state | guest->stop_reason << 8;
+	return 0;
+}
+
+/* On the data path, so it takes no lock that guests share. */
+static u64 inject(const u64 *args)
+{
+	if (args[0] - 1 >= KHV_MAX_GUESTS)
+		return KHV_REFUSED_NO_GUEST;
+	if (args[1] - 1 >= KHV_SOURCE_LAST)
+		return KHV_REFUSED_ARGUMENT;
+	khv_inject(&khv.guests[args[0] - 1], args[1], args[2]);
+	return 0;
+}
+
+static u64 locked_call(u64 function, const u64 *args, u64 *value)
+{
+	u64 refusal;
+
+	khv_lock(&khv.lock);
+	if (function < KHV_SBI_PARTITION_ADD)
+		refusal = hart_call(function, args, value);
+	else if (function < KHV_SBI_GUEST_CREATE)
+		refusal = partition_call(function, args);
+	else
+		refusal = guest_call(function, args, value);
+	khv_unlock(&khv.lock);
+	return refusal;
+}
+
+struct khv_result khv_root_call(u64 function, const u64 *args)
+{
+	u64 refusal, value = 0;
+
+	switch (function) {
+	case KHV_SBI_VERSION:
+		return (struct khv_result){ 0, KHV_ABI_VERSION };
+	case KHV_SBI_PROBE:
+		refusal = khv.problem;
+		value = khv.pmp_entries;
+		break;
+	case KHV_SBI_GUEST_INJECT:
+		refusal = khv.problem ?: inject(args);
+		break;
+	case KHV_SBI_HART_MOVE ... KHV_SBI_HART_STATE:
+	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
+	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
+		refusal = khv.problem ?: locked_call(function, args, &value);
+		break;
+	case KHV_SBI_IO_READ ... KHV_SBI_IO_WRITE:
+		return (struct khv_result){ KHV_DENIED, KHV_REFUSED_CALLER };
+	default:
+		return (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
+	}
+	return refusal ? (struct khv_result){ KHV_FAILED, refusal } : (struct khv_result){ 0, value };
+}

@@ -1,0 +1,181 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* What a hart does to itself whenever it changes owner. */
+
+#include <sbi/sbi_csr_detect.h>
+#include <sbi/sbi_hfence.h>
+#include <sbi/sbi_pmu.h>
+#include <sbi/sbi_timer.h>
+
+#include "opensbi.h"
+
+#define CSR_JVT		0x017
+#define CSR_VCSR	0x00f
+#define CSR_SRMCFG	0x181
+#define CSR_VSTIMECMP	0x24d
+#define CSR_SCONTEXT	0x5a8
+#define CSR_HCONTEXT	0x6a8
+
+/* Indirect registers of the Advanced Interrupt Architecture. On RV64 only the even ones exist. */
+#define AIA_IPRIO	0x30
+#define AIA_IPRIO_END	0x40
+#define AIA_EIDELIVERY	0x70
+#define AIA_EITHRESHOLD	0x72
+#define AIA_EIP		0x80
+#define AIA_EIE		0xc0
+#define AIA_ARRAY	0x40
+
+/* Writes a register that the hart may lack, and tells whether it has it. */
+#define try_write(csr, value) \
+	({ struct sbi_trap_info trap_; csr_write_allowed(csr, &trap_, (u64)(value)); !trap_.cause; })
+
+static bool zero_indirect(bool virtual, u64 select)
+{
+	return virtual ? try_write(CSR_VSISELECT, select) && try_write(CSR_VSIREG, 0) :
+			 try_write(CSR_SISELECT, select) && try_write(CSR_SIREG, 0);
+}
+
+static void scrub_interrupt_file(bool virtual)
+{
+	if (!zero_indirect(virtual, AIA_EIDELIVERY))
+		return;
+	zero_indirect(virtual, AIA_EITHRESHOLD);
+	for (u32 i = 0; i < AIA_ARRAY && zero_indirect(virtual, AIA_EIE + i); i += 2)
+		zero_indirect(virtual, AIA_EIP + i);
+}
+
+static void scrub_supervisor(void)
+{
+	for (u32 i = AIA_IPRIO; i < AIA_IPRIO_END && zero_indirect(false, i); i += 2)
+		;
+	scrub_interrupt_file(false);
+	try_write(CSR_SISELECT, 0);
+	try_write(CSR_STIMECMP, -1);
+	try_write(CSR_SENVCFG, 0);
+	try_write(CSR_SCONTEXT, 0);
+	try_write(CSR_SRMCFG, 0);
+	try_write(CSR_SSP, 0);
+	try_write(CSR_JVT, 0);
+	if (try_write(CSR_SSTATEEN0, 0)) {
+		csr_write(CSR_SSTATEEN1, 0);
+		csr_write(CSR_SSTATEEN2, 0);
+		csr_write(CSR_SSTATEEN3, 0);
+	}
+	/* No trap vector: a guest that traps before it sets one has crashed, and we can tell. */
+	csr_write(CSR_STVEC, 0);
+	csr_write(CSR_SSCRATCH, 0);
+	csr_write(CSR_SEPC, 0);
+	csr_write(CSR_SCAUSE, 0);
+	csr_write(CSR_STVAL, 0);
+}
+
+static void scrub_hypervisor(void)
+{
+	/* The bits of hgeie that stick tell how many guest interrupt files there are. */
+	csr_write(CSR_HGEIE, -1UL);
+	for (u64 files = csr_swap(CSR_HGEIE, 0), file = 1; file < 64 && files >> file; file++) {
+		csr_write(CSR_HSTATUS, file << HSTATUS_VGEIN_SHIFT);
+		scrub_interrupt_file(true);
+	}
+	if (try_write(CSR_VSISELECT, 0)) {
+		try_write(CSR_HVIEN, 0);
+		try_write(CSR_HVICTL, 0);
+		try_write(CSR_HVIPRIO1, 0);
+		try_write(CSR_HVIPRIO2, 0);
+	}
+	if (try_write(CSR_HSTATEEN0, 0)) {
+		csr_write(CSR_HSTATEEN1, 0);
+		csr_write(CSR_HSTATEEN2, 0);
+		csr_write(CSR_HSTATEEN3, 0);
+	}
+	try_write(CSR_VSTIMECMP, -1);
+	try_write(CSR_HENVCFG, 0);
+	try_write(CSR_HCONTEXT, 0);
+	try_write(CSR_HTIMEDELTA, 0);
+	csr_write(CSR_HSTATUS, 2UL << HSTATUS_VSXL_SHIFT);
+	csr_write(CSR_HEDELEG, 0);
+	csr_write(CSR_HIDELEG, 0);
+	csr_write(CSR_HVIP, 0);
+	csr_write(CSR_HCOUNTEREN, 0);
+	csr_write(CSR_HTVAL, 0);
+	csr_write(CSR_HTINST, 0);
+	csr_write(CSR_HGATP, 0);
+	csr_write(CSR_VSSTATUS, 0);
+	csr_write(CSR_VSTVEC, 0);
+	csr_write(CSR_VSSCRATCH, 0);
+	csr_write(CSR_VSEPC, 0);
+	csr_write(CSR_VSCAUSE, 0);
+	csr_write(CSR_VSTVAL, 0);
+	csr_write(CSR_VSATP, 0);
+}
+
+static void scrub_counters_and_triggers(struct sbi_scratch *scratch)
+{
+	sbi_pmu_exit(scratch);
+	csr_write(CSR_MCYCLE, 0);
+	csr_write(CSR_MINSTRET, 0);
+	khv_for_each_bit(i, sbi_hart_mhpm_mask(scratch))
+		csr_write_num(CSR_MCYCLE + i, 0);
+
+	for (u64 i = 0; i < 64 && try_write(CSR_TSELECT, i) && csr_read(CSR_TSELECT) == i; i++) {
+		try_write(CSR_TDATA1, 0);
+		try_write(CSR_TDATA2, 0);
+	}
+}
+
+/* The integer registers are left to khv_enter, or to the root's warm start. */
+void khv_scrub(void)
+{
+	struct sbi_scratch *scratch = sbi_scratch_thishart_ptr();
+
+	sbi_timer_exit(scratch);
+	scrub_counters_and_triggers(scratch);
+	scrub_supervisor();
+	if (misa_extension('H'))
+		scrub_hypervisor();
+
+	/* By trial, as misa does not show the embedded vector extensions. */
+	csr_set(CSR_MSTATUS, MSTATUS_VS);
+	if (try_write(CSR_VCSR, 0))
+		khv_zero_vectors();
+
+	/* This sets sstatus, sie, satp, delegation, events and FP registers, but only adds to menvcfg. */
+	try_write(CSR_MENVCFG, 0);
+	sbi_hart_reinit(scratch);
+	csr_clear(CSR_MIP, -1UL);
+	RISCV_FENCE_I;
+}
+
+/*
+ * Makes the partition all that S-mode can reach. Every entry is written, the root's allow-all
+ * among them, and read back: a hart may ignore a write, or lack a mode.
+ */
+bool khv_pmp_load(const struct khv_partition *partition)
+{
+	u32 entries = sbi_hart_pmp_count(sbi_scratch_thishart_ptr());
+	struct khv_pmp plan;
+	bool loaded;
+
+	khv_pmp_plan(partition, &plan);
+	loaded = plan.count <= entries;
+	for (u32 first = 0; first < entries; first += 8) {
+		u64 config = 0;
+
+		for (u32 i = first; i < first + 8 && i < entries; i++) {
+			csr_write_num(CSR_PMPADDR0 + i, i < plan.count ? plan.address[i] : 0);
+			if (i < plan.count)
+				config |= (u64)plan.config[i] << i % 8 * 8;
+		}
+		csr_write_num(CSR_PMPCFG0 + first / 4, config);
+		loaded &= csr_read_num(CSR_PMPCFG0 + first / 4) == config;
+	}
+	for (u32 i = 0; loaded && i < plan.count; i++)
+		loaded = csr_read_num(CSR_PMPADDR0 + i) == plan.address[i];
+
+	/* Translations are cached with their PMP verdicts ("Physical Memory Protection and Paging"). */
+	asm volatile("sfence.vma" : : : "memory");
+	if (misa_extension('H')) {
+		__sbi_hfence_gvma_all();
+		__sbi_hfence_vvma_all();
+	}
+	return loaded;
+}

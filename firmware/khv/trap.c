@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* A guest's traps into the firmware. */
+
+#include <sbi/sbi_console.h>
+#include <sbi/sbi_ecall_interface.h>
+
+#include "opensbi.h"
+
+/* The calling hart, if it runs a guest. */
+static struct khv_hart *guest_hart(void)
+{
+	u64 id = current_hartid();
+
+	return id < KHV_MAX_HARTS && khv.harts[id].entered ? &khv.harts[id] : NULL;
+}
+
+bool khv_in_guest(void)
+{
+	return guest_hart();
+}
+
+static void __noreturn leave(struct khv_hart *self)
+{
+	self->entered = false;
+	khv_hart_leave(self);
+	khv_park(self);
+}
+
+static bool call(struct khv_hart *self, struct sbi_trap_regs *regs)
+{
+	struct khv_result result;
+
+	switch (khv_guest_call(self, regs->a7, regs->a6, &regs->a0, &result)) {
+	case KHV_FOR_OPENSBI:
+		return false;
+	case KHV_HART_STOPS:
+		leave(self);
+	case KHV_ANSWERED:
+		break;
+	}
+	regs->mepc += 4;
+	regs->a0 = result.error;
+	/* The legacy calls return one register. */
+	if (regs->a7 >= SBI_EXT_BASE)
+		regs->a1 = result.value;
+	return true;
+}
+
+/* The guest cannot fetch its own trap handler, and would fault for ever. */
+static void crash(struct khv_hart *self)
+{
+	char line[128];
+	int size = sbi_snprintf(line, sizeof(line),
+				"\nkhv: hart %u has no trap handler: scause 0x%lx, sepc 0x%lx, stval 0x%lx\n",
+				self->index, csr_read(CSR_SCAUSE), csr_read(CSR_SEPC), csr_read(CSR_STVAL));
+
+	khv_log(self->runs, line, MIN((u64)size, sizeof(line) - 1));
+	khv_lock(&khv.lock);
+	khv_guest_stop(self->runs, KHV_STOP_CRASH);
+	khv_unlock(&khv.lock);
+}
+
+bool khv_trap(struct sbi_trap_context *context)
+{
+	struct khv_hart *self = guest_hart();
+	struct sbi_trap_regs *regs = &context->regs;
+	struct sbi_trap_info *trap = &context->trap;
+
+	if (!self || sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
+		return false;
+
+	switch (trap->cause) {
+	case CAUSE_SUPERVISOR_ECALL:
+		return call(self, regs);
+	case CAUSE_LOAD_ACCESS:
+	case CAUSE_STORE_ACCESS:
+		/* An address of the guest's own virtual machines is not ours to translate. */
+		if (trap->gva || sbi_regs_from_virt(regs) ||
+		    !khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP), trap->tval,
+				      trap->tinst))
+			sbi_trap_redirect(regs, trap);
+		return true;
+	case CAUSE_FETCH_ACCESS:
+		if (sbi_regs_from_virt(regs) || sbi_mstatus_prev_mode(regs->mstatus) != PRV_S ||
+		    regs->mepc != (csr_read(CSR_STVEC) & ~3UL))
+			return false;
+		crash(self);
+		return true;
+	}
+	return false;
+}
+
+bool khv_trap_exit(struct sbi_trap_context *context)
+{
+	struct khv_hart *self = guest_hart();
+
+	if (!self)
+		return false;
+	/* Clear the kick before looking at why it came; pairs with the fence in sbi_ipi_raw_send. */
+	if (context->trap.cause & MCAUSE_IRQ_MASK)
+		mb();
+	if (!khv_serve(self))
+		leave(self);
+	return true;
+}

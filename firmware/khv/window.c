@@ -1,0 +1,191 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* KHV-IO: a guest's accesses to its device window, and the interrupts that come back. */
+
+#include "decode.h"
+#include "khv.h"
+
+/* virtio 1.2, section 4.2.2, "MMIO Device Register Layout". */
+#define MMIO_MAGIC		0x00
+#define MMIO_VERSION		0x04
+#define MMIO_QUEUE_NOTIFY	0x50
+#define MMIO_INTERRUPT_STATUS	0x60
+#define MMIO_INTERRUPT_ACK	0x64
+#define MMIO_STATUS		0x70
+#define STATUS_NEEDS_RESET	0x40
+#define INTERRUPT_BITS		3
+
+/* Needs the guest's lock. */
+static void set_interrupt_status(struct khv_hart *self, struct khv_guest *guest, u32 slot, u32 bits)
+{
+	u32 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
+
+	khv_release(&guest->slots[slot].interrupt_status, bits);
+	guest->plic.level = bits ? guest->plic.level | line : guest->plic.level & ~line;
+	khv_plic_changed(self, guest);
+}
+
+static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
+{
+	struct khv_guest *guest = self->runs;
+
+	khv_lock(&guest->lock);
+	set_interrupt_status(self, guest, slot, guest->slots[slot].interrupt_status & ~bits);
+	khv_unlock(&guest->lock);
+}
+
+void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
+{
+	u32 slot = source - KHV_SOURCE_SLOTS;
+	struct khv_slot_page *page;
+
+	khv_lock(&guest->lock);
+	if (guest->state == KHV_STATE_RUNNING) {
+		page = slot < KHV_MAX_SLOTS ? khv_slot_page(guest, slot) : NULL;
+		khv_count(&guest->page->interrupts);
+		if (page)
+			khv_count(&page->interrupts);
+		if (page && khv_peek(&page->kind) != KHV_SLOT_UART) {
+			bits = guest->slots[slot].interrupt_status | (bits & INTERRUPT_BITS);
+			set_interrupt_status(NULL, guest, slot, bits);
+		} else {
+			guest->plic.edge |= KHV_BIT(source);
+			khv_plic_changed(NULL, guest);
+		}
+	}
+	khv_unlock(&guest->lock);
+}
+
+static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
+{
+	struct khv_guest *guest = self->runs;
+
+	khv_lock(&guest->lock);
+	if (write)
+		khv_plic_write(&guest->plic, offset, value);
+	else
+		value = khv_plic_read(&guest->plic, offset);
+	khv_plic_changed(self, guest);
+	khv_unlock(&guest->lock);
+	return value;
+}
+
+/* An empty slot is a device with ID 0, which drivers pass over. So is one whose daemon is gone. */
+static u32 read_absent(u32 offset, u32 status)
+{
+	switch (offset) {
+	case MMIO_MAGIC:
+		return 0x74726976;
+	case MMIO_VERSION:
+		return 2;
+	case MMIO_STATUS:
+		return status;
+	}
+	return 0;
+}
+
+static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 value)
+{
+	struct khv_guest *guest = self->runs;
+	bool reset = write && offset == MMIO_STATUS && !value;
+
+	if (write && offset == MMIO_QUEUE_NOTIFY) {
+		khv_count(&khv_slot_page(guest, slot)->notifies);
+		if ((u16)value < KHV_MAX_QUEUES)
+			khv_fifo_push(guest, slot, KHV_BIT((u16)value));
+	} else if (write && offset == MMIO_INTERRUPT_ACK) {
+		acknowledge(self, slot, value);
+	} else if (!write && offset == MMIO_INTERRUPT_STATUS) {
+		/* Pairs with the release in set_interrupt_status: the used ring is visible. */
+		value = khv_acquire(&guest->slots[slot].interrupt_status);
+	} else {
+		if (!khv_sync_access(self, slot, offset, width, write, &value))
+			value = read_absent(offset, STATUS_NEEDS_RESET);
+		/* Only now: the daemon interrupts for the I/O that it finishes before it resets. */
+		if (reset)
+			acknowledge(self, slot, INTERRUPT_BITS);
+	}
+	return value;
+}
+
+static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 value)
+{
+	switch (khv_acquire(&khv_slot_page(self->runs, slot)->kind)) {
+	case KHV_SLOT_VIRTIO:
+		return virtio_access(self, slot, offset, width, write, value);
+	case KHV_SLOT_UART:
+		/* All ones, as on a bus with nothing there: Linux then neither waits nor handles. */
+		return khv_sync_access(self, slot, offset, width, write, &value) ? value : -1u;
+	}
+	/* A device may have left its interrupt raised. */
+	if (write)
+		acknowledge(self, slot, INTERRUPT_BITS);
+	return read_absent(offset, 0);
+}
+
+/* False if there is no such register, and the access is a fault. */
+bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value)
+{
+	u64 slot = (offset - KHV_WINDOW_SLOTS) / KHV_WINDOW_SLOT_SIZE;
+	u32 mask;
+
+	if ((width != 1 && width != 2 && width != 4) || offset & (width - 1))
+		return false;
+	mask = KHV_BIT(8 * width) - 1;
+
+	if (slot < KHV_MAX_SLOTS)
+		*value = mask & slot_access(self, slot, offset % KHV_WINDOW_SLOT_SIZE, width, write,
+					    *value & mask);
+	else if (offset - KHV_WINDOW_PLIC < KHV_WINDOW_PLIC_SIZE && width == 4)
+		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write, *value);
+	else
+		return false;
+	khv_count(&self->runs->page->traps);
+	return true;
+}
+
+static bool fetch_half(const struct khv_partition *partition, u64 satp, u64 pc, u32 *half)
+{
+	u64 phys;
+
+	if (!khv_translate(partition, satp, pc & ~1ULL, &phys) ||
+	    !khv_partition_contains(partition, phys, 2))
+		return false;
+	*half = khv_peek((u16 *)phys);
+	return true;
+}
+
+/*
+ * Carries out the instruction at *pc, which met the PMP at a virtual address, if it is a device
+ * access. regs holds x0 to x31. tinst is the hart's transformed instruction, or 0.
+ */
+bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 address, u32 tinst)
+{
+	const struct khv_partition *partition = self->runs->partition;
+	u32 insn = tinst | 2, high = 0, value, unused_bits;
+	/* A transformed instruction is always the long form, with bit 1 clear if it was short. */
+	bool is_long = tinst & 2;
+	struct khv_access access;
+
+	if (!khv_translate(partition, satp, address, &address) ||
+	    address - khv.control >= KHV_WINDOW_SIZE)
+		return false;
+	if (!(tinst & 1)) {
+		if (!fetch_half(partition, satp, *pc, &insn))
+			return false;
+		is_long = (insn & 3) == 3;
+		if (is_long && !fetch_half(partition, satp, *pc + 2, &high))
+			return false;
+	}
+	if (!khv_decode(insn | high << 16, &access))
+		return false;
+
+	value = access.reg ? regs[access.reg] : 0;
+	if (!khv_window_access(self, address - khv.control, access.width, access.store, &value))
+		return false;
+	unused_bits = 64 - 8 * access.width;
+	if (!access.store && access.reg)
+		regs[access.reg] = access.sign_extend ?
+			(u64)((long)((u64)value << unused_bits) >> unused_bits) : value;
+	*pc += is_long ? 4 : 2;
+	return true;
+}

@@ -1,0 +1,344 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Making, running and destroying guests. */
+
+#include "khv.h"
+
+#include <linux/delay.h>
+#include <linux/io.h>
+#include <linux/module.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+/* Harts leave at their next trap exit, so this passes only if the machine is broken. */
+#define STOP_TIMEOUT	(10 * HZ)
+/* How long daemons get to finish and go before their mappings are taken away. */
+#define HANG_UP_GRACE	(2 * HZ)
+
+static_assert(sizeof(struct khv_records) <= KHV_BLOCK_LOG - KHV_BLOCK_RECORDS);
+
+static void reclaim_lingering(struct work_struct *work);
+static DECLARE_DELAYED_WORK(reclaim_work, reclaim_lingering);
+
+static void guest_free(struct kref *ref)
+{
+	struct khv_guest *guest = container_of(ref, struct khv_guest, ref);
+
+	iput(guest->inode);
+	kfree(guest);
+}
+
+void khv_guest_put(struct khv_guest *guest)
+{
+	kref_put(&guest->ref, guest_free);
+}
+
+u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason)
+{
+	struct sbiret ret = khv_sbi(KHV_SBI_GUEST_STATE, guest->number, 0, 0);
+
+	if (stop_reason)
+		*stop_reason = ret.error ? KHV_STOP_NONE : ret.value >> 8;
+	return ret.error ? KHV_STATE_NONE : ret.value & 0xff;
+}
+
+static struct khv_guest *guest_alloc(u32 number)
+{
+	struct khv_guest *guest = kzalloc(sizeof(*guest), GFP_KERNEL);
+
+	if (!guest)
+		return NULL;
+	kref_init(&guest->ref);
+	mutex_init(&guest->mutex);
+	init_rwsem(&guest->mapping_sem);
+	init_waitqueue_head(&guest->changed);
+	guest->number = number;
+	guest->block = phys_to_virt(khv_control + (number - 1) * KHV_BLOCK_SIZE);
+	guest->records = guest->block + KHV_BLOCK_RECORDS;
+	return guest;
+}
+
+static int guest_publish(struct khv_guest *guest)
+{
+	int err = khv_node_register(guest);
+
+	if (err)
+		return err;
+	__module_get(THIS_MODULE);
+	khv_guests[guest->number] = guest;
+	khv_memory_use(guest->records->memory_base, guest->records->memory_size);
+	khv_doorbell_listen(guest->number, guest);
+	return 0;
+}
+
+/* Undoes as much as was done. A guest has the partition of its own number. */
+static void leave_firmware(struct khv_guest *guest)
+{
+	khv_harts_release(guest, 0);
+	khv_sbi(KHV_SBI_GUEST_DESTROY, guest->number, 0, 0);
+	khv_sbi(KHV_SBI_PARTITION_CLEAR, guest->number, 0, 0);
+}
+
+static int check_create(struct khv_create *request)
+{
+	struct khv_refusal *refusal = &request->refusal;
+	struct khv_guest *existing;
+
+	if (request->hart_ids)
+		request->min_harts = hweight64(request->hart_ids);
+	if (request->guest > KHV_MAX_GUESTS || request->flags & ~KHV_CREATE_FIXED_BASE ||
+	    !request->min_harts || request->min_harts > request->max_harts ||
+	    request->max_harts > KHV_MAX_GUEST_HARTS || !request->memory_size ||
+	    request->memory_size % KHV_MEMORY_GRAIN)
+		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
+
+	if (!request->guest) {
+		do
+			request->guest++;
+		while (request->guest < KHV_MAX_GUESTS && khv_guests[request->guest]);
+	}
+	existing = khv_guests[request->guest];
+	if (existing)
+		return khv_refuse(refusal, existing->destroyed ? KHV_REFUSED_GUEST_LINGERS :
+				  KHV_REFUSED_GUEST_EXISTS, request->guest);
+	return khv_memory_find(request);
+}
+
+int khv_guest_create(struct file *creator, struct khv_create *request)
+{
+	struct khv_refusal *refusal = &request->refusal;
+	struct khv_records *records;
+	struct khv_guest *guest;
+	int err = check_create(request);
+	u32 number = request->guest;
+
+	if (err)
+		return err;
+	/* One that we failed to adopt. Its block must not be touched. */
+	if (!khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
+		return khv_refuse(refusal, KHV_REFUSED_GUEST_EXISTS, number);
+	guest = guest_alloc(number);
+	if (!guest)
+		return -ENOMEM;
+
+	guest->creator = creator;
+	records = guest->records;
+	memset(guest->block, 0, KHV_BLOCK_SIZE);
+	records->memory_base = request->memory_base;
+	records->memory_size = request->memory_size;
+	records->max_harts = request->max_harts;
+	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
+
+	err = khv_ask(refusal, request->memory_base, KHV_SBI_PARTITION_ADD, number,
+		      request->memory_base, request->memory_size) ?:
+	      khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number, number, 0) ?:
+	      khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts,
+		      records->limit_flags) ?:
+	      khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal);
+	if (!err) {
+		khv_memory_scrub(request->memory_base, request->memory_size);
+		err = guest_publish(guest);
+	}
+	if (err) {
+		leave_firmware(guest);
+		khv_guest_put(guest);
+	}
+	return err;
+}
+
+int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request)
+{
+	void *note;
+
+	if (request->length > KHV_NOTE_SIZE)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->length);
+	note = vmemdup_user(u64_to_user_ptr(request->note), request->length);
+	if (IS_ERR(note))
+		return PTR_ERR(note);
+
+	guard(mutex)(&guest->mutex);
+	memcpy(guest->records->note, note, request->length);
+	kvfree(note);
+	guest->records->note_length = request->length;
+	guest->records->committed = true;
+	guest->creator = NULL;
+	khv_guest_changed(guest);
+	return 0;
+}
+
+int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request)
+{
+	u32 length = min_t(u32, guest->records->note_length, KHV_NOTE_SIZE), room = request->length;
+
+	request->length = length;
+	if (room < length)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, length);
+	return copy_to_user(u64_to_user_ptr(request->note), guest->records->note, length) ? -EFAULT : 0;
+}
+
+int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
+{
+	int err;
+
+	if (request->flags)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
+	/* Slots are emptied under this mutex, on the strength of the guest not running. */
+	guard(mutex)(&guest->mutex);
+	err = khv_ask(&request->refusal, khv_guest_state(guest, NULL), KHV_SBI_GUEST_START,
+		      guest->number, request->entry, request->argument);
+	if (err)
+		return err;
+	guest->records->starts++;
+	khv_guest_changed(guest);
+	return 0;
+}
+
+static bool harts_gone(struct khv_guest *guest)
+{
+	u32 state = khv_guest_state(guest, NULL);
+
+	return state != KHV_STATE_RUNNING && state != KHV_STATE_STOPPING;
+}
+
+static int force_stop(struct khv_guest *guest, struct khv_refusal *refusal)
+{
+	int err = khv_ask(refusal, 0, KHV_SBI_GUEST_STOP, guest->number, 0, 0);
+
+	if (!err && !wait_event_timeout(guest->changed, harts_gone(guest), STOP_TIMEOUT))
+		return khv_refuse(refusal, KHV_REFUSED_STATE, KHV_STATE_STOPPING);
+	return err;
+}
+
+int khv_guest_stop(struct khv_guest *guest, struct khv_stop *request)
+{
+	if (request->flags == KHV_STOP_FLAG_FORCE)
+		return force_stop(guest, &request->refusal);
+	if (request->flags)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
+	return khv_ask(&request->refusal, 0, KHV_SBI_GUEST_INJECT, guest->number,
+		       KHV_SOURCE_POWER_BUTTON, 0);
+}
+
+static int set_limit(struct khv_guest *guest, u32 max_harts, struct khv_refusal *refusal)
+{
+	u64 reserved, running;
+
+	khv_harts_of(guest->number, &reserved, &running);
+	return khv_ask(refusal, hweight64(running), KHV_SBI_GUEST_LIMIT, guest->number, max_harts,
+		       guest->records->limit_flags);
+}
+
+int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
+{
+	u32 old_max = guest->records->max_harts;
+	struct khv_refusal ignored;
+	int err;
+
+	if (request->flags || !request->min_harts || request->min_harts > request->max_harts ||
+	    request->max_harts > KHV_MAX_GUEST_HARTS)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
+
+	/* Lower the maximum first and raise it last, so that a refusal can always be undone. */
+	err = set_limit(guest, min(old_max, request->max_harts), &request->refusal) ?:
+	      khv_harts_reserve(guest, request->min_harts, 0, &request->refusal);
+	if (!err) {
+		khv_harts_release(guest, request->min_harts);
+		guest->records->max_harts = request->max_harts;
+	}
+	set_limit(guest, guest->records->max_harts, &ignored);
+	return err;
+}
+
+/* Takes back a destroyed guest's memory, unless a page is still pinned, as by I/O in flight. */
+static bool reclaim(struct khv_guest *guest)
+{
+	u64 base = guest->records->memory_base, size = guest->records->memory_size;
+
+	if (khv_memory_referenced(base, size) ||
+	    khv_memory_referenced(virt_to_phys(guest->block), KHV_BLOCK_SIZE)) {
+		schedule_delayed_work(&reclaim_work, HZ / 10);
+		return false;
+	}
+	khv_memory_scrub(base, size);
+	memset(guest->block, 0, KHV_BLOCK_SIZE);
+	khv_guests[guest->number] = NULL;
+	khv_guest_put(guest);
+	module_put(THIS_MODULE);
+	return true;
+}
+
+static void reclaim_lingering(struct work_struct *work)
+{
+	struct khv_guest *guest;
+
+	guard(mutex)(&khv_mutex);
+	khv_for_each_guest(guest, n) {
+		if (guest->destroyed)
+			reclaim(guest);
+	}
+}
+
+static bool in_use(struct khv_guest *guest)
+{
+	for (u32 i = 0; i < KHV_MAX_SLOTS; i++) {
+		if (READ_ONCE(guest->slots[i].holder))
+			return true;
+	}
+	return khv_node_mapped(guest);
+}
+
+/* After this, no open file reaches the firmware's guest of that number, or its block. */
+static void hang_up(struct khv_guest *guest)
+{
+	unsigned long deadline = jiffies + HANG_UP_GRACE;
+
+	misc_deregister(&guest->node);
+	scoped_guard(mutex, &guest->mutex) {
+		guest->destroyed = true;
+		for (u32 i = 0; i < KHV_MAX_SLOTS; i++)
+			khv_slot_unbind(&guest->slots[i]);
+	}
+	khv_doorbell_listen(guest->number, NULL);
+	khv_guest_changed(guest);
+	while (in_use(guest) && time_before(jiffies, deadline))
+		msleep(1);
+	khv_node_revoke(guest);
+}
+
+int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request)
+{
+	int err = force_stop(guest, &request->refusal);
+
+	if (err)
+		return err;
+	guest->creator = NULL;
+	hang_up(guest);
+	leave_firmware(guest);
+	request->lingers = !reclaim(guest);
+	return 0;
+}
+
+/* Takes over the guests that an earlier root left with the firmware. */
+void khv_guests_adopt(void)
+{
+	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
+		struct khv_destroy request = {};
+		struct khv_guest *guest;
+
+		if (khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error) {
+			khv_sbi(KHV_SBI_PARTITION_CLEAR, number, 0, 0);
+			continue;
+		}
+		guest = guest_alloc(number);
+		if (!guest || guest_publish(guest)) {
+			pr_err("cannot take over guest %u\n", number);
+			kfree(guest);
+		} else if (!guest->records->committed) {
+			khv_guest_destroy(guest, &request);
+		}
+	}
+}
+
+void khv_guests_exit(void)
+{
+	cancel_delayed_work_sync(&reclaim_work);
+}

@@ -1,0 +1,155 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * khv.ko: the root's side of KHV. Mechanism only; the khv command has the policy.
+ *
+ * Locks, in order: khv_mutex (which guests exist, memory, harts), a guest's mutex (its slots and
+ * records), its mapping_sem, and the doorbell's spinlock.
+ */
+
+#ifndef KHV_H
+#define KHV_H
+
+#define pr_fmt(fmt) "khv: " fmt
+
+#include <linux/kref.h>
+#include <linux/miscdevice.h>
+#include <linux/mutex.h>
+#include <linux/of.h>
+#include <linux/poll.h>
+#include <linux/rwsem.h>
+#include <linux/workqueue.h>
+#include <asm/sbi.h>
+
+#include "khv_abi.h"
+
+/* What we know of a guest and the firmware does not. In the control region, to outlast a kexec. */
+struct khv_records {
+	u64 memory_base, memory_size;
+	u64 root_ids;		/* the harts that were taken from the root for this guest */
+	u32 from_root;		/* how many the root is still owed */
+	u64 starts;
+	u32 max_harts, limit_flags;
+	u32 note_length;
+	bool committed;
+	u8 identities[KHV_MAX_SLOTS][KHV_IDENTITY_SIZE];
+	u8 note[KHV_NOTE_SIZE];
+};
+
+struct khv_irqfd {
+	struct eventfd_ctx *eventfd;
+	wait_queue_entry_t wait;
+	poll_table table;
+	u32 guest, source, bits;
+};
+
+struct khv_slot {
+	struct file *holder;
+	struct pid *pid;
+	/* One for each bit of the FIFO. Changed under the doorbell's lock too. */
+	struct eventfd_ctx *wakes[KHV_MAX_QUEUES + 1];
+	struct khv_irqfd irqfds[2];
+};
+
+struct khv_guest {
+	struct kref ref;
+	u32 number;
+	void *block;
+	struct khv_records *records;
+	struct file *creator;		/* until it is committed */
+	bool destroyed;			/* set under khv_mutex and its own */
+
+	struct mutex mutex;
+	struct khv_slot slots[KHV_MAX_SLOTS];
+	atomic_t changes;
+	wait_queue_head_t changed;
+
+	struct rw_semaphore mapping_sem;
+	struct inode *inode;		/* whose address space holds every mapping of the guest */
+	bool revoked;
+
+	struct miscdevice node;
+	char name[8];
+};
+
+/* Indexed by number. A destroyed guest stays until its memory is back in the pool. */
+extern struct khv_guest *khv_guests[KHV_MAX_GUESTS + 1];
+extern struct mutex khv_mutex;
+
+#define khv_for_each_guest(guest, n) \
+	for (u32 n = 1; n <= KHV_MAX_GUESTS; n++) \
+		if (!((guest) = khv_guests[n])) {} else
+
+static inline struct sbiret khv_sbi(int function, u64 a0, u64 a1, u64 a2)
+{
+	return sbi_ecall(KHV_SBI_EXTENSION, function, a0, a1, a2, 0, 0, 0);
+}
+
+static inline struct khv_slot_page *khv_slot_page(struct khv_guest *guest, u32 slot)
+{
+	return guest->block + KHV_BLOCK_SLOTS + slot * KHV_SLOT_SIZE;
+}
+
+static inline void khv_guest_changed(struct khv_guest *guest)
+{
+	atomic_inc(&guest->changes);
+	wake_up_all(&guest->changed);
+}
+
+/* main.c. Both return a negative errno for a refusal. */
+int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail);
+int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2);
+
+/* guest.c. All but the first two and the last need khv_mutex. */
+void khv_guest_put(struct khv_guest *guest);
+u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason);
+int khv_guest_create(struct file *creator, struct khv_create *request);
+int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request);
+int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request);
+int khv_guest_start(struct khv_guest *guest, struct khv_start *request);
+int khv_guest_stop(struct khv_guest *guest, struct khv_stop *request);
+int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request);
+int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request);
+void khv_guests_adopt(void);
+void khv_guests_exit(void);
+
+/* harts.c. Those that move harts need khv_mutex. */
+int khv_harts_init(void);
+void khv_harts_exit(void);
+struct khv_hart_info khv_hart_info(u32 hart);
+void khv_harts_of(u32 guest, u64 *reserved, u64 *running);
+int khv_harts_set_pool(struct khv_set_pool *request);
+int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_refusal *refusal);
+void khv_harts_release(struct khv_guest *guest, u32 keep);
+
+/* memory.c. Those that look at the pool need khv_mutex. */
+extern phys_addr_t khv_control;
+int khv_memory_init(struct device_node *node);
+void khv_memory_exit(void);
+void khv_memory_info(struct khv_info *info);
+int khv_memory_find(struct khv_create *request);
+void khv_memory_scrub(u64 base, u64 size);
+void khv_memory_use(u64 base, u64 size);
+bool khv_memory_referenced(phys_addr_t base, u64 size);
+
+/* node.c */
+int khv_node_register(struct khv_guest *guest);
+bool khv_node_mapped(struct khv_guest *guest);
+void khv_node_revoke(struct khv_guest *guest);
+
+/* slot.c. All but khv_slots_prepare need the guest's mutex. */
+int khv_slot_of(struct khv_guest *guest, struct file *file);
+int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attach *request);
+int khv_slot_bind(struct khv_guest *guest, struct file *file, const struct khv_bind *request);
+void khv_slot_unbind(struct khv_slot *slot);
+void khv_slot_release(struct khv_guest *guest, u32 index);
+void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *info);
+int khv_slots_prepare(struct khv_guest *guest, struct khv_prepare *request);
+
+/* doorbell.c */
+int khv_doorbell_init(struct device_node *node);
+void khv_doorbell_exit(void);
+bool khv_doorbell_is_interrupt(void);
+void khv_doorbell_listen(u32 number, struct khv_guest *guest);
+void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit, struct eventfd_ctx *eventfd);
+
+#endif

@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: GPL-2.0
+/* /dev/khvN: one guest's memory, log, status and slots, and nothing of any other. */
+
+#include "khv.h"
+
+#include <linux/io.h>
+#include <linux/mm.h>
+#include <linux/module.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+/* Pages mapped by one fault. Images and buffers are mostly touched in order. */
+#define FAULT_AHEAD 32
+
+struct node_file {
+	struct khv_guest *guest;
+	int changes_seen;
+};
+
+static struct khv_guest *guest_of(struct file *file)
+{
+	return ((struct node_file *)file->private_data)->guest;
+}
+
+static int node_open(struct inode *inode, struct file *file)
+{
+	/* misc_open holds the lock that misc_deregister takes, so the guest is still there. */
+	struct khv_guest *guest = container_of(file->private_data, struct khv_guest, node);
+	struct node_file *own = kzalloc(sizeof(*own), GFP_KERNEL);
+
+	if (!own)
+		return -ENOMEM;
+	kref_get(&guest->ref);
+	own->guest = guest;
+	own->changes_seen = atomic_read(&guest->changes);
+	file->private_data = own;
+
+	/* Through whichever inode the device is opened, one address space has all its mappings. */
+	guard(rwsem_write)(&guest->mapping_sem);
+	if (!guest->inode) {
+		ihold(inode);
+		WRITE_ONCE(guest->inode, inode);
+	}
+	file->f_mapping = guest->inode->i_mapping;
+	return 0;
+}
+
+static int node_release(struct inode *inode, struct file *file)
+{
+	struct khv_guest *guest = guest_of(file);
+
+	scoped_guard(mutex, &guest->mutex) {
+		int slot = khv_slot_of(guest, file);
+
+		if (slot >= 0)
+			khv_slot_release(guest, slot);
+	}
+	khv_guest_put(guest);
+	kfree(file->private_data);
+	return 0;
+}
+
+static int status(struct file *file, struct khv_status *out)
+{
+	struct node_file *own = file->private_data;
+	struct khv_guest *guest = own->guest;
+	struct khv_records *records = guest->records;
+
+	/* Before looking, so that a change while we look is reported again. */
+	WRITE_ONCE(own->changes_seen, atomic_read_acquire(&guest->changes));
+	out->state = khv_guest_state(guest, &out->stop_reason);
+	if (!records->committed)
+		out->state = KHV_STATE_CREATING;
+	khv_harts_of(guest->number, &out->reserved_harts, &out->running_harts);
+	out->min_harts = hweight64(out->reserved_harts);
+	out->max_harts = records->max_harts;
+	out->memory_base = records->memory_base;
+	out->memory_size = records->memory_size;
+	out->starts = records->starts;
+	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++)
+		khv_slot_info(guest, slot, &out->slots[slot]);
+	return 0;
+}
+
+static int dispatch(struct file *file, unsigned int cmd, void *request)
+{
+	struct khv_guest *guest = guest_of(file);
+
+	guard(mutex)(&guest->mutex);
+	if (guest->destroyed)
+		return -ENODEV;
+	if (cmd == KHV_IOCTL_STATUS)
+		return status(file, request);
+	if (!(file->f_mode & FMODE_WRITE))
+		return -EBADF;
+	if (cmd == KHV_IOCTL_ATTACH)
+		return khv_slot_attach(guest, file, request);
+	return khv_slot_bind(guest, file, request);
+}
+
+static long node_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	void *request __free(kfree) = NULL;
+	int err;
+
+	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_ATTACH && cmd != KHV_IOCTL_BIND)
+		return -ENOTTY;
+	request = kzalloc(_IOC_SIZE(cmd), GFP_KERNEL);
+	if (!request)
+		return -ENOMEM;
+	if (copy_from_user(request, (void __user *)arg, _IOC_SIZE(cmd)))
+		return -EFAULT;
+	err = dispatch(file, cmd, request);
+	return copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)) ? -EFAULT : err;
+}
+
+static __poll_t node_poll(struct file *file, poll_table *table)
+{
+	struct node_file *own = file->private_data;
+
+	poll_wait(file, &own->guest->changed, table);
+	if (READ_ONCE(own->guest->destroyed))
+		return EPOLLHUP;
+	return atomic_read(&own->guest->changes) != READ_ONCE(own->changes_seen) ? EPOLLIN : 0;
+}
+
+static loff_t node_llseek(struct file *file, loff_t offset, int whence)
+{
+	struct khv_guest *guest = guest_of(file);
+
+	guard(mutex)(&guest->mutex);
+	if (guest->destroyed)
+		return -ENODEV;
+	return fixed_size_llseek(file, offset, whence, guest->records->memory_size);
+}
+
+static phys_addr_t physical(struct khv_guest *guest, u64 offset)
+{
+	if (offset >= KHV_MAP_GUEST_PAGE)
+		return virt_to_phys(guest->block) + offset - KHV_MAP_GUEST_PAGE;
+	return guest->records->memory_base + offset;
+}
+
+/* Ordinary pages, not raw frames: O_DIRECT and io_uring have to pin them. */
+static vm_fault_t node_fault(struct vm_fault *vmf)
+{
+	struct khv_guest *guest = guest_of(vmf->vma->vm_file);
+	unsigned long count = min_t(unsigned long, FAULT_AHEAD, PFN_DOWN(vmf->vma->vm_end - vmf->address));
+	struct page *pages[FAULT_AHEAD];
+	int err;
+
+	/* Inserted under the lock, so that none appears after the mappings are revoked. */
+	guard(rwsem_read)(&guest->mapping_sem);
+	if (guest->revoked)
+		return VM_FAULT_SIGBUS;
+	for (unsigned long i = 0; i < count; i++)
+		pages[i] = pfn_to_page(PHYS_PFN(physical(guest, PFN_PHYS(vmf->pgoff + i))));
+	/* It stops at the first page that is mapped already. */
+	err = vm_insert_pages(vmf->vma, vmf->address, pages, &count);
+	return !err || err == -EBUSY ? VM_FAULT_NOPAGE : vmf_error(err);
+}
+
+static const struct vm_operations_struct node_vm_ops = {
+	.fault = node_fault,
+};
+
+static bool within(const struct vm_area_struct *vma, u64 offset, u64 size)
+{
+	u64 first = vma->vm_pgoff - PFN_DOWN(offset);
+
+	return first < PFN_DOWN(size) && vma_pages(vma) <= PFN_DOWN(size) - first;
+}
+
+static int node_mmap(struct file *file, struct vm_area_struct *vma)
+{
+	struct khv_guest *guest = guest_of(file);
+	int slot;
+
+	guard(mutex)(&guest->mutex);
+	if (guest->destroyed)
+		return -ENODEV;
+	if (!(vma->vm_flags & VM_MAYSHARE))
+		return -EINVAL;
+
+	slot = khv_slot_of(guest, file);
+	if (within(vma, KHV_MAP_GUEST_PAGE, PAGE_SIZE) || within(vma, KHV_MAP_LOG, KHV_LOG_SIZE)) {
+		if (vma->vm_flags & VM_WRITE)
+			return -EACCES;
+		vm_flags_clear(vma, VM_MAYWRITE);
+	} else if (!within(vma, KHV_MAP_MEMORY, guest->records->memory_size) &&
+		   !(slot >= 0 && within(vma, KHV_MAP_SLOTS + slot * KHV_SLOT_SIZE, KHV_SLOT_SIZE))) {
+		return -EINVAL;
+	}
+	vm_flags_set(vma, VM_MIXEDMAP | VM_DONTEXPAND | VM_DONTDUMP);
+	vma->vm_ops = &node_vm_ops;
+	return 0;
+}
+
+static const struct file_operations node_fops = {
+	.owner		= THIS_MODULE,
+	.open		= node_open,
+	.release	= node_release,
+	.unlocked_ioctl	= node_ioctl,
+	.poll		= node_poll,
+	.llseek		= node_llseek,
+	.mmap		= node_mmap,
+};
+
+int khv_node_register(struct khv_guest *guest)
+{
+	snprintf(guest->name, sizeof(guest->name), "khv%hhu", (u8)guest->number);
+	guest->node = (struct miscdevice){
+		.minor	= MISC_DYNAMIC_MINOR,
+		.name	= guest->name,
+		.mode	= 0600,
+		.fops	= &node_fops,
+	};
+	return misc_register(&guest->node);
+}
+
+bool khv_node_mapped(struct khv_guest *guest)
+{
+	struct inode *inode = READ_ONCE(guest->inode);
+
+	return inode && mapping_mapped(inode->i_mapping);
+}
+
+void khv_node_revoke(struct khv_guest *guest)
+{
+	scoped_guard(rwsem_write, &guest->mapping_sem)
+		guest->revoked = true;
+	if (guest->inode)
+		unmap_mapping_range(guest->inode->i_mapping, 0, 0, 1);
+}
