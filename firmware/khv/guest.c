@@ -34,6 +34,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 
 	/* Injection is ignored until the state changes, so nothing from the last run survives. */
 	guest->plic = (struct khv_plic){ 0 };
+	guest->witness = 0;
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */
 		u64 request = khv_peek(&khv_slot_page(guest, slot)->request);
@@ -60,6 +61,16 @@ void khv_guest_stop(struct khv_guest *guest, u32 reason)
 	khv_for_each_bit(index, guest->running)
 		khv_post(NULL, guest->harts[index], KHV_EVENT_LEAVE);
 	khv_unlock(&guest->lock);
+}
+
+/* A guest's own hart stops it. */
+void khv_guest_end(struct khv_hart *self, u32 reason)
+{
+	khv_lock(&khv.lock);
+	if (self->runs->state == KHV_STATE_RUNNING)
+		self->runs->witness = self->index;
+	khv_guest_stop(self->runs, reason);
+	khv_unlock(&khv.lock);
 }
 
 void khv_guest_stopped(struct khv_guest *guest)

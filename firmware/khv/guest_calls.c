@@ -103,14 +103,12 @@ static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args, u64
 	return 0;
 }
 
-static long reset_call(struct khv_guest *guest, u32 type, u32 reason)
+static long reset_call(struct khv_hart *self, u32 type, u32 reason)
 {
 	if (type > RESET_WARM || reason > REASON_FAILURE)
 		return KHV_INVALID_PARAM;
-	khv_lock(&khv.lock);
-	khv_guest_stop(guest, type == RESET_WARM || reason == REASON_FAILURE ? KHV_STOP_CRASH :
-			      type == RESET_COLD ? KHV_STOP_REBOOT : KHV_STOP_POWER_OFF);
-	khv_unlock(&khv.lock);
+	khv_guest_end(self, type == RESET_WARM || reason == REASON_FAILURE ? KHV_STOP_CRASH :
+			    type == RESET_COLD ? KHV_STOP_REBOOT : KHV_STOP_POWER_OFF);
 	return 0;
 }
 
@@ -183,7 +181,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 		break;
 	case EXT_RESET:
 		if (function == 0)
-			result->error = reset_call(self->runs, args[0], args[1]);
+			result->error = reset_call(self, args[0], args[1]);
 		break;
 	case EXT_PUTCHAR:
 		function = CONSOLE_WRITE_BYTE;

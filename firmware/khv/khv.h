@@ -60,6 +60,7 @@ struct khv_slot {
 struct khv_guest {
 	struct khv_lock lock;
 	u32 state, stop_reason;
+	u32 witness;			/* the hart whose registers are kept when it stops */
 	u32 max_harts;
 	bool pinned;
 	u32 running;			/* which of harts[] are set */
@@ -111,10 +112,11 @@ u32 khv_harts_running(const struct khv_guest *guest);
 bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument);
 void khv_hart_leave(struct khv_hart *self);
 
-/* guest.c. All need khv.lock. */
+/* guest.c. All but khv_guest_end need khv.lock. */
 void khv_guest_create(struct khv_guest *guest, struct khv_partition *partition);
 u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument);
 void khv_guest_stop(struct khv_guest *guest, u32 reason);
+void khv_guest_end(struct khv_hart *self, u32 reason);
 void khv_guest_stopped(struct khv_guest *guest);
 void khv_guest_destroy(struct khv_guest *guest);
 

@@ -76,9 +76,7 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	khv_scrub();
 	if (!khv_pmp_load(self->runs->partition)) {
 		khv_log(self->runs, unfenced, sizeof(unfenced) - 1);
-		khv_lock(&khv.lock);
-		khv_guest_stop(self->runs, KHV_STOP_CRASH);
-		khv_unlock(&khv.lock);
+		khv_guest_end(self, KHV_STOP_CRASH);
 	}
 	/* Invalidating a cache block could bring back what was there before the scrub. */
 	if (sbi_hart_has_extension(scratch, SBI_HART_EXT_ZICBOM) &&

@@ -19,8 +19,16 @@ bool khv_in_guest(void)
 	return guest_hart();
 }
 
-static void __noreturn leave(struct khv_hart *self)
+static void __noreturn leave(struct khv_hart *self, const struct sbi_trap_regs *regs)
 {
+	struct khv_guest_page *page = self->runs->page;
+
+	/* For a core file. */
+	if (self->index == khv_peek(&self->runs->witness)) {
+		for (u32 i = 0; i < 32; i++)
+			page->last_registers[i] = i ? (&regs->zero)[i] : regs->mepc;
+		page->last_satp = csr_read(CSR_SATP);
+	}
 	self->entered = false;
 	khv_hart_leave(self);
 	khv_park(self);
@@ -34,7 +42,7 @@ static bool call(struct khv_hart *self, struct sbi_trap_regs *regs)
 	case KHV_FOR_OPENSBI:
 		return false;
 	case KHV_HART_STOPS:
-		leave(self);
+		leave(self, regs);
 	case KHV_ANSWERED:
 		break;
 	}
@@ -55,9 +63,7 @@ static void crash(struct khv_hart *self)
 				self->index, csr_read(CSR_SCAUSE), csr_read(CSR_SEPC), csr_read(CSR_STVAL));
 
 	khv_log(self->runs, line, MIN((u64)size, sizeof(line) - 1));
-	khv_lock(&khv.lock);
-	khv_guest_stop(self->runs, KHV_STOP_CRASH);
-	khv_unlock(&khv.lock);
+	khv_guest_end(self, KHV_STOP_CRASH);
 }
 
 bool khv_trap(struct sbi_trap_context *context)
@@ -100,6 +106,6 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 	if (context->trap.cause & MCAUSE_IRQ_MASK)
 		mb();
 	if (!khv_serve(self))
-		leave(self);
+		leave(self, &context->regs);
 	return true;
 }

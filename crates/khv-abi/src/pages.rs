@@ -47,6 +47,11 @@ pub struct GuestPage {
     pub log_head: AtomicU64,
     /// Why the doorbell rang: bit N for slot N, and [`PENDING_STATE`]. The module clears it.
     pub pending: AtomicU64,
+    /// While the guest is stopped: `pc`, then `x1` to `x31`, of the hart that ended it, or of its
+    /// hart 0 if the root did.
+    pub last_registers: [AtomicU64; 32],
+    /// That hart's `satp`.
+    pub last_satp: AtomicU64,
 }
 
 /// Bit of `GuestPage::pending`: the guest has stopped.
