@@ -17,7 +17,6 @@ const PLIC_PHANDLE: u32 = 1;
 /// Hart N's local interrupt controller has this phandle plus N.
 const HART_PHANDLES: u32 = 2;
 const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
-const KEY_POWER: u32 = 116;
 
 /// The machine that a guest is told it runs on.
 #[derive(Clone, Debug)]
@@ -76,7 +75,6 @@ impl Machine<'_> {
         fdt.end_node(soc)?;
 
         write_power_button(&mut fdt)?;
-        write_power_supply(&mut fdt)?;
         fdt.end_node(root)?;
         fdt.finish()
     }
@@ -164,22 +162,9 @@ impl Machine<'_> {
     }
 }
 
-/// A key with an interrupt and no GPIO: Linux reports a press and a release for each edge.
+/// The button is a critical supply's warning, on which Linux 6.8 and later run `/sbin/poweroff`.
+/// A key would need an agent in the guest, and gpio-keys, which Debian's kernel lacks.
 fn write_power_button(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
-    let keys = fdt.begin_node("gpio-keys")?;
-    fdt.property_string("compatible", "gpio-keys")?;
-    let key = fdt.begin_node("key-power")?;
-    fdt.property_string("label", "Power")?;
-    fdt.property_u32("linux,code", KEY_POWER)?;
-    fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
-    fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
-    fdt.end_node(key)?;
-    fdt.end_node(keys)
-}
-
-/// The same interrupt for kernels without gpio-keys, such as Debian's. When a critical supply
-/// reports that it is failing, Linux 6.8 and later run `/sbin/poweroff`.
-fn write_power_supply(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
     let supply = fdt.begin_node("regulator-power")?;
     fdt.property_string("compatible", "regulator-fixed")?;
     fdt.property_string("regulator-name", "khv-power")?;
