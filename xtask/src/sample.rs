@@ -12,12 +12,11 @@ use crate::{apt, files, image, root, workspace};
 
 const MODULES: &[&str] = &[
     "crc32c_generic",
-    "evdev",
     "ext4",
+    "fixed",
     "virtio_balloon",
     "virtio_blk",
     "virtio_console",
-    "virtio_input",
     "virtio_mmio",
     "virtio_net",
     "virtio_rng",
@@ -67,6 +66,7 @@ pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
         kernel.install_modules(MODULES, &tree)?;
         files::overlay(&scripts, &tree)?;
         files::symlink("../../init", &tree.join("usr/sbin/init"))?;
+        files::symlink("../bin/busybox", &tree.join("usr/sbin/poweroff"))?;
         files::write(&share.join("initrd.img"), image::cpio(&tree)?)?;
 
         install_programs(&packages, &tree)?;

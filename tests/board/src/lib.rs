@@ -1,1 +1,33 @@
-//! The harness of the tests that boot the emulated board.
+//! The harness of the tests that boot the emulated board. See `docs/development.md`.
+//!
+//! It builds whatever it needs. Its helpers panic, with the cause, where a test could only
+//! `unwrap`, and a failing test prints the guests' logs and the root's serial log.
+//!
+//! ```no_run
+//! use khv_board_tests::Board;
+//!
+//! let board = Board::shared();
+//! board.sh("copy-rootfs disk.img");
+//! let guest = board.guest(1).harts(2).append("root=/dev/vda");
+//! assert_eq!(guest.daemon("khv-blk --disk disk.img").run("nproc"), "2\n");
+//! board.assert_no_kernel_warning();
+//! ```
+
+mod board;
+mod builder;
+mod guest;
+
+pub use board::{Board, Output};
+pub use builder::Builder;
+pub use guest::{Guest, GuestBuilder};
+pub use xtask::board::{Interrupts, Layout};
+pub use xtask::command::quote;
+
+/// The value, or a panic that gives the whole chain of causes.
+#[track_caller]
+fn must<T>(result: anyhow::Result<T>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error:#}"),
+    }
+}

@@ -26,7 +26,7 @@ pub enum Interrupts {
 }
 
 /// What kind of board to boot.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     /// The number of harts.
     pub harts: u32,

@@ -1,0 +1,249 @@
+//! A board in the hands of one test.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use xtask::board::{Config, Layout, Machine, Stream};
+
+use crate::{Builder, GuestBuilder, must, quote};
+
+/// Generous, as emulation on a loaded machine is very slow.
+const DEADLINE: Duration = Duration::from_secs(240);
+
+/// The shared boards that no test holds. Holding the lock is a test's turn to run.
+static IDLE: Mutex<Vec<(Config, Machine)>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// How a script ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Output {
+    /// Its exit status, or 128 plus the signal that killed it.
+    pub status: i32,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+/// A booted board. Only one test of a binary holds a board at a time, and it holds only one.
+pub struct Board {
+    machine: RefCell<Option<Machine>>,
+    /// Set if later tests may have this board.
+    shared_as: Option<Config>,
+    deadline: Cell<Duration>,
+    idle: MutexGuard<'static, Vec<(Config, Machine)>>,
+}
+
+impl Board {
+    /// The default board, which the tests of a binary take in turn.
+    ///
+    /// The last test's guests, processes, files, mounts and network devices are gone. If that test
+    /// failed, or left what cannot be undone, the board is booted anew.
+    pub fn shared() -> Self {
+        Self::builder().shared()
+    }
+
+    /// Describes another board.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn acquire(config: Config, shared: bool) -> Self {
+        assert!(
+            !HAS_TURN.get(),
+            "a test holds one board at a time; drop the other first"
+        );
+        let mut idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner);
+        let used = idle.iter().position(|(kind, _)| shared && *kind == config);
+        let used = used.map(|index| idle.swap_remove(index).1);
+        let clean = used.and_then(|mut machine| reset(&mut machine, &config).then_some(machine));
+        let machine = clean.unwrap_or_else(|| must(config.boot()));
+        HAS_TURN.set(true);
+        Self {
+            machine: RefCell::new(Some(machine)),
+            shared_as: shared.then_some(config),
+            deadline: Cell::new(DEADLINE),
+            idle,
+        }
+    }
+
+    fn machine(&self) -> RefMut<'_, Machine> {
+        RefMut::map(self.machine.borrow_mut(), |machine| {
+            machine.as_mut().expect("taken only on drop")
+        })
+    }
+
+    /// Sets how long each later script may take, instead of 240 seconds.
+    pub fn set_deadline(&self, limit: Duration) {
+        self.deadline.set(limit);
+    }
+
+    /// Runs a script in the root's `/work` under `set -e`, asserts that it succeeds, and returns
+    /// its standard output. What it starts in the background runs until the test ends.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.try_sh(&format!("set -e; {script}"));
+        assert!(
+            status == 0,
+            "status {status} from:\n{script}\n--- stdout\n{stdout}--- stderr\n{stderr}"
+        );
+        stdout
+    }
+
+    /// Runs a script that may fail, without `set -e`. Panics only if it does not end.
+    #[track_caller]
+    pub fn try_sh(&self, script: &str) -> Output {
+        must(run(&mut self.machine(), script, self.deadline.get()))
+    }
+
+    /// Like [`sh`](Self::sh), for a script that prints JSON.
+    #[track_caller]
+    pub fn json(&self, script: &str) -> Value {
+        let text = self.sh(script);
+        must(serde_json::from_str(&text).with_context(|| format!("not JSON: {text}")))
+    }
+
+    /// Waits until a piece of shell script succeeds. Scripts can call `await` themselves.
+    #[track_caller]
+    pub fn wait_until(&self, condition: &str) {
+        self.sh(&format!("await {}", quote(condition)));
+    }
+
+    /// Starts a script and does not wait for it: for one that takes the root down.
+    #[track_caller]
+    pub fn spawn(&self, script: &str) {
+        must(self.machine().spawn(script, &[]));
+    }
+
+    /// Writes a file in the root. A relative path starts at `/work`.
+    #[track_caller]
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        must(self.machine().write(path, contents.as_ref(), 0o644));
+    }
+
+    /// Copies a file or a folder of the host into `/work`.
+    #[track_caller]
+    pub fn copy_in(&self, path: impl AsRef<Path>) {
+        must(self.machine().copy_in(path.as_ref()));
+    }
+
+    /// Describes a sample guest with this number.
+    pub fn guest(&self, id: u32) -> GuestBuilder<'_> {
+        GuestBuilder::new(self, id)
+    }
+
+    /// Where the control region and the pool are.
+    pub fn layout(&self) -> Layout {
+        self.machine().layout().clone()
+    }
+
+    /// Reads physical memory from outside, whatever state the root is in.
+    #[track_caller]
+    pub fn read_memory(&self, address: u64, length: usize) -> Vec<u8> {
+        must(self.machine().read_memory(address, length))
+    }
+
+    /// Runs a command of QEMU's monitor (QMP), and returns its result.
+    #[track_caller]
+    pub fn monitor(&self, command: &str, arguments: Value) -> Value {
+        must(self.machine().monitor(command, arguments))
+    }
+
+    /// What the firmware and the root's kernel have printed, down to warnings.
+    pub fn serial_log(&self) -> String {
+        self.machine().serial_log()
+    }
+
+    /// Asserts that the root's kernel has reported no warning, bug, oops or stall since it booted.
+    #[track_caller]
+    pub fn assert_no_kernel_warning(&self) {
+        const SIGNS: [&str; 6] = [
+            "WARNING:",
+            "BUG:",
+            "Oops",
+            "Call Trace:",
+            "detected stall",
+            "blocked for more than",
+        ];
+        let log = self.sh("dmesg");
+        let warning = log
+            .lines()
+            .find(|line| SIGNS.iter().any(|sign| line.contains(sign)));
+        assert!(warning.is_none(), "the root's kernel logged {warning:?}");
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        HAS_TURN.set(false);
+        let Some(mut machine) = self.machine.take() else {
+            return;
+        };
+        if thread::panicking() {
+            report(&mut machine);
+        } else if let Some(config) = self.shared_as.take() {
+            self.idle.push((config, machine));
+        }
+    }
+}
+
+fn run(machine: &mut Machine, script: &str, limit: Duration) -> Result<Output> {
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let status = machine.run(script, &[], Some(limit), |stream, text| match stream {
+        Stream::Stdout => stdout.extend(text),
+        Stream::Stderr => stderr.extend(text),
+    });
+    let [stdout, stderr] = [stdout, stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
+    let status = status.with_context(|| {
+        format!("no status from:\n{script}\n--- stdout\n{stdout}--- stderr\n{stderr}")
+    })?;
+    Ok(Output {
+        status: status.into(),
+        stdout,
+        stderr,
+    })
+}
+
+/// Undoes what a test did, and says whether the board is as good as new.
+fn reset(machine: &mut Machine, config: &Config) -> bool {
+    let script = format!("harts={}\n{}", config.harts, include_str!("reset.sh"));
+    let outcome = run(machine, &script, Duration::from_secs(90));
+    machine.take_background_output();
+    let clean = matches!(outcome, Ok(Output { status: 0, .. }));
+    if !clean {
+        eprintln!("booting the shared board again, as it could not be cleaned: {outcome:?}");
+    }
+    clean
+}
+
+/// Prints what may explain a failure.
+fn report(machine: &mut Machine) {
+    if let Ok(output) = run(machine, include_str!("report.sh"), Duration::from_secs(20)) {
+        eprintln!("{}", output.stdout);
+    }
+    eprintln!(
+        "--- background processes\n{}",
+        machine.take_background_output()
+    );
+    let log = machine.serial_log();
+    // The firmware's banner ends with the boot hart's details.
+    let after_banner = log
+        .rsplit_once("\nBoot HART ")
+        .and_then(|(_, rest)| rest.split_once('\n'));
+    eprintln!(
+        "--- serial log\n{}",
+        after_banner.map_or(log.as_str(), |(_, rest)| rest)
+    );
+}

@@ -1,0 +1,86 @@
+//! Boards other than the default one.
+
+use xtask::board::{Config, Interrupts};
+
+use crate::{Board, must};
+
+/// Describes a board. Without changes it has 4 harts, 2 GiB and an APLIC.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder(Config);
+
+impl Builder {
+    /// The number of harts.
+    pub fn harts(mut self, harts: u32) -> Self {
+        self.0.harts = harts;
+        self
+    }
+
+    /// The memory, such as `4G`. The pool is half of it, or all but 1 GiB if that is more.
+    pub fn memory(mut self, size: &str) -> Self {
+        self.0.memory = must(khv_units::parse_size(size).map_err(anyhow::Error::msg));
+        self
+    }
+
+    /// QEMU's `-cpu`, such as `sifive-u54` or `rv64,h=false`.
+    pub fn cpu(mut self, cpu: &str) -> Self {
+        self.0.cpu = cpu.into();
+        self
+    }
+
+    /// The interrupt controller.
+    pub fn interrupts(mut self, interrupts: Interrupts) -> Self {
+        self.0.interrupts = interrupts;
+        self
+    }
+
+    /// Boots OpenSBI without KHV. The root still tries to load the module.
+    pub fn stock_firmware(mut self) -> Self {
+        self.0.stock_firmware = true;
+        self
+    }
+
+    /// Leaves `/opt/khv/khv.ko` unloaded.
+    pub fn without_module(mut self) -> Self {
+        self.0.load_module = false;
+        self
+    }
+
+    /// Adds Debian packages to the root, on a disk that is cached apart.
+    pub fn packages(mut self, packages: &[&str]) -> Self {
+        self.0
+            .packages
+            .extend(packages.iter().map(|name| name.to_string()));
+        self
+    }
+
+    /// Adds arguments for QEMU.
+    pub fn qemu_args(mut self, args: &[&str]) -> Self {
+        self.0
+            .qemu_args
+            .extend(args.iter().map(|arg| arg.to_string()));
+        self
+    }
+
+    /// Adds to the root's kernel command line.
+    pub fn append(mut self, words: &str) -> Self {
+        self.0.append += &format!(" {words}");
+        self
+    }
+
+    /// Adds device-tree source after KHV's nodes, such as `&{/khv} { ... };`.
+    pub fn device_tree(mut self, source: &str) -> Self {
+        self.0.device_tree += source;
+        self
+    }
+
+    /// Like [`Board::shared`], for the tests that describe the same board.
+    pub fn shared(self) -> Board {
+        Board::acquire(self.0, true)
+    }
+
+    /// Boots a board for this test alone, and switches it off afterwards.
+    pub fn boot(self) -> Board {
+        Board::acquire(self.0, false)
+    }
+}
