@@ -164,7 +164,7 @@ static const struct vm_operations_struct node_vm_ops = {
 	.fault = node_fault,
 };
 
-static bool within(const struct vm_area_struct *vma, u64 offset, u64 size)
+static bool within(struct vm_area_struct *vma, u64 offset, u64 size)
 {
 	u64 first = vma->vm_pgoff - PFN_DOWN(offset);
 

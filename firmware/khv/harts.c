@@ -47,6 +47,17 @@ u32 khv_harts_running(const struct khv_guest *guest)
 	return count;
 }
 
+u32 khv_harts_available(const struct khv_guest *guest)
+{
+	u32 count = 0, room = guest->max_harts - khv_harts_running(guest);
+
+	khv_for_each_hart(hart) {
+		if (hart->place == KHV_HART_PARKED && (!hart->reserved_for || hart->reserved_for == guest))
+			count++;
+	}
+	return count < room ? count : room;
+}
+
 static struct khv_hart *find_parked(const struct khv_guest *reserved_for)
 {
 	khv_for_each_hart(hart) {

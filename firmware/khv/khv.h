@@ -109,6 +109,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 /* harts.c. All but khv_hart_leave need khv.lock. Those that return u64 return a refusal or 0. */
 u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to);
 u32 khv_harts_running(const struct khv_guest *guest);
+u32 khv_harts_available(const struct khv_guest *guest);
 bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument);
 void khv_hart_leave(struct khv_hart *self);
 

@@ -122,6 +122,16 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, b
 	return read_absent(offset, 0);
 }
 
+static u32 spare_harts(const struct khv_guest *guest)
+{
+	u32 count;
+
+	khv_lock(&khv.lock);
+	count = khv_harts_available(guest);
+	khv_unlock(&khv.lock);
+	return count;
+}
+
 /* False if there is no such register, and the access is a fault. */
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value)
 {
@@ -137,6 +147,8 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 					    *value & mask);
 	else if (offset - KHV_WINDOW_PLIC < KHV_WINDOW_PLIC_SIZE && width == 4)
 		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write, *value);
+	else if (offset == KHV_WINDOW_SPARE_HARTS && width == 4 && !write)
+		*value = spare_harts(self->runs);
 	else
 		return false;
 	khv_count(&self->runs->page->traps);

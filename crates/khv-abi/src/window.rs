@@ -13,6 +13,8 @@ pub const WINDOW_PLIC_SIZE: u32 = 0x30_0000;
 pub const WINDOW_SLOTS: u32 = 0x30_0000;
 /// Size of a slot's registers, and the distance from one slot to the next.
 pub const WINDOW_SLOT_SIZE: u32 = 0x1000;
+/// Offset of a read-only 32-bit register: how many more harts the guest could start just now.
+pub const WINDOW_SPARE_HARTS: u32 = 0x31_0000;
 
 /// The PLIC's highest source (`riscv,ndev`).
 pub const SOURCE_LAST: u32 = 31;
