@@ -1,0 +1,167 @@
+//! Serves control clients without ever waiting for one.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+use rustix::event::{PollFd, PollFlags};
+use serde_json::{Value, json};
+
+use crate::socket;
+
+/// One more displaces the client that has been quiet for longest, so idle ones lock nobody out.
+const MOST_CLIENTS: usize = 32;
+const LONGEST_REQUEST: usize = 4096;
+
+/// What a client can ask for.
+pub(crate) enum Request {
+    Stats,
+    Set { name: String, value: String },
+}
+
+impl Request {
+    fn parse(line: &[u8]) -> Result<Self> {
+        const FORMS: &str =
+            r#"send {"command":"stats"} or {"command":"set","name":"...","value":"..."}"#;
+
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+        let request: Value = serde_json::from_slice(line)
+            .map_err(|cause| anyhow!("the request is not JSON: {cause}; {FORMS}"))?;
+        let text = |key| match &request[key] {
+            Value::String(text) => Ok(text.clone()),
+            value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
+            _ => Err(anyhow!("the request has no {key:?}; {FORMS}")),
+        };
+        match text("command")?.as_str() {
+            "stats" => Ok(Self::Stats),
+            "set" => Ok(Self::Set {
+                name: text("name")?,
+                value: text("value")?,
+            }),
+            other => bail!("there is no command {other:?}; {FORMS}"),
+        }
+    }
+}
+
+pub(crate) struct Server {
+    listener: UnixListener,
+    /// The most recently active is last.
+    clients: VecDeque<Client>,
+}
+
+impl Server {
+    pub(crate) fn listen(path: &Path) -> Result<Self> {
+        let listener = socket::listen_with_mode(path, 0o600.into())?;
+        Ok(Self {
+            listener,
+            clients: VecDeque::new(),
+        })
+    }
+
+    /// What to wait for: each client, then the listener.
+    pub(crate) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let clients = self.clients.iter().map(|client| match client.has_work() {
+            true => PollFd::new(&client.stream, PollFlags::OUT),
+            false => PollFd::new(&client.stream, PollFlags::IN),
+        });
+        clients.chain([PollFd::new(&self.listener, PollFlags::IN)])
+    }
+
+    /// Takes one step for each of [`interests`](Self::interests) that is `ready`.
+    pub(crate) fn advance(
+        &mut self,
+        ready: &[bool],
+        mut answer: impl FnMut(Request) -> Result<Value>,
+    ) {
+        let mut active = Vec::new();
+        for (mut client, &ready) in std::mem::take(&mut self.clients).into_iter().zip(ready) {
+            if !ready {
+                self.clients.push_back(client);
+                continue;
+            }
+            match client.step(&mut answer) {
+                Err(error) if error.kind() != ErrorKind::WouldBlock => {}
+                _ if client.ended && !client.has_work() => {}
+                _ => active.push(client),
+            }
+        }
+        self.clients.extend(active);
+
+        if ready.last() == Some(&true)
+            && let Some(stream) = socket::accept(&self.listener)
+            && stream.set_nonblocking(true).is_ok()
+        {
+            if self.clients.len() == MOST_CLIENTS {
+                self.clients.pop_front();
+            }
+            let (input, output) = Default::default();
+            self.clients.push_back(Client {
+                stream,
+                input,
+                output,
+                ended: false,
+            });
+        }
+    }
+}
+
+struct Client {
+    stream: UnixStream,
+    input: Vec<u8>,
+    /// At most one reply: a client that does not read is not listened to.
+    output: Vec<u8>,
+    ended: bool,
+}
+
+impl Client {
+    fn has_work(&self) -> bool {
+        !self.output.is_empty() || self.input.contains(&b'\n')
+    }
+
+    fn step(&mut self, answer: impl FnOnce(Request) -> Result<Value>) -> io::Result<()> {
+        if !self.has_work() {
+            self.receive()?;
+        }
+        if self.output.is_empty()
+            && let Some(end) = self.input.iter().position(|&byte| byte == b'\n')
+        {
+            let line: Vec<u8> = self.input.drain(..=end).collect();
+            if !line.trim_ascii().is_empty() {
+                self.reply(Request::parse(&line).and_then(answer));
+            }
+        }
+        if !self.output.is_empty() {
+            let written = self.stream.write(&self.output)?;
+            self.output.drain(..written);
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<()> {
+        let mut buffer = [0; LONGEST_REQUEST];
+        let count = self.stream.read(&mut buffer[self.input.len()..])?;
+        self.input.extend(&buffer[..count]);
+        if count == 0 {
+            // The last request may lack its newline.
+            self.input.push(b'\n');
+            self.ended = true;
+        } else if self.input.len() == LONGEST_REQUEST && !self.has_work() {
+            self.input.clear();
+            self.ended = true;
+            self.reply(Err(anyhow!(
+                "the request is longer than {LONGEST_REQUEST} bytes"
+            )));
+        }
+        Ok(())
+    }
+
+    fn reply(&mut self, result: Result<Value>) {
+        let reply = match result {
+            Ok(value) => json!({ "ok": value }),
+            Err(error) => json!({ "error": crate::program::describe(&error) }),
+        };
+        self.output = format!("{reply}\n").into();
+    }
+}

@@ -1,0 +1,248 @@
+//! A daemon's life: take a slot or a socket, close the sandbox, serve, and leave.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use khv_transport::slot::{Registers, Slot};
+use khv_transport::{Device, Options, Signal};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::Resource;
+use serde_json::Value;
+
+use crate::control::answers::Answers;
+use crate::control::server::Server;
+use crate::frontends::Frontends;
+use crate::socket::{self, Peer};
+use crate::systemd::{self, Notifier};
+use crate::{Flags, Sandbox, control, log, program, realtime, signals};
+
+/// How long I/O in flight may hold up an exit.
+const GRACE: Duration = Duration::from_secs(10);
+
+type Task = Box<dyn FnOnce() -> Result<()> + Send>;
+
+enum Way {
+    Guest(u32, Slot),
+    VhostUser(Frontends),
+}
+
+/// A process that holds its guest's slot or its socket, and is about to serve.
+pub struct Daemon {
+    flags: Flags,
+    way: Way,
+    options: Options,
+    control: Option<Server>,
+    answers: Answers,
+    sandbox: Sandbox,
+    tasks: Vec<Task>,
+}
+
+impl Daemon {
+    /// Takes the slot or the socket that `flags` name, and makes the control socket.
+    ///
+    /// `identity`, such as `blk:/srv/root.img`, is how a restarted daemon finds its slot again. No
+    /// two devices of one guest may share one, unless each is given `--slot`.
+    pub fn new(flags: Flags, identity: &str) -> Result<Self> {
+        log::set_level(flags.log_level);
+        realtime::raise_limit(Resource::Nofile);
+        let options = Options {
+            poll: flags.poll.unwrap_or_default(),
+            on_worker_start: Some(realtime::worker_hook(flags.cpu.clone(), flags.rt_priority)?),
+            ..Options::default()
+        };
+        if flags.lock_memory {
+            realtime::lock_memory()?;
+        }
+        let (way, control) = open(&flags, identity)?;
+        let answers = Answers::new(identity, options.stats.clone());
+        Ok(Self {
+            flags,
+            way,
+            options,
+            control,
+            answers,
+            sandbox: Sandbox::new(),
+            tasks: Vec::new(),
+        })
+    }
+
+    /// With `--guest`, the guest's number and the slot that this daemon holds.
+    pub fn guest(&self) -> Option<(u32, &Slot)> {
+        match &self.way {
+            Way::Guest(guest, slot) => Some((*guest, slot)),
+            Way::VhostUser(_) => None,
+        }
+    }
+
+    /// Widens the sandbox by what the device needs.
+    pub fn sandbox(mut self, sandbox: Sandbox) -> Self {
+        self.sandbox = sandbox;
+        self
+    }
+
+    /// Gives the control socket's `stats` a JSON object of the device's own figures.
+    pub fn stats(mut self, figures: impl FnMut() -> Value + 'static) -> Self {
+        self.answers.device = Box::new(figures);
+        self
+    }
+
+    /// Lets the control socket's `set` change `name`. `apply` gets the value as it was typed, runs
+    /// inside the sandbox, and should neither block nor change anything if it fails.
+    pub fn setting(mut self, name: &str, apply: impl FnMut(&str) -> Result<()> + 'static) -> Self {
+        self.answers.settings.insert(name.into(), Box::new(apply));
+        self
+    }
+
+    /// Runs `task` on a thread of its own, inside the sandbox. Nothing waits for it at exit, and
+    /// its error ends the daemon.
+    pub fn background(mut self, task: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        self.tasks.push(Box::new(task));
+        self
+    }
+
+    /// Serves until a signal comes, the guest is destroyed, or a connected `--fd` is closed.
+    pub fn serve(self, device: Arc<dyn Device>) -> Result<()> {
+        self.run(move |way, options, stop| match way {
+            Way::Guest(_, slot) => Ok(slot.serve(device, options, stop).map(drop)?),
+            Way::VhostUser(frontends) => frontends.serve(device, options, stop),
+        })
+    }
+
+    /// Like [`serve`](Self::serve), for a 16550. Only a KHV guest can have one.
+    pub fn serve_uart(self, mut uart: impl Registers + Send + 'static) -> Result<()> {
+        self.run(move |way, options, stop| {
+            let Way::Guest(_, slot) = way else {
+                bail!("vhost-user cannot carry a UART\n  give --guest");
+            };
+            options
+                .on_worker_start
+                .iter()
+                .try_for_each(|start| start(0))?;
+            Ok(slot.serve_uart(&mut uart, stop).map(drop)?)
+        })
+    }
+
+    fn run(
+        mut self,
+        serve: impl FnOnce(Way, &Options, &Signal) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let notifier = Notifier::connect();
+        let ending = signals::divert().context("cannot watch for signals")?;
+        let (stop, done) = (Signal::new()?, Signal::new()?);
+        if self.flags.sandbox {
+            if let Way::VhostUser(Frontends::Client(peer, _)) = self.way {
+                self.sandbox.peer = Some(peer);
+            }
+            self.sandbox.close(&self.flags)?;
+        }
+        if let Way::Guest(guest, slot) = &self.way {
+            tracing::debug!("serving slot {} of guest {guest}", slot.number());
+        }
+
+        for task in self.tasks {
+            spawn("background", || task().unwrap_or_else(|error| fail(&error)))?;
+        }
+        let serving = spawn("serve", {
+            let (stop, done) = (stop.clone(), done.clone());
+            move || {
+                let result = serve(self.way, &self.options, &stop);
+                done.raise();
+                result
+            }
+        })?;
+        notifier.ready();
+
+        loop {
+            let mut fds = vec![
+                PollFd::new(&ending, PollFlags::IN),
+                PollFd::new(&done, PollFlags::IN),
+            ];
+            fds.extend(self.control.iter().flat_map(Server::interests));
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            if ready[0] || ready[1] {
+                break;
+            }
+            if let Some(server) = &mut self.control {
+                server.advance(&ready[2..], |request| self.answers.answer(request));
+            }
+        }
+
+        // First, so that whoever takes the slot next finds the paths free.
+        socket::remove_all();
+        stop.raise();
+        if !done.wait(Some(GRACE)) {
+            fail(&anyhow!(
+                "gave up on I/O that has not ended in {GRACE:?}\n  check the storage"
+            ));
+        }
+        serving.join().expect("a panic aborts the process")
+    }
+}
+
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<thread::JoinHandle<T>> {
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .context("cannot start a thread")
+}
+
+/// Ends the daemon while other threads still run.
+fn fail(error: &anyhow::Error) -> ! {
+    program::complain(&program::describe(error));
+    signals::exit(1)
+}
+
+fn open(flags: &Flags, identity: &str) -> Result<(Way, Option<Server>)> {
+    let (way, control) = if let Some(guest) = flags.guest()? {
+        let slot = Slot::open(guest, flags.slot, identity)?;
+        // If this fails, so does listening there, with a better message.
+        let _ = std::fs::create_dir_all(crate::run_dir(guest));
+        let control = open_control(flags, Some(control::slot_path(guest, slot.number())));
+        (Way::Guest(guest, slot), control)
+    } else if let Some(path) = &flags.socket_path {
+        // Whoever sees the main socket can count on the control socket.
+        let control = open_control(flags, Some(control::beside(path)));
+        let frontends = match flags.client {
+            true => Frontends::Client(Peer::new(path)?, path.clone()),
+            false => Frontends::Listener(socket::listen(path)?),
+        };
+        (Way::VhostUser(frontends), control)
+    } else {
+        let fd = flags
+            .fd
+            .map_or_else(systemd::activated, |fd| Ok(Some(fd)))?;
+        let fd = fd.context("there is nobody to serve\n  give --guest N, or --socket-path PATH")?;
+        let frontends = Frontends::inherit(fd)?;
+        let control = open_control(
+            flags,
+            frontends.listening_path().as_deref().map(control::beside),
+        );
+        (Way::VhostUser(frontends), control)
+    };
+
+    match control {
+        Err(error) if flags.control.is_none() => {
+            let error = error.to_string();
+            let cause = error.lines().next().unwrap_or_default();
+            tracing::warn!("serving with no control socket: {cause}; --control gives another path");
+            Ok((way, None))
+        }
+        control => Ok((way, control?)),
+    }
+}
+
+fn open_control(flags: &Flags, default: Option<PathBuf>) -> Result<Option<Server>> {
+    let path = flags
+        .control
+        .clone()
+        .or(default)
+        .filter(|path| path != Path::new("off"));
+    path.as_deref().map(Server::listen).transpose()
+}

@@ -1,0 +1,132 @@
+//! Where vhost-user frontends come from.
+
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use khv_transport::{Device, Ended, Options, Signal, vhost_user};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::net::{AddressFamily, SocketType, sockopt};
+
+use crate::socket::{self, Peer};
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) enum Frontends {
+    /// Any number, one after another.
+    Listener(UnixListener),
+    /// This one only.
+    Connected(UnixStream),
+    /// Whichever listens at this path, again and again.
+    Client(Peer, PathBuf),
+}
+
+impl Frontends {
+    /// Takes over a socket that this process was started with.
+    pub(crate) fn inherit(number: RawFd) -> Result<Self> {
+        // SAFETY: F_GETFD touches no memory.
+        if unsafe { libc::fcntl(number, libc::F_GETFD) } == -1 {
+            bail!("descriptor {number} is not open\n  pass the socket without close-on-exec");
+        }
+        // SAFETY: it is open, and this thread is the only one.
+        let fd = unsafe { BorrowedFd::borrow_raw(number) };
+        if sockopt::socket_domain(fd) != Ok(AddressFamily::UNIX)
+            || sockopt::socket_type(fd) != Ok(SocketType::STREAM)
+        {
+            bail!(
+                "descriptor {number} is not a Unix stream socket\n  pass one, or give --socket-path"
+            );
+        }
+        let listens = sockopt::socket_acceptconn(fd)?;
+        if !listens && rustix::net::getpeername(fd).is_err() {
+            bail!(
+                "descriptor {number} neither listens nor is connected\n  pass a socket that does"
+            );
+        }
+        // What this process opens itself is close-on-exec, and what it inherits cannot be.
+        if rustix::io::fcntl_getfd(fd)?.contains(FdFlags::CLOEXEC) {
+            bail!("descriptor {number} was not inherited\n  pass the socket without close-on-exec");
+        }
+        fcntl_setfd(fd, FdFlags::CLOEXEC)?;
+        // SAFETY: it was inherited, so nothing else in this process owns it.
+        let fd = unsafe { OwnedFd::from_raw_fd(number) };
+        rustix::io::ioctl_fionbio(&fd, listens)?;
+        Ok(if listens {
+            Self::Listener(fd.into())
+        } else {
+            Self::Connected(fd.into())
+        })
+    }
+
+    /// Where a listener is, if that is in the file system.
+    pub(crate) fn listening_path(&self) -> Option<PathBuf> {
+        let Self::Listener(listener) = self else {
+            return None;
+        };
+        Some(listener.local_addr().ok()?.as_pathname()?.into())
+    }
+
+    pub(crate) fn serve(
+        self,
+        device: Arc<dyn Device>,
+        options: &Options,
+        stop: &Signal,
+    ) -> Result<()> {
+        let serve_one = |stream| vhost_user::serve(device.clone(), stream, options, stop);
+        if let Self::Connected(stream) = self {
+            return Ok(serve_one(stream).map(drop)?);
+        }
+        while let Some(stream) = self.next(stop)? {
+            tracing::debug!("a frontend has connected");
+            match serve_one(stream) {
+                Ok(Ended::Stopped) => break,
+                Ok(Ended::Disconnected) => tracing::debug!("the frontend has left"),
+                Err(error) => tracing::warn!("dropped a frontend: {error}"),
+            }
+            // A peer that hangs up at once must not make the daemon spin.
+            if matches!(self, Self::Client(..)) {
+                stop.wait(Some(5 * FIRST_RETRY));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for a frontend, unless `stop` is raised first.
+    fn next(&self, stop: &Signal) -> Result<Option<UnixStream>> {
+        let mut pause = FIRST_RETRY;
+        while !stop.is_raised() {
+            match self {
+                Self::Connected(_) => break,
+                Self::Listener(listener) => {
+                    let mut fds = [
+                        PollFd::new(listener, PollFlags::IN),
+                        PollFd::new(stop, PollFlags::IN),
+                    ];
+                    retry_on_intr(|| poll(&mut fds, None))?;
+                    if fds[0].revents().contains(PollFlags::HUP) {
+                        bail!("the listening socket was shut down\n  start the daemon again");
+                    }
+                    if let Some(stream) = socket::accept(listener) {
+                        return Ok(Some(stream));
+                    }
+                }
+                Self::Client(peer, path) => match peer.connect() {
+                    Ok(stream) => return Ok(Some(stream)),
+                    Err(error) => {
+                        if pause == FIRST_RETRY {
+                            tracing::info!("waiting for a frontend to listen at {path:?}: {error}");
+                        }
+                        stop.wait(Some(pause));
+                        pause = SLOWEST_RETRY.min(2 * pause);
+                    }
+                },
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,56 @@
+//! Turns a [`khv_transport::Device`] into a program that serves KHV guests and vhost-user frontends.
+//!
+//! ```no_run
+//! # use std::{process::ExitCode, sync::Arc};
+//! # fn open_device() -> khv_daemon::Result<Arc<dyn khv_transport::Device>> { unimplemented!() }
+//! use khv_daemon::{Daemon, Flags, json};
+//!
+//! #[derive(clap::Parser)]
+//! #[command(name = "my-device", version)]
+//! struct Arguments {
+//!     #[command(flatten)]
+//!     daemon: Flags,
+//! }
+//!
+//! fn main() -> ExitCode {
+//!     khv_daemon::main("rng", &[], |arguments: Arguments| {
+//!         let device = open_device()?;
+//!         Daemon::new(arguments.daemon, "my-device")?
+//!             .stats(|| json!({ "colour": "green" }))
+//!             .serve(device)
+//!     })
+//! }
+//! ```
+//!
+//! [`Daemon::serve`] closes the [`Sandbox`]. Open every file and start every child process before
+//! it, and start no thread. `examples/dice.rs` is a whole daemon.
+
+pub mod control;
+mod daemon;
+mod flags;
+mod frontends;
+mod log;
+mod program;
+mod realtime;
+mod sandbox;
+mod signals;
+mod socket;
+mod systemd;
+
+use std::path::{Path, PathBuf};
+
+pub use anyhow::{Error, Result, anyhow, bail};
+pub use daemon::Daemon;
+pub use flags::Flags;
+pub use program::main;
+pub use sandbox::Sandbox;
+pub use serde_json::{Value, json};
+pub use socket::{link, listen};
+pub use systemd::notify_ready;
+
+const RUN_DIR: &str = "/run/khv";
+
+/// The folder of a guest's sockets.
+pub fn run_dir(guest: u32) -> PathBuf {
+    Path::new(RUN_DIR).join(guest.to_string())
+}

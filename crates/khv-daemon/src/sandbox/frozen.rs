@@ -1,0 +1,31 @@
+//! Bytes that the process can never change again.
+//!
+//! seccomp sees a path only as an address. Once the bytes at an address are frozen, allowing that
+//! address allows that one path and no other.
+
+use std::io;
+
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+
+/// `mseal`, whose number is the same on every architecture.
+const SYS_MSEAL: libc::c_long = 462;
+
+/// Copies `bytes` to read-only pages, which Linux 6.10 and later also keep from being replaced.
+pub(crate) fn freeze(bytes: &[u8]) -> io::Result<&'static [u8]> {
+    let writable = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new, is as long as `bytes`, and is never written again or unmapped.
+    unsafe {
+        let pages = mmap_anonymous(
+            std::ptr::null_mut(),
+            bytes.len(),
+            writable,
+            MapFlags::PRIVATE,
+        )?;
+        pages
+            .cast::<u8>()
+            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        mprotect(pages, bytes.len(), MprotectFlags::READ)?;
+        libc::syscall(SYS_MSEAL, pages, bytes.len(), 0usize);
+        Ok(std::slice::from_raw_parts(pages.cast(), bytes.len()))
+    }
+}
