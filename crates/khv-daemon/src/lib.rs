@@ -45,7 +45,7 @@ pub use flags::Flags;
 pub use program::main;
 pub use sandbox::Sandbox;
 pub use serde_json::{Value, json};
-pub use socket::{link, listen};
+pub use socket::{accept, link, listen};
 pub use systemd::notify_ready;
 
 const RUN_DIR: &str = "/run/khv";

@@ -164,8 +164,8 @@ fn unix_socket(kind: SocketType) -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, kind, flags, None)?)
 }
 
-/// Takes a waiting connection, if there is one.
-pub(crate) fn accept(listener: &UnixListener) -> Option<UnixStream> {
+/// Takes a connection that waits at a listener from [`listen`], if there is one.
+pub fn accept(listener: &UnixListener) -> Option<UnixStream> {
     let complain = |error: &io::Error| {
         if !matches!(
             error.kind(),

@@ -20,6 +20,7 @@ use crate::{Flags, socket};
 pub struct Sandbox {
     syscalls: Vec<libc::c_long>,
     ioctls: Vec<u32>,
+    fcntls: Vec<libc::c_int>,
     ring_registrations: Option<Vec<u32>>,
     socket_folders: Vec<PathBuf>,
     /// The one socket that a daemon in client mode connects to.
@@ -41,6 +42,12 @@ impl Sandbox {
     /// Allows these ioctls.
     pub fn ioctls(mut self, requests: &[u32]) -> Self {
         self.ioctls.extend(requests);
+        self
+    }
+
+    /// Allows these `fcntl` commands.
+    pub fn fcntls(mut self, commands: &[libc::c_int]) -> Self {
+        self.fcntls.extend(commands);
         self
     }
 

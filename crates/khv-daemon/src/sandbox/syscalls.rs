@@ -112,7 +112,7 @@ fn conditional(sandbox: &Sandbox) -> Result<Rules> {
         allow(SYS_prctl, vec![is(0, option)?])?;
     }
     // Not F_SETOWN, which would signal another process.
-    for command in [
+    let fcntls = [
         F_GETFD,
         F_SETFD,
         F_GETFL,
@@ -120,7 +120,8 @@ fn conditional(sandbox: &Sandbox) -> Result<Rules> {
         F_DUPFD_CLOEXEC,
         F_GET_SEALS,
         F_ADD_SEALS,
-    ] {
+    ];
+    for &command in fcntls.iter().chain(&sandbox.fcntls) {
         allow(SYS_fcntl, vec![is(1, command)?])?;
     }
     for option in [SO_SNDBUF, SO_RCVBUF, SO_SNDTIMEO, SO_RCVTIMEO] {
