@@ -1,0 +1,149 @@
+//! The console daemon.
+
+mod client;
+mod outlet;
+mod pty;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use khv_console::{Console, Port, Uart, WindowSize};
+use khv_daemon::{Daemon, Error, Flags, Result, Sandbox, Value, anyhow, bail, json};
+use khv_units::{Size, parse_size};
+
+use crate::outlet::{Outlet, Replay};
+
+/// Gives a guest a console, which you attach to with `khv console` or any Unix socket client
+#[derive(clap::Parser)]
+#[command(name = "khv-console", version)]
+struct Arguments {
+    /// Be a 16550 UART instead of a virtio console
+    #[arg(long, requires = "guest")]
+    #[arg(conflicts_with_all = ["port", "size", "socket_path", "fd"])]
+    uart: bool,
+
+    /// The socket to attach at [default: /run/khv/GUEST/console or uart, or SOCKET-PATH.console]
+    #[arg(long, value_name = "PATH")]
+    listen: Option<PathBuf>,
+
+    /// Add a port, /dev/virtio-ports/NAME in the guest [default PATH: port-NAME beside the console]
+    #[arg(long, value_name = "NAME[=PATH]", value_parser = parse_port)]
+    port: Vec<(String, Option<PathBuf>)>,
+
+    /// Also offer each port as a pseudo-terminal, linked at its socket's path plus .pty
+    #[arg(long)]
+    pty: bool,
+
+    /// How much of each port's output to keep for whoever attaches next
+    #[arg(long, value_name = "SIZE", default_value = "256K", value_parser = parse_backlog)]
+    backlog: usize,
+
+    /// The window size until a client gives one, such as 80x24
+    #[arg(long, value_name = "COLUMNSxROWS")]
+    size: Option<WindowSize>,
+
+    #[command(flatten)]
+    daemon: Flags,
+}
+
+fn parse_port(text: &str) -> Result<(String, Option<PathBuf>)> {
+    let (name, path) = text
+        .split_once('=')
+        .map_or((text, None), |(name, path)| (name, Some(path.into())));
+    // The name becomes part of a path, here and in the guest.
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if !(1..=64).contains(&name.len()) || !name.bytes().all(plain) || name.starts_with('.') {
+        bail!(
+            "a port's name has 1 to 64 letters, digits, dots, dashes and underscores, and no leading dot"
+        );
+    }
+    Ok((name.into(), path))
+}
+
+fn parse_backlog(text: &str) -> Result<usize> {
+    // Attached clients are served from the backlog too.
+    let (least, most) = (4 << 10, 64 << 20);
+    match parse_size(text)? {
+        size if (least..=most).contains(&size) => Ok(size as usize),
+        _ => bail!("a backlog is from {} to {}", Size(least), Size(most)),
+    }
+}
+
+impl Arguments {
+    fn path(&self, given: &Option<PathBuf>, name: &str) -> Result<PathBuf> {
+        match (given, self.daemon.guest()?, self.daemon.socket_path()) {
+            (Some(path), ..) => Ok(path.clone()),
+            (_, Some(guest), _) => Ok(khv_daemon::run_dir(guest).join(name)),
+            (.., Some(socket)) => Ok(socket.with_added_extension(name)),
+            _ => bail!("there is no path for {name:?}\n  give --listen PATH, and --port NAME=PATH"),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    khv_daemon::main("console", &[], run)
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    let kind = if arguments.uart { "uart" } else { "console" };
+    let new_port = || Port::new(arguments.backlog).map(Arc::new);
+    let (first, mut named) = (new_port()?, Vec::new());
+    for (name, _) in &arguments.port {
+        if named.iter().any(|(other, _)| other == name) {
+            bail!("two ports are named {name:?}\n  give each a name of its own");
+        }
+        named.push((name.clone(), new_port()?));
+    }
+    let console = Console::new(first.clone(), named.clone())?;
+    console.set_size(arguments.size.unwrap_or_default());
+
+    let identity = match &arguments.listen {
+        Some(path) => format!("{kind}:{}", std::path::absolute(path)?.display()),
+        None => kind.into(),
+    };
+    let daemon = Daemon::new(arguments.daemon.clone(), &identity)?;
+
+    let path = arguments.path(&arguments.listen, kind)?;
+    let mut outlets = vec![Outlet::open(
+        kind,
+        &path,
+        first.clone(),
+        Replay::All,
+        arguments.pty,
+    )?];
+    for ((name, port), (_, path)) in named.into_iter().zip(&arguments.port) {
+        let path = arguments.path(path, &format!("port-{name}"))?;
+        outlets.push(Outlet::open(
+            &name,
+            &path,
+            port,
+            Replay::Unread,
+            arguments.pty,
+        )?);
+    }
+    let figures: Vec<_> = outlets.iter().map(Outlet::figures).collect();
+    let (shown, resized, followed) = (console.clone(), console.clone(), console.clone());
+    let daemon = daemon
+        .sandbox(Sandbox::new().ioctls(&[libc::TIOCGWINSZ as u32]))
+        .background(move || outlet::serve(outlets, |size| followed.set_size(size)))
+        .stats(move || {
+            let ports: Vec<Value> = figures.iter().map(|figures| figures()).collect();
+            json!({ "size": shown.size().to_string(), "ports": ports })
+        });
+
+    if arguments.uart {
+        let (_, slot) = daemon
+            .guest()
+            .ok_or_else(|| anyhow!("--uart needs --guest"))?;
+        let uart = Uart::new(first, slot.interrupt(), slot.keepsake());
+        return daemon.serve_uart(uart);
+    }
+    daemon
+        .setting("size", move |text| {
+            text.parse()
+                .map(|size| resized.set_size(size))
+                .map_err(Error::msg)
+        })
+        .serve(Arc::new(console))
+}

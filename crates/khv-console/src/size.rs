@@ -1,0 +1,41 @@
+//! A terminal's size.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A terminal's size in characters, written like `80x24`. Zeros mean that it is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WindowSize {
+    /// The width.
+    pub columns: u16,
+    /// The height.
+    pub rows: u16,
+}
+
+impl WindowSize {
+    /// As the configuration space and the RESIZE message both have it.
+    pub(crate) fn to_bytes(self) -> [u8; 4] {
+        (u32::from(self.rows) << 16 | u32::from(self.columns)).to_le_bytes()
+    }
+}
+
+impl FromStr for WindowSize {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (columns, rows) = text.split_once(['x', 'X', '×'])?;
+            Some(Self {
+                columns: columns.trim().parse().ok()?,
+                rows: rows.trim().parse().ok()?,
+            })
+        };
+        parse().ok_or_else(|| format!("{text:?} is not a window size; write it like 80x24"))
+    }
+}
+
+impl fmt::Display for WindowSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.columns, self.rows)
+    }
+}
