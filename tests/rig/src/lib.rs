@@ -20,6 +20,7 @@ mod frontend;
 mod memory;
 mod netns;
 mod process;
+mod qemu;
 mod ring;
 mod wait;
 
@@ -27,7 +28,9 @@ pub use frontend::{Base, Frontend, Options};
 pub use memory::Memory;
 pub use netns::in_network_namespace;
 pub use process::{Footprint, Process, sh};
+pub use qemu::{Guest, Qemu};
 pub use ring::{Buffer, Descriptor, Layout, Ring, Used};
+pub use serde_json::json;
 pub use vhost;
 pub use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 pub use wait::{DEADLINE, poll_for, wait_for, wait_until};
