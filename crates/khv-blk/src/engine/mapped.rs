@@ -1,0 +1,133 @@
+//! Copying to and from a mapping of an image in memory, which takes no system call.
+//!
+//! Only chunks that are known to be in memory are touched. Reading a hole through a mapping would
+//! allocate it, and writing to one on a full tmpfs would raise SIGBUS, so those go through
+//! `pread` and `pwrite`.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use khv_transport::FaultGuard;
+use rustix::mm::{self, MprotectFlags, ProtFlags};
+
+use crate::buffers::Buffers;
+use crate::image::{ImageFile, MemoryMap};
+
+/// The unit in which presence is tracked. It is also how much Linux maps at one fault.
+const CHUNK: u64 = 64 << 10;
+const CHUNKS_PER_WORD: u64 = u64::BITS as u64;
+
+/// A mapping that every queue shares.
+#[derive(Debug)]
+pub(crate) struct Mapped {
+    /// Trips when a copy runs off a truncated image. System calls then take over for good.
+    guard: FaultGuard,
+    map: MemoryMap,
+    /// A bit for each chunk. Its pages cost nothing until they are written.
+    present: Box<[AtomicU64]>,
+}
+
+impl Mapped {
+    pub fn new(image: &ImageFile) -> io::Result<Self> {
+        // Leave room to grow. What lies beyond is served by system calls.
+        let len = (image.len()?.saturating_mul(2).max(1 << 30) / CHUNK * CHUNK) as usize;
+        let map = MemoryMap::new(image.file(), 0, len, ProtFlags::empty())?;
+        let words = (len as u64).div_ceil(CHUNK * CHUNKS_PER_WORD) as usize;
+        // SAFETY: zero is a valid `AtomicU64`.
+        let present = unsafe { Box::new_zeroed_slice(words).assume_init() };
+        // SAFETY: the guard is dropped before the mapping, and every copy checks it.
+        let guard = unsafe { FaultGuard::new(map.start(), map.len(), None)? };
+        Ok(Self {
+            guard,
+            map,
+            present,
+        })
+    }
+
+    /// Makes the mapping usable. Until then it allows no access, so that `mlockall` does not fill
+    /// every hole of the image.
+    pub fn open_up(&self, image: &ImageFile) -> io::Result<()> {
+        let mut protection = MprotectFlags::READ;
+        protection.set(MprotectFlags::WRITE, image.is_writable());
+        let (start, len) = (self.map.start().cast(), self.map.len());
+        // SAFETY: the range is our mapping, and nothing loses access to it.
+        unsafe { Ok(mm::munlock(start, len).and_then(|()| mm::mprotect(start, len, protection))?) }
+    }
+
+    pub fn read(&self, image: &ImageFile, data: Buffers, offset: u64) -> io::Result<()> {
+        // SAFETY: `copy` passes the address of `data.len()` mapped bytes.
+        if self.copy(image, offset, data.len(), |source| unsafe {
+            data.copy_from_raw(source)
+        }) {
+            return Ok(());
+        }
+        image.read(data, offset)
+    }
+
+    pub fn write(&self, image: &ImageFile, data: Buffers, offset: u64) -> io::Result<()> {
+        // SAFETY: as in `read`, and only a writable image is written.
+        if self.copy(image, offset, data.len(), |target| unsafe {
+            data.copy_to_raw(target)
+        }) {
+            return Ok(());
+        }
+        image.check_reaches(offset + data.len() as u64)?;
+        image.write(data, offset)
+    }
+
+    /// Notes that a range may have become a hole.
+    pub fn forget(&self, offset: u64, len: u64) {
+        let end = (offset + len).min(self.map.len() as u64);
+        for chunk in offset / CHUNK..end.div_ceil(CHUNK) {
+            let (word, bit) = self.bit(chunk);
+            if word.load(Ordering::Relaxed) & bit != 0 {
+                word.fetch_and(!bit, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// Returns whether the copy was made, and reached the file.
+    fn copy(&self, image: &ImageFile, offset: u64, len: usize, copy: impl FnOnce(*mut u8)) -> bool {
+        let end = offset + len as u64;
+        if end > self.map.len() as u64
+            || self.guard.tripped()
+            || !(offset / CHUNK..end.div_ceil(CHUNK)).all(|chunk| self.is_present(image, chunk))
+        {
+            return false;
+        }
+        copy(self.map.start().wrapping_add(offset as usize));
+        !self.guard.tripped()
+    }
+
+    fn bit(&self, chunk: u64) -> (&AtomicU64, u64) {
+        (
+            &self.present[(chunk / CHUNKS_PER_WORD) as usize],
+            1 << (chunk % CHUNKS_PER_WORD),
+        )
+    }
+
+    fn is_present(&self, image: &ImageFile, chunk: u64) -> bool {
+        let (word, bit) = self.bit(chunk);
+        if word.load(Ordering::Relaxed) & bit != 0 {
+            return true;
+        }
+        let present = self.look(image, chunk);
+        if present {
+            word.fetch_or(bit, Ordering::Relaxed);
+        }
+        present
+    }
+
+    #[cold]
+    fn look(&self, image: &ImageFile, chunk: u64) -> bool {
+        // Larger pages leave the rest of the array as it is.
+        let mut pages = [1u8; CHUNK as usize / 4096];
+        let start = self.map.start().wrapping_add((chunk * CHUNK) as usize);
+        // SAFETY: the array has a byte for each page of the range.
+        let known = unsafe { libc::mincore(start.cast(), CHUNK as usize, pages.as_mut_ptr()) } == 0;
+        // Bytes past the end of the file can be written in its last page, but are not kept.
+        known
+            && pages.iter().all(|page| page & 1 != 0)
+            && image.len().is_ok_and(|len| len >= (chunk + 1) * CHUNK)
+    }
+}

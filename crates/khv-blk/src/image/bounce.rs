@@ -1,0 +1,106 @@
+//! Direct I/O that the kernel would refuse for its alignment, done through a buffer of our own.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::PoisonError;
+
+use super::ImageFile;
+use crate::buffers::Buffers;
+
+/// The size of the buffer. Linux has no block size above 64 KiB.
+const SIZE: usize = 128 << 10;
+const ALIGNMENT: usize = 64 << 10;
+
+/// Lends the thread's buffer, which is allocated when it is first needed.
+fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; SIZE + ALIGNMENT]));
+    BUFFER.with_borrow_mut(|buffer| {
+        let start = buffer.as_ptr().align_offset(ALIGNMENT);
+        work(&mut buffer[start..][..SIZE])
+    })
+}
+
+/// As much of a transfer as the buffer takes, within the whole blocks that contain it.
+struct Window {
+    /// Where the blocks start in the file.
+    start: u64,
+    /// The length of the blocks.
+    padded: usize,
+    /// Where the transfer starts in the blocks.
+    lead: usize,
+    len: usize,
+}
+
+impl ImageFile {
+    fn window(&self, offset: u64, len: u64) -> Window {
+        let lead = offset as usize & (self.block_alignment - 1);
+        let len = len.min((SIZE - lead) as u64) as usize;
+        let padded = (lead + len).next_multiple_of(self.block_alignment);
+        Window {
+            start: offset - lead as u64,
+            padded,
+            lead,
+            len,
+        }
+    }
+
+    pub(super) fn read_bounced(&self, data: Buffers, offset: u64) -> io::Result<usize> {
+        with_buffer(|buffer| {
+            let mut done = 0;
+            while done < data.len() {
+                let window = self.window(offset + done as u64, (data.len() - done) as u64);
+                let read = self.read_some((&mut buffer[..window.padded]).into(), window.start)?;
+                let len = read.saturating_sub(window.lead).min(window.len);
+                data.skip(done).copy_from(&buffer[window.lead..][..len]);
+                done += len;
+                if len < window.len {
+                    break;
+                }
+            }
+            Ok(done)
+        })
+    }
+
+    pub(super) fn write_bounced(&self, data: Buffers, offset: u64) -> io::Result<()> {
+        self.write_with(offset, data.len() as u64, |bytes, done| {
+            data.skip(done as usize).copy_to(bytes);
+        })
+    }
+
+    pub(super) fn write_zeroes(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.write_with(offset, len, |bytes, _| bytes.fill(0))
+    }
+
+    /// Writes what `fill` supplies. It is told how many bytes came before.
+    fn write_with(&self, offset: u64, len: u64, fill: impl Fn(&mut [u8], u64)) -> io::Result<()> {
+        with_buffer(|buffer| {
+            let mut done = 0;
+            while done < len {
+                let window = self.window(offset + done, len - done);
+                let blocks = &mut buffer[..window.padded];
+                let end = window.lead + window.len;
+                let mut old_len = window.padded;
+                let _exclusive = if window.len < window.padded {
+                    let guard = self
+                        .partial_write
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner);
+                    old_len = self.read_some((&mut *blocks).into(), window.start)?;
+                    blocks[old_len..].fill(0);
+                    Some(guard)
+                } else {
+                    None
+                };
+                fill(&mut blocks[window.lead..end], done);
+                self.write(blocks.into(), window.start)?;
+                // Padding must not make the disk grow.
+                if old_len.max(end) < window.padded {
+                    self.file()
+                        .set_len(window.start + old_len.max(end) as u64)?;
+                }
+                done += window.len as u64;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! The host's side of a disk: a file or block device, its lock, and its record of failed flushes.
+
+mod bounce;
+mod file;
+mod flush;
+mod lock;
+mod memory_map;
+
+pub(crate) use file::{Access, ImageFile};
+pub(crate) use flush::FlushRecord;
+pub(crate) use memory_map::MemoryMap;

@@ -1,0 +1,105 @@
+//! Holding the image's lock, and handing it over in a live migration.
+//!
+//! For a while two daemons have the image open. The source's rings stop before the target's
+//! start, so the source flushes and unlocks when its last ring stops, and the target serves
+//! nothing until it has the lock and has forgotten all that it knew of the image.
+
+use std::sync::{MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::fs::{Advice, fadvise};
+
+use crate::Error;
+use crate::disk::Shared;
+
+#[derive(Debug, Default)]
+pub(crate) struct Lease {
+    held: bool,
+    /// The running queues, and any resize.
+    users: usize,
+    /// Whether we have said that we are waiting.
+    complained: bool,
+}
+
+impl Shared {
+    pub fn lease(&self) -> MutexGuard<'_, Lease> {
+        self.lease.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reads what the last holder of the lock, which is now ours, has left.
+    pub fn take_over(&self, lease: &mut Lease) -> Result<(), Error> {
+        let loaded = self.flushes.load(self.config.forget_failed_flush);
+        loaded.map_err(Error::io("forget the failed flush of", self.image.path()))?;
+        if let Some(mut qcow2) = self.store.qcow2() {
+            qcow2.take_over()?;
+        }
+        self.refresh()?;
+        (lease.held, lease.complained) = (true, false);
+        Ok(())
+    }
+
+    /// Counts one more user, taking the lock if we lack it.
+    pub fn acquire(&self, lease: &mut Lease) -> Result<(), Error> {
+        if !lease.held {
+            self.image.lock(Duration::ZERO)?;
+            // On shared storage, another host may have written what this one has cached.
+            let _ = fadvise(self.image.file(), 0, None, Advice::DontNeed);
+            self.take_over(lease).inspect_err(|_| self.image.unlock())?;
+        }
+        lease.users += 1;
+        Ok(())
+    }
+
+    /// As [`Self::acquire`], but false if another process has the lock.
+    pub fn try_acquire(&self) -> Result<bool, Error> {
+        let mut lease = self.lease();
+        match self.acquire(&mut lease) {
+            Err(Error::Locked { path, holder }) => {
+                if !std::mem::replace(&mut lease.complained, true) {
+                    tracing::warn!(
+                        "requests wait for {}: another process {holder}",
+                        path.display()
+                    );
+                }
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        }
+    }
+
+    pub fn release(&self, migrating: bool) {
+        let mut lease = self.lease();
+        lease.users -= 1;
+        if lease.users == 0 && !self.config.read_only && (migrating || self.config.migratable) {
+            // A failure is logged, and recorded on the image for the next holder.
+            let _ = self.store.flush(&self.flushes, self.image.file());
+            self.image.unlock();
+            lease.held = false;
+        }
+    }
+
+    pub fn close(&self) -> Result<(), Error> {
+        let mut lease = self.lease();
+        if lease.users > 0 {
+            return Err(Error::Setting(
+                "cannot close a disk whose queues run: stop them".into(),
+            ));
+        }
+        let flushed = match self.store.qcow2() {
+            Some(mut qcow2) if lease.held && !self.config.read_only => qcow2.flush(),
+            _ => Ok(()),
+        };
+        // An io_uring would hold the lock for some milliseconds after we close the file.
+        self.image.unlock();
+        lease.held = false;
+        flushed.map_err(Error::io("flush", self.image.path()))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::error!("{error}");
+        }
+    }
+}

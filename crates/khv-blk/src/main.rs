@@ -1,0 +1,204 @@
+//! The `khv-blk` program: flags, sandbox and control socket around [`khv_blk::Disk`].
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Parser};
+use khv_blk::{Config, Disk, Engine, Format};
+use khv_daemon::{Daemon, Flags, Result, Sandbox, Value, json};
+use khv_units::{parse_byte_rate, parse_count_rate, parse_duration, parse_size};
+
+/// How often to see whether the image has grown. inotify would cost every write an event.
+const REFRESH: Duration = Duration::from_secs(1);
+
+/// Serve a disk image or a block device as a virtio disk
+#[derive(Parser)]
+#[command(name = "khv-blk", version)]
+struct Arguments {
+    /// The image or block device
+    #[arg(long, value_name = "PATH", visible_alias = "blk-file")]
+    disk: PathBuf,
+
+    /// The image's format, which is never guessed [default: raw]
+    #[arg(long, ignore_case = true)]
+    format: Option<Format>,
+
+    /// Refuse writes, and let other readers share the image
+    #[arg(long, alias = "readonly")]
+    read_only: bool,
+
+    /// Bypass the host's page cache
+    #[arg(long)]
+    direct: bool,
+
+    /// How many queues the guest may use, each with a thread of its own
+    #[arg(long, value_name = "N", default_value_t = 1, alias = "num-queues")]
+    queues: u16,
+
+    /// How to reach the storage [default: what suits it]
+    #[arg(long, ignore_case = true)]
+    engine: Option<Engine>,
+
+    /// The disk's serial, of up to 20 bytes [default: the image's file name]
+    #[arg(long, value_name = "TEXT")]
+    serial: Option<String>,
+
+    /// The logical block size that the guest sees
+    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = parse_block_size)]
+    #[arg(alias = "logical-block-size")]
+    block_size: u32,
+
+    /// The size that the guest should align writes to [default: the storage's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_block_size)]
+    physical_block_size: Option<u32>,
+
+    /// With off, every write is flushed before it completes. The guest can switch this
+    #[arg(
+        long,
+        value_name = "on|off",
+        default_value = "on",
+        hide_possible_values = true
+    )]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    write_cache: bool,
+
+    /// With off, the guest cannot make holes in the image
+    #[arg(
+        long,
+        value_name = "on|off",
+        default_value = "on",
+        hide_possible_values = true
+    )]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    discard: bool,
+
+    /// Limit the bytes read and written each second, such as 50M
+    #[arg(long, value_name = "RATE", default_value = "off", value_parser = parse_byte_rate)]
+    bps: u64,
+
+    /// Limit the requests each second, such as 10k
+    #[arg(long, value_name = "RATE", default_value = "off", value_parser = parse_count_rate)]
+    iops: u64,
+
+    /// Lock the image only while the guest uses it, as the target of a live migration must
+    #[arg(long, alias = "incoming")]
+    migratable: bool,
+
+    /// How long to wait for another process to unlock the image
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
+    lock_timeout: Duration,
+
+    /// Let flushes succeed again, after one has failed
+    #[arg(long)]
+    forget_failed_flush: bool,
+
+    #[command(flatten)]
+    daemon: Flags,
+}
+
+fn parse_block_size(text: &str) -> Result<u32> {
+    Ok(parse_size(text)?.try_into()?)
+}
+
+impl Arguments {
+    fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.format = self.format;
+        config.read_only = self.read_only;
+        config.direct = self.direct;
+        config.queues = self.queues;
+        config.engine = self.engine;
+        config.serial = self.serial.clone();
+        config.block_size = self.block_size;
+        config.physical_block_size = self.physical_block_size;
+        config.write_cache = self.write_cache;
+        config.discard = self.discard;
+        config.migratable = self.migratable;
+        config.lock_timeout = self.lock_timeout;
+        config.forget_failed_flush = self.forget_failed_flush;
+        config
+    }
+}
+
+fn main() -> ExitCode {
+    khv_daemon::main("block", &["read-only", "blk-file"], run)
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    let disk = Disk::open(&arguments.disk, &arguments.config())?;
+    disk.byte_limit().set_rate(arguments.bps);
+    disk.request_limit().set_rate(arguments.iops);
+    // A successor finds its slot however the path is spelt.
+    let identity = format!("blk:{}", arguments.disk.canonicalize()?.display());
+
+    let [counted, resized, metered, paced, watched] = [(); 5].map(|()| disk.clone());
+    let served = Daemon::new(arguments.daemon, &identity)?
+        .sandbox(sandbox(&disk))
+        .stats(move || stats(&counted))
+        .setting("size", move |size| Ok(resized.resize(parse_size(size)?)?))
+        .setting("bps", move |rate| {
+            metered.byte_limit().set_rate(parse_byte_rate(rate)?);
+            Ok(())
+        })
+        .setting("iops", move |rate| {
+            paced.request_limit().set_rate(parse_count_rate(rate)?);
+            Ok(())
+        })
+        .background(move || {
+            loop {
+                std::thread::sleep(REFRESH);
+                // Storage that cannot be measured cannot be read, and the guest hears of that.
+                let _ = watched.refresh();
+            }
+        })
+        .serve(Arc::new(disk.clone()));
+    let closed = disk.close();
+    served.and(Ok(closed?))
+}
+
+fn sandbox(disk: &Disk) -> Sandbox {
+    const IORING_REGISTER_FILES_UPDATE: u32 = 6;
+    let sandbox = Sandbox::new()
+        .syscalls(&[
+            libc::SYS_preadv,
+            libc::SYS_pwritev,
+            libc::SYS_fdatasync,
+            libc::SYS_fallocate,
+            libc::SYS_fadvise64,
+            libc::SYS_fgetxattr,
+            libc::SYS_fsetxattr,
+            libc::SYS_fremovexattr,
+            libc::SYS_mincore,
+            libc::SYS_munlock,
+        ])
+        .fcntls(&[libc::F_OFD_SETLK, libc::F_OFD_GETLK]);
+    match disk.engine() {
+        Engine::IoUring => sandbox.io_uring(&[IORING_REGISTER_FILES_UPDATE]),
+        _ => sandbox,
+    }
+}
+
+fn stats(disk: &Disk) -> Value {
+    let counts = disk.counts();
+    json!({
+        "size": disk.size(),
+        "format": disk.format().to_string(),
+        "engine": disk.engine().to_string(),
+        "write_cache": disk.write_cache(),
+        "flush_failed": disk.flush_failed(),
+        "bps": disk.byte_limit().rate(),
+        "iops": disk.request_limit().rate(),
+        "reads": counts.reads,
+        "bytes_read": counts.bytes_read,
+        "writes": counts.writes,
+        "bytes_written": counts.bytes_written,
+        "flushes": counts.flushes,
+        "discards": counts.discards,
+        "write_zeroes": counts.write_zeroes,
+        "errors": counts.errors,
+        "throttled": counts.throttled,
+    })
+}

@@ -1,0 +1,106 @@
+//! Changing several places of a file so that `kill -9` lets all of the changes through, or none.
+//!
+//! A refcount and the table entry that uses it lie apart, and with two writes a kill leaves
+//! either a leak or a corruption. Linux has no write to several offsets, but it has a read into
+//! several addresses: one `readv` from a pipe into mappings of the file does not look for signals
+//! between its pieces. Where the storage is full or failing it returns EFAULT, not SIGBUS.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{self, OFlags};
+use rustix::mm::{self, Advice, ProtFlags};
+
+use crate::image::MemoryMap;
+
+/// Changes of up to this many words are indivisible. It is the most that `readv` takes, and their
+/// bytes fit the smallest pipe.
+pub(super) const MAX_WORDS: usize = 1024;
+
+/// The size of each mapping: a multiple of every page size.
+const WINDOW: u64 = 64 << 10;
+
+#[derive(Debug)]
+pub(super) struct Publisher {
+    file: File,
+    reader: io::PipeReader,
+    writer: io::PipeWriter,
+}
+
+impl Publisher {
+    /// `file` must not use direct I/O.
+    pub fn new(file: File) -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+        Ok(Self {
+            file,
+            reader,
+            writer,
+        })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Stores each word at its offset, which is a multiple of 8.
+    pub fn publish(&self, words: &BTreeMap<u64, [u8; 8]>) -> io::Result<()> {
+        // A table that ends in zeros may end past the end of the file.
+        let end = words.last_key_value().map_or(0, |(offset, _)| offset + 8);
+        if fs::seek(&self.file, fs::SeekFrom::End(0))? < end {
+            self.file.set_len(end)?;
+        }
+        let page_size = rustix::param::page_size();
+        let mut windows = BTreeMap::new();
+        let mut targets: Vec<libc::iovec> = Vec::with_capacity(words.len());
+        let mut last_page = std::ptr::null_mut();
+        for &offset in words.keys() {
+            let window = match windows.entry(offset / WINDOW * WINDOW) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let map = MemoryMap::new(
+                        &self.file,
+                        *entry.key(),
+                        WINDOW as usize,
+                        ProtFlags::READ | ProtFlags::WRITE,
+                    )?;
+                    entry.insert(map)
+                }
+            };
+            let target = window.start().wrapping_add((offset % WINDOW) as usize);
+            let page = target.map_addr(|address| address & !(page_size - 1));
+            if page != std::mem::replace(&mut last_page, page) {
+                // A page fault does look for signals, so take them all now. Linux before 5.14
+                // lacks this advice, and is left with a gap of a few microseconds.
+                // SAFETY: the page is mapped, and its contents stay as they are.
+                match unsafe { mm::madvise(page.cast(), page_size, Advice::LinuxPopulateWrite) } {
+                    Ok(()) | Err(rustix::io::Errno::INVAL) => {}
+                    Err(_) => return Err(unwritable()),
+                }
+            }
+            targets.push(libc::iovec {
+                iov_base: target.cast(),
+                iov_len: 8,
+            });
+        }
+        let bytes: Vec<u8> = words.values().flatten().copied().collect();
+        for (targets, bytes) in targets.chunks(MAX_WORDS).zip(bytes.chunks(MAX_WORDS * 8)) {
+            (&self.writer).write_all(bytes)?;
+            let pipe = self.reader.as_raw_fd();
+            // SAFETY: every target lies in one of `windows`.
+            let read = unsafe { libc::readv(pipe, targets.as_ptr(), targets.len() as i32) };
+            if read != bytes.len() as isize {
+                let _ = rustix::io::read(&self.reader, &mut [0; MAX_WORDS * 8]);
+                return Err(unwritable());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn unwritable() -> io::Error {
+    io::Error::other("cannot update the qcow2 tables: the storage is full or failing")
+}
