@@ -82,9 +82,6 @@ pub fn patched(workspace: &Workspace) -> Result<PathBuf> {
         workspace::path("firmware/patches"),
         workspace::path("firmware/khv"),
     );
-    if !ours.exists() {
-        return stock(); // ABSENT
-    }
     let (source, header) = (source()?, abi_header(workspace)?.join(HEADER));
     let inputs = (
         &source,

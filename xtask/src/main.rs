@@ -3,11 +3,29 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use lexopt::{Arg, Parser};
+use lexopt::{Arg, Parser, ValueExt};
 use xtask::tasks;
 
 const USAGE: &str = "\
-cargo xtask exec [BOARD] [--copy FILE]... SCRIPT
+Usage: cargo xtask TASK
+
+Each task first installs and builds what it needs. See docs/development.md.
+
+  run [BOARD]          Boot the emulated board and a guest, and open the guest's shell
+  exec [BOARD] SCRIPT  Run a shell script in the board's root, and exit with its status.
+                       SCRIPT is a file, the script itself, or - for standard input
+      --copy FILE      Copy a file or folder into its working folder first (repeatable)
+  test [FILTER]        Lint, and run every test; or run only one test file, the tests
+                       whose names hold FILTER, or `firmware`
+  lint                 Run rustfmt, shellcheck, clippy and rustdoc
+  soak [NAME]          Run the long tests
+  bench [NAME]         Run the benchmarks
+
+BOARD:
+  --harts N            Harts (4)
+  --memory SIZE        Memory (2G). Guests get half, or all but 1G if that is more
+  --cpu MODEL          QEMU's CPU, such as sifive-u54 or rv64,h=false (rv64)
+  --package NAME       Add a Debian package to the root (repeatable)
 ";
 
 /// Tells our own failure from that of a script, as `env` and `timeout` do.
@@ -23,14 +41,34 @@ fn main() -> ExitCode {
 fn dispatch() -> Result<u8> {
     let mut args = Parser::from_env();
     let help = std::env::args_os().any(|arg| arg == "--help" || arg == "-h");
-    let task = match args.next()? {
-        Some(Arg::Value(task)) if !help => task,
-        _ => "help".into(),
-    };
-    match task.to_string_lossy().as_ref() {
+    let task = if help { None } else { word(&mut args)? };
+    match task.as_deref().unwrap_or("help") {
+        "run" => return tasks::run::main(args),
         "exec" => return tasks::exec::main(args),
+        "test" => tasks::test::main(last_word(args)?.as_deref())?,
+        "lint" => end(args).and_then(|()| tasks::lint::main())?,
+        "soak" => tasks::soak::main(last_word(args)?.as_deref())?,
+        "bench" => tasks::bench::main(last_word(args)?.as_deref())?,
         "help" => print!("{USAGE}"),
         other => bail!("there is no task {other:?}\n\n{USAGE}"),
     }
     Ok(0)
+}
+
+fn word(args: &mut Parser) -> Result<Option<String>> {
+    match args.next()? {
+        Some(Arg::Value(word)) => Ok(Some(word.string()?)),
+        Some(option) => Err(option.unexpected().into()),
+        None => Ok(None),
+    }
+}
+
+fn last_word(mut args: Parser) -> Result<Option<String>> {
+    let word = word(&mut args)?;
+    end(args).map(|()| word)
+}
+
+fn end(mut args: Parser) -> Result<()> {
+    args.next()?
+        .map_or(Ok(()), |extra| Err(extra.unexpected().into()))
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::command::{Run, say, tool};
-use crate::workspace::Workspace;
+use crate::workspace::{self, Workspace};
 use crate::{apt, cache, files};
 
 /// Installs the Debian packages that the workspace's packages name in `[package.metadata.khv]`.
@@ -53,6 +53,18 @@ pub(crate) fn install_packages(plain: &[&str], backports: &[&str]) -> Result<()>
         "{left:?} have no backport; list them under `apt`, not `apt-backports`"
     );
     Ok(())
+}
+
+/// Installs the part of Rust that provides a Cargo subcommand, which a minimal toolchain lacks.
+pub(crate) fn install_rust_component(component: &str, subcommand: &str) -> Result<()> {
+    if workspace::cargo(&[subcommand, "--version"])
+        .capture()
+        .is_ok()
+    {
+        return Ok(());
+    }
+    say(&format!("installing Rust's {component}"));
+    tool("rustup").args(["component", "add", component]).show()
 }
 
 fn missing<'a>(packages: &[&'a str], as_backport: bool) -> Result<BTreeSet<&'a str>> {

@@ -40,6 +40,14 @@ pub(crate) struct Target<'a> {
     pub package: &'a str,
     pub name: &'a str,
     pub manifest: &'a Path,
+    metadata: &'a Value,
+}
+
+impl Target<'_> {
+    /// The Debian packages under this key of its own package's `[package.metadata.khv]`.
+    pub fn needs(&self, key: &str) -> impl Iterator<Item = &str> {
+        needs(self.metadata, key)
+    }
 }
 
 impl Workspace {
@@ -63,11 +71,10 @@ impl Workspace {
 
     /// The Debian packages under this key of every `[package.metadata.khv]`.
     pub(crate) fn needs(&self, key: &str) -> Vec<&str> {
-        let lists = self
-            .packages
+        self.packages
             .iter()
-            .map(|package| &package["metadata"]["khv"][key]);
-        lists.flat_map(items).filter_map(Value::as_str).collect()
+            .flat_map(|package| needs(package, key))
+            .collect()
     }
 
     /// Every target of a kind, such as `bin` or `bench`.
@@ -80,11 +87,16 @@ impl Workspace {
                     package: package["name"].as_str()?,
                     name: target["name"].as_str()?,
                     manifest: Path::new(package["manifest_path"].as_str()?),
+                    metadata: package,
                 })
             }));
         }
         found
     }
+}
+
+fn needs<'a>(package: &'a Value, key: &str) -> impl Iterator<Item = &'a str> {
+    items(&package["metadata"]["khv"][key]).filter_map(Value::as_str)
 }
 
 fn items(array: &Value) -> impl Iterator<Item = &Value> {

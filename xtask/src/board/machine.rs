@@ -10,9 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use khv_board_agent::{Kind, Message, receive, send};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use super::qemu::{LOG, Qemu};
+use super::qemu::Qemu;
 use super::{Config, Layout, Parts};
 use crate::command::quote;
 use crate::files;
@@ -34,7 +33,6 @@ pub enum Stream {
 /// A running board. Dropping it switches it off.
 pub struct Machine {
     qemu: Qemu,
-    dir: TempDir,
     layout: Layout,
     messages: Receiver<Message>,
     monitor: Option<BufReader<UnixStream>>,
@@ -44,6 +42,7 @@ pub struct Machine {
 
 impl Machine {
     pub(super) fn boot(config: &Config, layout: Layout, parts: &Parts) -> Result<Self> {
+        // Removed once QEMU has read it, so that nothing is left however we end.
         let dir = tempfile::Builder::new().prefix("khv-board-").tempdir()?;
         let qemu = Qemu::start(config, &layout, parts, dir.path())?;
         qemu.agent.set_write_timeout(Some(BOOT_TIME))?;
@@ -54,7 +53,6 @@ impl Machine {
         });
         let machine = Self {
             qemu,
-            dir,
             layout,
             messages,
             monitor: None,
@@ -64,8 +62,6 @@ impl Machine {
         machine
             .next_message(Some(Instant::now() + BOOT_TIME))
             .context("the board did not boot")?;
-        // QEMU has read it, and it would be left behind if we were killed.
-        std::fs::remove_file(machine.dir.path().join("initrd"))?;
         Ok(machine)
     }
 
@@ -144,7 +140,7 @@ impl Machine {
 
     /// What the firmware and the root's kernel have printed, and QEMU itself.
     pub fn serial_log(&self) -> String {
-        let log = files::read(&self.dir.path().join(LOG)).unwrap_or_default();
+        let log = self.qemu.log().unwrap_or_default();
         String::from_utf8_lossy(&log).replace('\r', "")
     }
 
@@ -169,11 +165,12 @@ impl Machine {
 
     /// Reads physical memory. This works whatever state the root is in.
     pub fn read_memory(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        let file = tempfile::NamedTempFile::new()?;
         self.monitor(
             "pmemsave",
-            json!({ "val": address, "size": length, "filename": "memory" }),
+            json!({ "val": address, "size": length, "filename": file.path() }),
         )?;
-        files::read(&self.dir.path().join("memory"))
+        files::read(file.path())
     }
 
     fn next_message(&self, deadline: Option<Instant>) -> Result<Message> {

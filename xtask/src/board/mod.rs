@@ -11,7 +11,7 @@ use anyhow::Result;
 pub use self::device_tree::Layout;
 pub use self::machine::{Machine, Stream};
 use crate::kernel::Kernel;
-use crate::workspace::{self, Workspace};
+use crate::workspace::Workspace;
 use crate::{cross, files, firmware, root, sample, setup};
 
 /// The board's interrupt controller.
@@ -101,11 +101,7 @@ impl Config {
         } else {
             firmware::patched(&workspace)?
         };
-        let module = if workspace::path("kernel-module").exists() {
-            vec![kernel.khv_module(&workspace)?]
-        } else {
-            vec![]
-        }; // ABSENT
+        let module = [kernel.khv_module(&workspace)?];
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
         let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -17,9 +18,6 @@ use super::{Config, Interrupts, Layout, Parts};
 use crate::command::{Run, tool};
 use crate::files;
 
-/// Where, in the board's folder, the serial port's output and QEMU's own go.
-pub const LOG: &str = "serial.log";
-
 /// A running QEMU, which ends when this is dropped or our process dies.
 pub struct Qemu {
     process: Child,
@@ -28,6 +26,8 @@ pub struct Qemu {
     pub agent: UnixStream,
     /// Reaches QEMU's monitor (QMP).
     pub monitor: UnixStream,
+    /// Receives the serial port's output, and QEMU's own.
+    log: File,
 }
 
 impl Qemu {
@@ -79,7 +79,7 @@ impl Qemu {
             "-chardev",
             &format!("socket,id=monitor,fd={}", inherited[1]),
         ]);
-        qemu.args(["-chardev", &format!("file,id=serial,append=on,path={LOG}")]);
+        qemu.args(["-chardev", "file,id=serial,append=on,path=/dev/stderr"]);
         qemu.args(["-mon", "monitor,mode=control", "-serial", "chardev:serial"]);
         qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
         qemu.args(["-device", "virtserialport,chardev=agent,nr=1"]);
@@ -89,12 +89,12 @@ impl Qemu {
         } else {
             qemu.stdin(Stdio::null()).stdout(Stdio::null());
         }
-        qemu.stderr(
-            File::options()
-                .create(true)
-                .append(true)
-                .open(dir.join(LOG))?,
-        );
+        let log = File::options()
+            .create(true)
+            .read(true)
+            .append(true)
+            .open(dir.join("log"))?;
+        qemu.stderr(log.try_clone()?);
         // SAFETY: the closure makes only async-signal-safe calls, which take no pointers.
         unsafe {
             qemu.pre_exec(move || {
@@ -122,7 +122,14 @@ impl Qemu {
             _parent: parent,
             agent,
             monitor,
+            log,
         })
+    }
+
+    /// What the serial port and QEMU itself have printed.
+    pub fn log(&self) -> io::Result<Vec<u8>> {
+        let mut text = vec![0; self.log.metadata()?.len() as usize];
+        self.log.read_exact_at(&mut text, 0).map(|()| text)
     }
 }
 

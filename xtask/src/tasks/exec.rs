@@ -1,12 +1,12 @@
 //! `cargo xtask exec`: runs a shell script in the root of a fresh board.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lexopt::{Arg, Parser, ValueExt};
 
-use crate::board::{Config, Stream};
+use crate::board::Config;
 use crate::files;
 
 /// Returns the script's exit status.
@@ -37,15 +37,7 @@ pub fn main(mut args: Parser) -> Result<u8> {
     for path in &copies {
         machine.copy_in(path)?;
     }
-    machine.run(&script, &[], None, |stream, text| {
-        // A reader that has seen enough, such as `head`, is no reason to stop the script.
-        let _ = match stream {
-            Stream::Stdout => io::stdout()
-                .write_all(text)
-                .and_then(|()| io::stdout().flush()),
-            Stream::Stderr => io::stderr().write_all(text),
-        };
-    })
+    machine.run(&script, &[], None, super::print)
 }
 
 /// The text of the script that the argument names, or is.
@@ -57,6 +49,11 @@ fn load(argument: &str) -> Result<String> {
         String::from_utf8(files::read(path)?)
             .with_context(|| format!("{argument} is not UTF-8 text"))?
     } else {
+        let file_name = argument.ends_with(".sh") && !argument.contains(char::is_whitespace);
+        ensure!(
+            !file_name,
+            "cannot run {argument}: there is no such file (to run a copied one, say `sh {argument}`)"
+        );
         argument.to_owned()
     };
     // The shell would take a byte order mark or a carriage return for part of a word.

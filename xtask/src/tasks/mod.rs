@@ -1,20 +1,91 @@
 //! The tasks of `cargo xtask`, one to a file.
 
+pub mod bench;
 pub mod exec;
+pub mod lint;
+pub mod run;
+pub mod soak;
+pub mod test;
 
-use anyhow::{Context, Result};
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
 use lexopt::{Parser, ValueExt};
 
-use crate::board::Config;
+use crate::board::{Config, Stream};
+use crate::command::{Run, say, step};
+use crate::workspace::cargo;
 
 /// Applies `--option`, if it is one of those that describe the board.
 fn board_option(config: &mut Config, option: &str, args: &mut Parser) -> Result<()> {
+    let mut value = || args.value()?.string();
     match option {
-        "harts" => config.harts = args.value()?.parse().context("--harts takes a number")?,
-        "memory" => config.memory = args.value()?.parse_with(khv_units::parse_size)?,
-        "cpu" => config.cpu = args.value()?.string()?,
-        "package" => config.packages.push(args.value()?.string()?),
+        "harts" => {
+            let text = value()?;
+            let harts = text.parse().ok().filter(|harts| (1..=64).contains(harts));
+            config.harts = harts
+                .with_context(|| format!("--harts takes a number from 1 to 64, not {text:?}"))?;
+        }
+        "memory" => config.memory = khv_units::parse_size(&value()?).context("--memory")?,
+        "cpu" => config.cpu = value()?,
+        "package" => config.packages.push(value()?),
         _ => return Err(lexopt::Arg::Long(option).unexpected().into()),
     }
     Ok(())
+}
+
+/// Prints a script's output as our own.
+fn print(stream: Stream, text: &[u8]) {
+    // A reader that has seen enough, such as `head`, is no reason to stop the script.
+    let _ = match stream {
+        Stream::Stdout => io::stdout()
+            .write_all(text)
+            .and_then(|()| io::stdout().flush()),
+        Stream::Stderr => io::stderr().write_all(text),
+    };
+}
+
+/// Fails if these arguments of the test harness pick no test, which it would call a success.
+fn ensure_some_test(selection: &[&str]) -> Result<()> {
+    let mut list = cargo(&["test", "--workspace", "--tests", "--", "--list"]);
+    let tests = step("building the tests", || list.args(selection).capture())?;
+    ensure!(
+        tests.contains(": test\n"),
+        "no test matches `{}`",
+        selection.join(" ")
+    );
+    Ok(())
+}
+
+/// Runs steps that do not depend on each other, so that one failure does not hide the next.
+#[derive(Default)]
+struct Checks {
+    summary: Vec<String>,
+    failed: Vec<String>,
+}
+
+impl Checks {
+    /// Runs one step, and says whether it passed.
+    fn run(&mut self, name: &str, check: impl FnOnce() -> Result<()>) -> bool {
+        say(&format!("--- {name}"));
+        let start = Instant::now();
+        let outcome = check();
+        if let Err(error) = &outcome {
+            say(&format!("{error:#}"));
+            self.failed.push(name.into());
+        }
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        self.summary.push(format!(
+            "{verdict:6} {:4} s  {name}",
+            start.elapsed().as_secs()
+        ));
+        outcome.is_ok()
+    }
+
+    fn finish(self) -> Result<()> {
+        self.summary.iter().for_each(|line| say(line));
+        ensure!(self.failed.is_empty(), "failed: {}", self.failed.join(", "));
+        Ok(())
+    }
 }
