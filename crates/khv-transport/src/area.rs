@@ -75,6 +75,12 @@ impl Area {
         }
     }
 
+    /// Sets every word to 0.
+    pub fn clear(&self) {
+        self.iter()
+            .for_each(|word| word.store(0, std::sync::atomic::Ordering::Relaxed));
+    }
+
     /// The `words` words from word `first` on, if the area has them.
     pub fn part(&self, first: usize, words: usize) -> Option<Self> {
         (first.checked_add(words)? <= self.words).then(|| Self {

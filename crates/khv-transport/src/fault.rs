@@ -2,7 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{io, mem, ptr};
 
@@ -29,6 +30,8 @@ static ENTRIES: [Entry; CAPACITY] = [const {
         tripped: AtomicBool::new(false),
     }
 }; CAPACITY];
+/// How many entries have tripped. While none has, nobody needs to look at them.
+static TRIPPED: AtomicUsize = AtomicUsize::new(0);
 static CLAIMING: Mutex<()> = Mutex::new(());
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
@@ -67,17 +70,24 @@ impl FaultGuard {
     /// Whether the mapping has faulted. Ask after reading, before trusting what was read.
     #[inline]
     pub fn tripped(&self) -> bool {
-        std::sync::atomic::compiler_fence(SeqCst);
-        ENTRIES[self.entry]
-            .tripped
-            .load(std::sync::atomic::Ordering::Relaxed)
+        any_tripped() && ENTRIES[self.entry].tripped.load(SeqCst)
     }
 }
 
 impl Drop for FaultGuard {
     fn drop(&mut self) {
-        ENTRIES[self.entry].len.store(0, SeqCst);
+        let entry = &ENTRIES[self.entry];
+        let tripped = entry.tripped.swap(true, SeqCst);
+        entry.len.store(0, SeqCst);
+        TRIPPED.fetch_sub(tripped.into(), SeqCst);
     }
+}
+
+#[inline]
+pub(crate) fn any_tripped() -> bool {
+    // The handler runs on the thread that faults, between the access and this look.
+    compiler_fence(SeqCst);
+    TRIPPED.load(Relaxed) != 0
 }
 
 fn install() -> libc::sigaction {
@@ -94,26 +104,32 @@ fn install() -> libc::sigaction {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`.
     let address = unsafe { (*info).si_addr() } as usize;
+    let mut guarded = None;
+    // Two memory tables can share a mapping, and then each has an entry for it.
     for entry in &ENTRIES {
         let (len, start) = (entry.len.load(SeqCst), entry.start.load(SeqCst));
         // A second look at the length rules out an entry that changed hands in between.
         if address.wrapping_sub(start) >= len || entry.len.load(SeqCst) != len {
             continue;
         }
-        // First the flag, so that no thread reads the zeros without also seeing it.
-        entry.tripped.store(true, SeqCst);
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the guard's creator allowed this range to be replaced.
-        if unsafe { mmap_anonymous(start as *mut c_void, len, access, flags) }.is_err() {
-            break;
+        guarded = Some((start as *mut c_void, len));
+        if !entry.tripped.swap(true, SeqCst) {
+            TRIPPED.fetch_add(1, SeqCst);
         }
         let alarm = entry.alarm.load(SeqCst);
         if alarm >= 0 {
             // SAFETY: the guard keeps the eventfd open.
             unsafe { libc::eventfd_write(alarm, 1) };
         }
-        return;
+    }
+    // After the flags, so that no thread reads the zeros without also seeing those.
+    if let Some((start, len)) = guarded {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the guard's creator allowed this range to be replaced.
+        if unsafe { mmap_anonymous(start, len, access, flags) }.is_ok() {
+            return;
+        }
     }
     type Action = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
     match PREVIOUS.get() {

@@ -37,9 +37,8 @@
 //! }
 //! ```
 
-#![allow(dead_code)]
-
 mod area;
+mod config_log;
 mod device;
 mod error;
 mod fault;

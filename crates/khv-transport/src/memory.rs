@@ -94,11 +94,12 @@ impl Memory {
     /// Whether some of the memory has been taken away, and reads as zeros.
     #[inline]
     pub(crate) fn is_lost(&self) -> bool {
-        self.mappings.guards.iter().any(FaultGuard::tripped)
+        crate::fault::any_tripped() && self.mappings.guards.iter().any(FaultGuard::tripped)
     }
 
+    /// Whether writes are being logged, as they are during a live migration.
     #[inline]
-    pub(crate) fn is_logged(&self) -> bool {
+    pub fn is_logged(&self) -> bool {
         self.log.is_some()
     }
 

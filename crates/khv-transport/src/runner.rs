@@ -123,7 +123,7 @@ impl Runner {
         if unknown != 0 {
             return Err(Error::Features(unknown));
         }
-        if features == self.setup.features && !self.threads.is_empty() {
+        if features == self.setup.features && features != 0 {
             return Ok(());
         }
         self.setup.features = features;
@@ -192,10 +192,10 @@ impl Runner {
         }
     }
 
-    /// Returns once the handler has seen what the driver has made available in `queue` so far.
-    pub(crate) fn flush(&self, queue: u16) {
-        if let Some(thread) = self.thread(queue) {
-            thread.ask(Worker::process);
+    /// Returns once the handlers have seen what the driver has made available so far.
+    pub(crate) fn catch_up(&self) {
+        for thread in self.threads.values() {
+            thread.ask(Worker::catch_up);
         }
     }
 

@@ -70,8 +70,18 @@ pub(crate) fn wait_for<const N: usize>(
     fds: [Option<BorrowedFd>; N],
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
+    wait_until_ready(fds.map(|fd| Some((fd?, PollFlags::IN))), timeout)
+}
+
+/// Sleeps until one of `fds` has one of its events or is closed, and says which do.
+pub(crate) fn wait_until_ready<const N: usize>(
+    fds: [Option<(BorrowedFd, PollFlags)>; N],
+    timeout: Option<Duration>,
+) -> io::Result<[bool; N]> {
     let present = fds.iter().flatten();
-    let mut polled: Vec<_> = present.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    let mut polled: Vec<_> = present
+        .map(|(fd, events)| PollFd::new(fd, *events))
+        .collect();
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     while let Err(error) = poll(&mut polled, timeout.as_ref()) {
         if error != Errno::INTR {

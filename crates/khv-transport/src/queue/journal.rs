@@ -37,8 +37,8 @@ fn identify(layout: Layout) -> u64 {
 
 impl Journal {
     /// The words needed for a ring of `size`, in whole cache lines.
-    pub fn words(size: u16) -> usize {
-        (BITS + usize::from(size).div_ceil(64)).next_multiple_of(8)
+    pub const fn words(size: u16) -> usize {
+        (BITS + (size as usize).div_ceil(64)).next_multiple_of(8)
     }
 
     /// Journal number `queue` of those that follow one another in `area`, each for up to `size`.

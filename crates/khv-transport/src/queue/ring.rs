@@ -24,6 +24,19 @@ pub struct Layout {
     pub used: u64,
 }
 
+impl Layout {
+    /// The ring's used index, if it is a valid ring in `memory`.
+    pub(crate) fn used_index(self, memory: &Memory) -> Option<u16> {
+        Ring::new(self, memory.clone())
+            .ok()
+            .map(|ring| ring.used_index())
+    }
+
+    pub(crate) fn fits(self, memory: &Memory) -> bool {
+        Ring::new(self, memory.clone()).is_ok()
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Ring {
     pub layout: Layout,

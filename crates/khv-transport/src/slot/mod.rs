@@ -1,77 +1,161 @@
 //! Serving a device to a KHV guest.
+//!
+//! [`Slot::open`] does all that needs the file system. A daemon can then close its sandbox, and
+//! call one of the methods that serve. They return when the guest is destroyed or the stop signal
+//! is raised, and leave the slot's state for a successor with the same identity.
 
-use std::os::fd::BorrowedFd;
+mod attach;
+mod backend;
+mod control;
+mod forward;
+mod mmio;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-use crate::{Device, Ended, Error, Options, Result, Signal};
+use khv_abi::pages::{SLOT_UART, SLOT_VIRTIO};
+
+pub use forward::{Foreign, Forwarder};
+
+use self::backend::{Backend, Local};
+use self::control::Model;
+use self::state::State;
+use crate::area::Area;
+use crate::{Device, Ended, Memory, Options, Result, Signal};
 
 /// A device that is only registers, such as a 16550.
 pub trait Registers {
     /// The guest reads `width` bytes at `offset`.
     fn read(&mut self, offset: u16, width: u8) -> u32;
+
     /// The guest writes `width` bytes at `offset`.
     fn write(&mut self, offset: u16, width: u8, value: u32);
+
     /// The guest has stopped.
     fn reset(&mut self) {}
+
     /// A descriptor for which [`wake`](Self::wake) is called while it is readable. It is asked for
     /// before each sleep.
     fn wake_on(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+
     /// That descriptor is readable.
     fn wake(&mut self) {}
 }
 
 /// One device slot of a KHV guest, held by this process.
 #[derive(Debug)]
-pub struct Slot(u32);
+pub struct Slot {
+    guest: u32,
+    number: u32,
+    resumed: bool,
+    /// Holds the slot.
+    file: Arc<File>,
+    /// Reaches the guest's memory, and not the slot.
+    memory_file: Arc<File>,
+    memory_range: (u64, u64),
+    memory: Memory,
+    state: State,
+    /// Raised by the module for a synchronous access or a reset.
+    control: Signal,
+    /// Set bits 0 and 1 of InterruptStatus.
+    interrupts: [Signal; 2],
+    /// Has the module raise a signal when a queue enters the FIFO. Unit tests stand in for it.
+    bind_notify: fn(&File, u16, &Signal) -> Result<()>,
+}
 
 impl Slot {
-    /// Takes slot `slot` of `guest`, or the one that has this identity, or a free one.
-    pub fn open(guest: u32, _slot: Option<u32>, _identity: &str) -> Result<Self> {
-        Err(Error::Attach {
-            guest,
-            reason: "not written yet".into(),
-            remedy: String::new(),
-        })
-    }
     /// The slot's number.
     pub fn number(&self) -> u32 {
-        self.0
+        self.number
     }
+
     /// Whether a daemon with this identity held the slot before.
     pub fn resumed(&self) -> bool {
-        false
+        self.resumed
     }
+
     /// 32 words for the daemon's own use, which outlive it. They start as zeros.
     pub fn keepsake(&self) -> Keepsake {
-        unimplemented!()
+        Keepsake(self.state.keepsake())
     }
+
     /// Each raise of this signal is one edge of a register device's interrupt.
     pub fn interrupt(&self) -> Signal {
-        unimplemented!()
+        self.interrupts[0].clone()
     }
-    /// Serves a virtio device until the guest is destroyed or `stop` is raised.
-    pub fn serve(
-        self,
-        _device: Arc<dyn Device>,
-        _options: &Options,
-        _stop: &Signal,
-    ) -> Result<Ended> {
-        unimplemented!()
+
+    /// Serves a virtio device.
+    ///
+    /// If the guest is using the device, it is taken up where the predecessor left it. If it cannot
+    /// offer what the guest has negotiated, that is an error, and the slot is left as it was.
+    pub fn serve(self, device: Arc<dyn Device>, options: &Options, stop: &Signal) -> Result<Ended> {
+        self.serve_virtio(Local::new(&self, device, options.clone())?, stop)
     }
-    /// Serves a 16550 until the guest is destroyed or `stop` is raised.
-    pub fn serve_uart(self, _uart: &mut dyn Registers, _stop: &Signal) -> Result<Ended> {
-        unimplemented!()
+
+    /// Serves a virtio device that another program's vhost-user backend implements.
+    pub fn forward(self, forwarder: Forwarder, stop: &Signal) -> Result<Ended> {
+        self.serve_virtio(forwarder.into_backend(&self, stop)?, stop)
+    }
+
+    /// Serves a 16550.
+    pub fn serve_uart(self, uart: &mut dyn Registers, stop: &Signal) -> Result<Ended> {
+        self.state.announce(SLOT_UART, 0);
+        control::run(&self, &mut Plain(uart), stop)
+    }
+
+    fn serve_virtio(&self, backend: impl Backend, stop: &Signal) -> Result<Ended> {
+        let id = backend.id();
+        let mut model = mmio::Mmio::resume(self, backend)?;
+        self.state.announce(SLOT_VIRTIO, id);
+        control::run(self, &mut model, stop)
+    }
+}
+
+impl AsFd for Slot {
+    /// The descriptor that holds the slot: see [`Activation::slot`](crate::Activation::slot).
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+struct Plain<'a>(&'a mut dyn Registers);
+
+impl Model for Plain<'_> {
+    fn read(&mut self, offset: u16, width: u8) -> u32 {
+        self.0.read(offset, width)
+    }
+
+    fn write(&mut self, offset: u16, width: u8, value: u32) {
+        self.0.write(offset, width, value);
+    }
+
+    fn reset(&mut self) {
+        self.0.reset();
+    }
+
+    fn wake_on(&self) -> Option<BorrowedFd<'_>> {
+        self.0.wake_on()
+    }
+
+    fn wake(&mut self) {
+        self.0.wake();
     }
 }
 
 /// Words in a slot's pages that outlive the daemon.
 #[derive(Clone, Debug)]
-pub struct Keepsake(crate::area::Area);
+pub struct Keepsake(Area);
 
-impl std::ops::Deref for Keepsake {
-    type Target = [std::sync::atomic::AtomicU64];
+impl Deref for Keepsake {
+    type Target = [AtomicU64];
 
     fn deref(&self) -> &Self::Target {
         &self.0

@@ -1,16 +1,34 @@
 //! Serving a device to a vhost-user frontend.
+//!
+//! vhost-user-backend speaks the protocol and keeps the memory table, through `adapter`. What it
+//! learns goes into a `session`, which drives the same workers as the other ways in. `relay` stands
+//! in front of it, and makes up for what it lacks.
+
+mod adapter;
+pub(crate) mod message;
+mod relay;
+mod session;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use crate::{Device, Ended, Error, Options, Result, Signal};
+use crate::{Device, Ended, Options, Result, Signal};
+
+/// `VHOST_USER_F_PROTOCOL_FEATURES`
+pub(crate) const F_PROTOCOL_FEATURES: u64 = 1 << 30;
 
 /// Serves `device` to the frontend on `stream`, until that closes or `stop` is raised.
+///
+/// On return all I/O has been drained and the device has been reset, so it can be served to the
+/// next frontend. That holds after an error too, which is most often the frontend's.
+///
+/// No file is opened. A sandbox must allow `AF_UNIX` sockets of type `SOCK_SEQPACKET`.
 pub fn serve(
-    _device: Arc<dyn Device>,
-    _stream: UnixStream,
-    _options: &Options,
-    _stop: &Signal,
+    device: Arc<dyn Device>,
+    stream: UnixStream,
+    options: &Options,
+    stop: &Signal,
 ) -> Result<Ended> {
-    Err(Error::Protocol("not written yet".into()))
+    let session = session::Session::new(device, options.clone())?;
+    relay::Relay::new(session, stream)?.run(stop)
 }

@@ -97,6 +97,16 @@ impl Worker {
         Some(position)
     }
 
+    /// Lets the handler finish what it can of the buffers that are available. A driver that keeps
+    /// adding more cannot hold the control plane up for long.
+    pub fn catch_up(&mut self) {
+        for _ in 0..64 {
+            if !self.queues.iter().any(Queue::is_running) || !self.process() {
+                break;
+            }
+        }
+    }
+
     pub fn set_call(&mut self, index: u16, call: Option<EventFd>) {
         let queue = &mut self.queues[usize::from(index - self.range.start)];
         if let Some(ring) = &mut queue.running {

@@ -2,8 +2,9 @@
 
 mod control;
 
+use std::fs::File;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
@@ -53,7 +54,7 @@ impl Mailbox {
 /// What a worker needs of a KHV slot.
 #[derive(Clone, Debug)]
 pub(crate) struct SlotLink {
-    pub file: Arc<OwnedFd>,
+    pub file: Arc<File>,
     /// The one word of the notify FIFO.
     pub fifo: Area,
 }
@@ -158,7 +159,7 @@ impl Worker {
     }
 
     /// Calls the handler once, and says whether to do so again at once.
-    pub fn process(&mut self) -> bool {
+    fn process(&mut self) -> bool {
         let before = self.progress();
         self.queues.iter_mut().for_each(Queue::refresh);
         let Some(handler) = &mut self.handler else {

@@ -1,0 +1,76 @@
+//! The loop that answers a slot's resets and synchronous accesses.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use khv_abi::pages::{Access, FIFO_CONTROL, SlotPage};
+use rustix::event::PollFlags;
+
+use super::Slot;
+use crate::error::Doing;
+use crate::signal::wait_until_ready;
+use crate::{Ended, Result, Signal};
+
+/// What is behind a slot's registers.
+pub(super) trait Model {
+    fn read(&mut self, offset: u16, width: u8) -> u32;
+    fn write(&mut self, offset: u16, width: u8, value: u32);
+    fn reset(&mut self);
+    /// [`wake`](Self::wake) is called while this is readable.
+    fn wake_on(&self) -> Option<BorrowedFd<'_>>;
+    /// [`wake`](Self::wake) is also called after a sleep of this length.
+    fn patience(&self) -> Option<Duration> {
+        None
+    }
+    fn wake(&mut self);
+    /// Serves what the guest has notified so far.
+    fn catch_up(&mut self) {}
+}
+
+pub(super) fn run(slot: &Slot, model: &mut impl Model, stop: &Signal) -> Result<Ended> {
+    let page = slot.state.page();
+    loop {
+        // The bit is cleared before the look, so whatever the look misses rings the doorbell.
+        slot.control.take();
+        page.fifo.fetch_and(!FIFO_CONTROL, SeqCst);
+        answer(page, model);
+
+        let readable = |fd| (fd, PollFlags::IN);
+        let fds = [
+            Some(readable(stop.as_fd())),
+            // With no event asked for, only the hang-up of a destroyed guest is reported.
+            Some((slot.file.as_fd(), PollFlags::empty())),
+            model.wake_on().map(readable),
+            Some(readable(slot.control.as_fd())),
+        ];
+        match wait_until_ready(fds, model.patience()).doing("wait for the guest")? {
+            [true, ..] => return Ok(Ended::Stopped),
+            [_, true, ..] => return Ok(Ended::Disconnected),
+            [_, _, true, _] | [.., false] => model.wake(),
+            _ => {}
+        }
+    }
+}
+
+fn answer(page: &SlotPage, model: &mut impl Model) {
+    // The request first: every reset that came before it is then seen too.
+    let access = Access::unpack(page.request.load(SeqCst));
+    let resets = page.resets.load(SeqCst);
+    if resets != page.resets_done.load(Relaxed) {
+        model.reset();
+        page.resets_done.store(resets, Release);
+    }
+    if access.tag == Access::unpack(page.reply.load(Acquire)).tag {
+        return;
+    }
+    model.catch_up();
+    let value = match access.written {
+        None => model.read(access.offset, access.width),
+        Some(value) => {
+            model.write(access.offset, access.width, value);
+            0
+        }
+    };
+    page.reply.store(access.reply(value), Release);
+}

@@ -1,0 +1,392 @@
+//! Giving a KHV guest another program's vhost-user backend.
+//!
+//! The backend maps the guest's memory and interrupts it directly. Only notifies pass through this
+//! process, because a backend knows nothing of the FIFO.
+
+mod link;
+
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use self::link::{Inflight, Link};
+use super::Slot;
+use super::backend::{Backend, News};
+use crate::config_log::ConfigLog;
+use crate::device::RING_FEATURES;
+use crate::error::Doing;
+use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
+
+/// The feature bits that virtio leaves to each kind of device.
+const DEVICE_FEATURES: u64 = 0xff_ffff | u64::MAX << 50;
+const RETRY: Duration = Duration::from_millis(100);
+
+/// What a vhost-user backend does not say about itself.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Foreign {
+    /// The virtio device ID.
+    pub id: u32,
+    /// How many queues the guest sees. By default, as many as the backend has.
+    pub queues: Option<u16>,
+    /// The largest ring that the guest may use.
+    pub queue_size: u16,
+    /// The configuration space.
+    pub config: Vec<u8>,
+    /// Whether `config` is only room for as many bytes of the backend's own.
+    pub config_from_backend: bool,
+    /// Features that `config` alone implements, such as a MAC address.
+    pub added_features: u64,
+    /// Features of the backend that the guest is not offered.
+    pub hidden_features: u64,
+}
+
+impl Foreign {
+    /// Any device, with `config_size` bytes of configuration space from the backend.
+    pub fn new(id: u32, config_size: usize) -> Self {
+        Self {
+            id,
+            queues: None,
+            queue_size: 256,
+            config: vec![0; config_size],
+            config_from_backend: config_size != 0,
+            added_features: 0,
+            hidden_features: 0,
+        }
+    }
+
+    /// A disk.
+    pub fn block() -> Self {
+        // Secure erase and zones have fields past the 60 bytes that every backend gives.
+        Self {
+            hidden_features: 1 << 16 | 1 << 17,
+            ..Self::new(2, 60)
+        }
+    }
+
+    /// A network card with one pair of queues.
+    pub fn net(mac: [u8; 6]) -> Self {
+        // Checksum and segmentation offloads and mergeable buffers need only the backend. The rest
+        // need a control queue or fields of the configuration space, which a VMM would provide.
+        const OFFLOADS: u64 = 0b11 | 0x1ff << 7 | 0b111 << 54;
+        Self {
+            queues: Some(2),
+            config: mac.into(),
+            added_features: 1 << 5,
+            hidden_features: DEVICE_FEATURES & !OFFLOADS,
+            ..Self::new(1, 0)
+        }
+    }
+
+    /// A virtiofs folder, which the guest mounts as `tag`.
+    pub fn fs(tag: &str) -> Result<Self> {
+        const TAG_SIZE: usize = 36;
+        if tag.is_empty() || tag.len() > TAG_SIZE || tag.contains('\0') {
+            return Err(Error::Protocol(format!(
+                "the tag {tag:?} is not 1 to {TAG_SIZE} bytes of text"
+            )));
+        }
+        let mut config = tag.as_bytes().to_vec();
+        config.resize(TAG_SIZE, 0);
+        config.extend(1u32.to_le_bytes());
+        Ok(Self {
+            // The high-priority queue and one request queue, and so no notification queue.
+            queues: Some(2),
+            queue_size: 1024,
+            config,
+            hidden_features: 1,
+            ..Self::new(26, 0)
+        })
+    }
+}
+
+type Dial = Box<dyn FnMut() -> io::Result<UnixStream> + Send>;
+
+/// A connection to a vhost-user backend, to give to [`Slot::forward`].
+pub struct Forwarder {
+    foreign: Foreign,
+    dial: Dial,
+    link: Link,
+}
+
+impl Forwarder {
+    /// Connects with `dial`, and learns what the backend offers.
+    ///
+    /// If the backend goes away later, `dial` is called ten times a second until one answers that
+    /// offers as much. The guest's requests wait for it.
+    pub fn connect(
+        mut foreign: Foreign,
+        mut dial: impl FnMut() -> io::Result<UnixStream> + Send + 'static,
+    ) -> Result<Self> {
+        let stream = dial().doing("connect to the vhost-user backend")?;
+        let mut link = Link::open(stream, foreign.queues.is_none())?;
+        let most = khv_abi::MAX_QUEUES as u16;
+        foreign
+            .queues
+            .get_or_insert(link.queues.unwrap_or(1).min(most));
+        if foreign.config_from_backend {
+            link.read_config(&mut foreign.config)?;
+        }
+        Ok(Self {
+            foreign,
+            dial: Box::new(dial),
+            link,
+        })
+    }
+
+    pub(super) fn into_backend<'a>(self, slot: &'a Slot, stop: &'a Signal) -> Result<Remote<'a>> {
+        let poller = Poller::new().doing("create an epoll set")?;
+        let lane = |notify| {
+            Ok(Lane {
+                notify: poller.watch(notify, 0, Interest::READ)?,
+                kick: Signal::new()?,
+                layout: None,
+            })
+        };
+        let notifies = slot.notifies(self.foreign.queues.unwrap_or(1))?;
+        let lanes: io::Result<_> = notifies.into_iter().map(lane).collect();
+        let mut link = self.link;
+        link.watch(&poller)?;
+        let passed = (DEVICE_FEATURES | RING_FEATURES) & !self.foreign.hidden_features;
+        Ok(Remote {
+            slot,
+            stop,
+            offered: link.features & passed | self.foreign.added_features,
+            accepted: 0,
+            foreign: self.foreign,
+            dial: self.dial,
+            link: Some(link),
+            retry_at: Instant::now(),
+            complained: false,
+            inflight: None,
+            lanes: lanes.doing("set up the queues' eventfds")?,
+            poller,
+        })
+    }
+}
+
+impl fmt::Debug for Forwarder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Forwarder").field(&self.foreign).finish()
+    }
+}
+
+struct Lane {
+    notify: Watched<Signal>,
+    kick: Signal,
+    /// Set while the guest has the queue running.
+    layout: Option<Layout>,
+}
+
+/// The device as the guest has set it up, whether or not a backend is connected.
+pub(super) struct Remote<'a> {
+    slot: &'a Slot,
+    stop: &'a Signal,
+    foreign: Foreign,
+    dial: Dial,
+    link: Option<Link>,
+    retry_at: Instant,
+    /// Why a new backend was turned away has been logged.
+    complained: bool,
+    offered: u64,
+    accepted: u64,
+    inflight: Option<Inflight>,
+    lanes: Vec<Lane>,
+    poller: Poller,
+}
+
+impl Remote<'_> {
+    /// Talks to the backend, if there is one. One that fails is dropped, and dialled again.
+    fn with_link(&mut self, talk: impl FnOnce(&mut Self, &mut Link) -> Result<()>) {
+        let Some(mut link) = self.link.take() else {
+            return;
+        };
+        match talk(self, &mut link) {
+            Ok(()) => self.link = Some(link),
+            Err(error) => {
+                tracing::warn!("{error}; waiting for the backend to come back");
+                self.retry_at = Instant::now() + RETRY;
+            }
+        }
+    }
+
+    /// Starts on `link` the queues that the guest has running and the backend has not.
+    fn start_rings(&mut self, link: &mut Link) -> Result<()> {
+        let lanes = (0..).zip(&self.lanes);
+        for (queue, lane, layout) in lanes.filter_map(|(n, lane)| Some((n, lane, lane.layout?))) {
+            if link.started.is_empty() {
+                let geometry = (self.lanes.len() as u16, self.foreign.queue_size);
+                link.prepare(self.slot, self.accepted, geometry, &mut self.inflight)?;
+            }
+            if !link.started.contains(&queue) {
+                link.start_ring(self.slot, queue, layout, &lane.kick)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn reconnect(&mut self, stream: UnixStream) -> Result<Link> {
+        let mut link = Link::open(stream, false)?;
+        let missing = self.offered & !self.foreign.added_features & !link.features;
+        if missing != 0 {
+            let reason = format!("the new backend lacks features {missing:#x} of the one before");
+            return Err(Error::Protocol(reason));
+        }
+        link.watch(&self.poller)?;
+        if self.foreign.config_from_backend {
+            let (log, mut written): (ConfigLog, _) = (self.slot.state.config_log(), Ok(()));
+            log.replay(|offset, data| {
+                if written.is_ok() {
+                    written = link.write_config(offset, data);
+                }
+            });
+            written.and_then(|()| link.read_config(&mut self.foreign.config))?;
+        }
+        self.start_rings(&mut link)?;
+        Ok(link)
+    }
+
+    fn redial(&mut self) {
+        if let Ok(stream) = (self.dial)() {
+            match self.reconnect(stream) {
+                Ok(link) => {
+                    tracing::info!("the vhost-user backend is back");
+                    (self.link, self.complained) = (Some(link), false);
+                }
+                Err(error) if !self.complained => {
+                    tracing::warn!("{error}");
+                    self.complained = true;
+                }
+                Err(_) => {}
+            }
+        }
+        self.retry_at = Instant::now() + RETRY;
+    }
+}
+
+impl Backend for Remote<'_> {
+    fn id(&self) -> u32 {
+        self.foreign.id
+    }
+
+    fn features(&self) -> u64 {
+        self.offered
+    }
+
+    fn queue_count(&self) -> u16 {
+        self.lanes.len() as u16
+    }
+
+    fn queue_size(&self) -> u16 {
+        self.foreign.queue_size
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.foreign.config.clone()
+    }
+
+    fn write_config(&mut self, offset: usize, data: &[u8]) {
+        if self.foreign.config_from_backend && offset + data.len() <= self.foreign.config.len() {
+            self.with_link(|this, link| {
+                link.write_config(offset, data)?;
+                link.read_config(&mut this.foreign.config)
+            });
+        }
+    }
+
+    fn set_features(&mut self, features: u64) -> Result<()> {
+        if features & !self.offered != 0 {
+            return Err(Error::Features(features & !self.offered));
+        }
+        self.accepted = features & !self.foreign.added_features;
+        Ok(())
+    }
+
+    fn start_queues(&mut self, queues: &[(u16, Layout)]) -> Result<()> {
+        // Checked here, since some backends exit when they are given a bad ring.
+        for &(queue, layout) in queues {
+            if layout.size > self.foreign.queue_size
+                || layout.used_index(&self.slot.memory).is_none()
+            {
+                let reason =
+                    format!("{layout:x?} is too large, misaligned or outside guest memory");
+                return Err(Error::Queue { queue, reason });
+            }
+        }
+        for &(queue, layout) in queues {
+            self.lanes[usize::from(queue)].layout = Some(layout);
+        }
+        self.with_link(Self::start_rings);
+        Ok(())
+    }
+
+    fn stop_queue(&mut self, queue: u16) {
+        self.lanes[usize::from(queue)].layout = None;
+        self.with_link(|_, link| link.stop_ring(queue));
+    }
+
+    fn reset(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.layout = None);
+        self.inflight = None;
+        self.with_link(|this, link| {
+            link.reset()?;
+            match this.foreign.config_from_backend {
+                true => link.read_config(&mut this.foreign.config),
+                false => Ok(()),
+            }
+        });
+    }
+
+    fn catch_up(&mut self) {
+        let fifo = &self.slot.state.page().fifo;
+        let notified = fifo.fetch_and(!u64::from(u32::MAX), SeqCst);
+        for (queue, lane) in self.lanes.iter().enumerate() {
+            if notified >> queue & 1 != 0 && lane.layout.is_some() {
+                lane.kick.raise();
+            }
+        }
+    }
+
+    fn wake_on(&self) -> BorrowedFd<'_> {
+        self.poller.epoll()
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        let left = || self.retry_at.saturating_duration_since(Instant::now());
+        self.link.is_none().then(left)
+    }
+
+    fn wake(&mut self) -> News {
+        // The eventfds before the FIFO, so that no notify falls between the two.
+        let notifies = self.lanes.iter().filter(|lane| lane.notify.take()).count();
+        self.catch_up();
+        if notifies != 0 && self.link.is_some() {
+            return News::default();
+        }
+        let before = self.foreign.config.clone();
+        self.with_link(|this, link| {
+            if link.listen(this.stop)? && this.foreign.config_from_backend {
+                link.read_config(&mut this.foreign.config)?;
+            }
+            Ok(())
+        });
+        if self.link.is_none() && Instant::now() >= self.retry_at {
+            self.redial();
+        }
+        News {
+            config_changed: before != self.foreign.config,
+            failed: false,
+        }
+    }
+}
+
+impl Drop for Remote<'_> {
+    /// Has the backend drain, so that a successor can start each ring at its used index.
+    fn drop(&mut self) {
+        if let Some(link) = &mut self.link {
+            let _ = link.stop_rings();
+        }
+    }
+}

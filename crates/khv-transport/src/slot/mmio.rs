@@ -1,0 +1,293 @@
+//! The virtio-mmio registers, version 2 (virtio 1.2, section 4.2.2).
+//!
+//! The firmware answers QueueNotify, InterruptStatus and InterruptACK. The state of the rest is in
+//! the slot's pages, and each write can be repeated, as a successor does if it was not answered.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use super::Slot;
+use super::backend::Backend;
+use super::control::Model;
+use super::state::{FORMAT, MAX_RING, MmioState, QueueState};
+use crate::device::{F_VERSION_1, read_config};
+use crate::{Error, Result};
+
+const MAGIC: u16 = 0x00;
+const VERSION: u16 = 0x04;
+const DEVICE_ID: u16 = 0x08;
+const VENDOR_ID: u16 = 0x0c;
+const DEVICE_FEATURES: u16 = 0x10;
+const DEVICE_FEATURES_SELECT: u16 = 0x14;
+const DRIVER_FEATURES: u16 = 0x20;
+const DRIVER_FEATURES_SELECT: u16 = 0x24;
+const QUEUE_SELECT: u16 = 0x30;
+const QUEUE_SIZE_MAX: u16 = 0x34;
+const QUEUE_SIZE: u16 = 0x38;
+const QUEUE_READY: u16 = 0x44;
+const STATUS: u16 = 0x70;
+const QUEUE_DESCRIPTORS: u16 = 0x80;
+const QUEUE_AVAILABLE: u16 = 0x90;
+const QUEUE_USED: u16 = 0xa0;
+const SHARED_MEMORY_LEN_LOW: u16 = 0xb0;
+const SHARED_MEMORY_BASE_HIGH: u16 = 0xbc;
+const CONFIG_GENERATION: u16 = 0xfc;
+const CONFIG: u16 = 0x100;
+
+const DRIVER_OK: u64 = 4;
+const FEATURES_OK: u64 = 8;
+const NEEDS_RESET: u64 = 64;
+
+pub(super) struct Mmio<'a, B> {
+    slot: &'a Slot,
+    state: &'a MmioState,
+    backend: B,
+}
+
+impl<'a, B: Backend> Mmio<'a, B> {
+    /// Takes the device up as the slot's pages have it.
+    pub fn resume(slot: &'a Slot, backend: B) -> Result<Self> {
+        let (page, state) = (slot.state.page(), slot.state.mmio());
+        let mut this = Self {
+            slot,
+            state,
+            backend,
+        };
+        let reset_due = page.resets.load(Acquire) != page.resets_done.load(Relaxed);
+        if reset_due || state.status.get() == 0 {
+            slot.state.clear();
+            return Ok(this);
+        }
+        if let Some(reason) = this.misfit() {
+            return Err(Error::Attach {
+                guest: slot.guest,
+                reason: format!("it is using the device in slot {} {reason}", slot.number),
+                remedy: format!(
+                    "start the daemon as it was started before, or stop the guest first: khv stop {}",
+                    slot.guest
+                ),
+            });
+        }
+        if this.has(FEATURES_OK) {
+            this.backend.set_features(state.driver_features.get())?;
+        }
+        let log = slot.state.config_log();
+        log.replay(|offset, data| this.backend.write_config(offset, data));
+        if this.has(DRIVER_OK) {
+            this.start(0..this.backend.queue_count());
+            if this.generation() != state.announced.get() as u32 {
+                this.announce_config();
+            }
+        }
+        Ok(this)
+    }
+
+    /// How the device that the guest knows differs from this one.
+    fn misfit(&self) -> Option<String> {
+        let id = self.slot.state.page().device_id.load(Relaxed);
+        let missing = self.state.driver_features.get() & !self.backend.features();
+        let ready = |queue: &QueueState| queue.ready.get() != 0;
+        let queues = self
+            .state
+            .queues
+            .iter()
+            .rposition(ready)
+            .map_or(0, |last| last + 1);
+        let count = self.backend.queue_count();
+        if self.state.format.get() != FORMAT {
+            Some("as another version of KHV left it".into())
+        } else if id != self.backend.id() {
+            Some(format!("as virtio device {id}, not {}", self.backend.id()))
+        } else if missing != 0 && self.has(FEATURES_OK) {
+            let bits: Vec<_> = (0..64).filter(|bit| missing >> bit & 1 != 0).collect();
+            Some(format!(
+                "with feature bits {bits:?}, which are not offered now"
+            ))
+        } else {
+            (queues > count.into()).then(|| format!("with {queues} queues, and now it has {count}"))
+        }
+    }
+
+    fn has(&self, status: u64) -> bool {
+        self.state.status.get() & status != 0
+    }
+
+    fn selected(&self) -> Option<(u16, &'a QueueState)> {
+        let index = u16::try_from(self.state.queue_select.get()).ok()?;
+        (index < self.backend.queue_count())
+            .then(|| (index, &self.state.queues[usize::from(index)]))
+    }
+
+    /// A hash (FNV-1a) rather than a count, since a device changes its configuration first and
+    /// says so afterwards.
+    fn generation(&self) -> u32 {
+        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        self.backend.config().into_iter().fold(0x811c_9dc5, mix)
+    }
+
+    fn announce_config(&self) {
+        let generation = self.generation();
+        self.slot.interrupts[1].raise();
+        self.state.announced.set(generation.into());
+    }
+
+    fn needs_reset(&self) {
+        if self.has(DRIVER_OK) && !self.has(NEEDS_RESET) {
+            self.state.status.set(self.state.status.get() | NEEDS_RESET);
+            self.announce_config();
+        }
+    }
+
+    /// Starts those of `queues` that the driver has made ready.
+    fn start(&mut self, queues: std::ops::Range<u16>) {
+        let states = queues.map(|queue| (queue, &self.state.queues[usize::from(queue)]));
+        let ready = states.filter(|(_, state)| state.ready.get() != 0);
+        let ready: Vec<_> = ready
+            .map(|(queue, state)| (queue, state.layout()))
+            .collect();
+        if let Err(error) = self.backend.start_queues(&ready) {
+            tracing::warn!("{error}");
+            self.needs_reset();
+        }
+    }
+
+    fn set_status(&mut self, written: u64) {
+        if written == 0 {
+            return self.reset();
+        }
+        // A driver cannot clear a bit, other than by a reset.
+        let before = self.state.status.get();
+        let mut status = before | written & 0xff & !NEEDS_RESET;
+        if status & !before & FEATURES_OK != 0 {
+            let features = self.state.driver_features.get();
+            if features & F_VERSION_1 == 0 || self.backend.set_features(features).is_err() {
+                status &= !FEATURES_OK;
+            }
+        }
+        if status & FEATURES_OK == 0 {
+            status &= !DRIVER_OK;
+        }
+        self.state.status.set(status);
+        if status & !before & DRIVER_OK != 0 {
+            self.state.announced.set(self.generation().into());
+            self.start(0..self.backend.queue_count());
+        }
+    }
+
+    fn write_queue(&mut self, offset: u16, value: u32) {
+        let Some((index, queue)) = self.selected() else {
+            return;
+        };
+        let half = u64::from(offset / 4 % 2);
+        match (offset, queue.ready.get() != 0) {
+            (QUEUE_READY, true) if value == 0 => {
+                self.backend.stop_queue(index);
+                self.slot
+                    .state
+                    .journal(index)
+                    .iter()
+                    .for_each(|journal| journal.forget());
+                queue.ready.set(0);
+            }
+            (QUEUE_READY, false) if value != 0 => {
+                queue.ready.set(1);
+                if self.has(DRIVER_OK) {
+                    self.start(index..index + 1);
+                }
+            }
+            // A successor must find the ring where the worker has it.
+            (_, true) => {}
+            (QUEUE_SIZE, _) => queue.size.set(value.into()),
+            _ => match offset & !4 {
+                QUEUE_DESCRIPTORS => queue.descriptors.set_half(half, value),
+                QUEUE_AVAILABLE => queue.available.set_half(half, value),
+                QUEUE_USED => queue.used.set_half(half, value),
+                _ => {}
+            },
+        }
+    }
+}
+
+impl<B: Backend> Model for Mmio<'_, B> {
+    fn read(&mut self, offset: u16, width: u8) -> u32 {
+        if let Some(offset) = offset.checked_sub(CONFIG) {
+            let mut bytes = [0; 4];
+            let data = &mut bytes[..usize::from(width.min(4))];
+            read_config(&self.backend.config(), offset.into(), data);
+            return u32::from_le_bytes(bytes);
+        }
+        match offset {
+            _ if width != 4 => 0,
+            MAGIC => u32::from_le_bytes(*b"virt"),
+            VERSION => 2,
+            DEVICE_ID => self.backend.id(),
+            VENDOR_ID => u32::from_be_bytes(*b"\0KHV"),
+            DEVICE_FEATURES => match self.state.device_features_select.get() {
+                half @ 0..2 => (self.backend.features() >> (32 * half)) as u32,
+                _ => 0,
+            },
+            QUEUE_SIZE_MAX if self.selected().is_some() => {
+                self.backend.queue_size().min(MAX_RING).into()
+            }
+            QUEUE_READY => self
+                .selected()
+                .map_or(0, |(_, queue)| queue.ready.get() as u32),
+            STATUS => self.state.status.get() as u32,
+            // All ones says that there is no shared-memory region.
+            SHARED_MEMORY_LEN_LOW..=SHARED_MEMORY_BASE_HIGH => u32::MAX,
+            CONFIG_GENERATION => self.generation(),
+            _ => 0,
+        }
+    }
+
+    fn write(&mut self, offset: u16, width: u8, value: u32) {
+        if let Some(offset) = offset.checked_sub(CONFIG) {
+            let data = &value.to_le_bytes()[..usize::from(width.min(4))];
+            self.slot.state.config_log().record(offset.into(), data);
+            return self.backend.write_config(offset.into(), data);
+        }
+        match offset {
+            _ if width != 4 => {}
+            DEVICE_FEATURES_SELECT => self.state.device_features_select.set(value.into()),
+            DRIVER_FEATURES_SELECT => self.state.driver_features_select.set(value.into()),
+            DRIVER_FEATURES => {
+                let half = self.state.driver_features_select.get();
+                if half < 2 && !self.has(FEATURES_OK) {
+                    self.state.driver_features.set_half(half, value);
+                }
+            }
+            QUEUE_SELECT => self.state.queue_select.set(value.into()),
+            STATUS => self.set_status(value.into()),
+            _ => self.write_queue(offset, value),
+        }
+    }
+
+    fn reset(&mut self) {
+        self.backend.reset();
+        self.slot.state.clear();
+    }
+
+    fn wake_on(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.backend.wake_on())
+    }
+
+    fn patience(&self) -> Option<Duration> {
+        self.backend.patience()
+    }
+
+    fn wake(&mut self) {
+        let news = self.backend.wake();
+        if news.failed {
+            self.needs_reset();
+        }
+        // Also before DRIVER_OK, by when the driver has read the configuration.
+        if news.config_changed && self.has(FEATURES_OK) {
+            self.announce_config();
+        }
+    }
+
+    fn catch_up(&mut self) {
+        self.backend.catch_up();
+    }
+}

@@ -1,0 +1,287 @@
+//! What `vhost` 0.18 and `vhost-user-backend` 0.24 lack, made up for in front of them.
+//!
+//! | they | so the relay |
+//! |---|---|
+//! | cannot serve a connected socket | passes messages on over a private one |
+//! | refuse SET_VRING_ENABLE before SET_FEATURES, where QEMU sends it | takes it |
+//! | refuse GET_INFLIGHT_FD and SET_INFLIGHT_FD | answers them |
+//! | cannot send a configuration change | keeps the backend's channel |
+//! | leave regions added later out of the dirty log | keeps the log |
+//! | do not check the addresses in ADD_MEM_REG | checks them |
+//! | have no hook after a message | applies each one before the frontend sees its reply |
+
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
+use vhost::vhost_user::message::{BackendReq, FrontendReq as Request, MAX_MSG_SIZE};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures as Protocol};
+use vhost_user_backend::{VhostUserBackend, VhostUserDaemon};
+
+use super::adapter::Adapter;
+use super::message::{self, HEADER, Message, NEED_REPLY};
+use super::session::Session;
+use crate::error::Doing;
+use crate::signal::wait_for;
+use crate::{Ended, Error, Result, Signal};
+
+/// In the body of SET_VRING_KICK: no descriptor comes, and the backend is to poll.
+const NO_FD: u64 = 0x100;
+
+pub(super) struct Relay {
+    frontend: UnixStream,
+    adapter: Adapter,
+    daemon: VhostUserDaemon<Adapter>,
+    /// Leads to `daemon`.
+    inner: OwnedFd,
+    acks: bool,
+    channel: Option<OwnedFd>,
+}
+
+impl Relay {
+    pub fn new(session: Session, frontend: UnixStream) -> Result<Self> {
+        let adapter = Adapter::new(session);
+        let mut daemon = adapter.daemon()?;
+        let (listener, inner) = private_connection().doing("make a private socket")?;
+        let started = daemon.start(&mut Listener::from(UnixListener::from(listener)));
+        started.map_err(|error| Error::Protocol(error.to_string()))?;
+
+        let protocol = adapter.protocol_features().bits().to_ne_bytes();
+        let mut relay = Self {
+            frontend,
+            adapter,
+            daemon,
+            inner,
+            acks: false,
+            channel: None,
+        };
+        // With REPLY_ACK always on behind the relay, each message has exactly one answer.
+        for message in [
+            Message::new(Request::GET_FEATURES, &[]),
+            Message::new(Request::SET_PROTOCOL_FEATURES, &protocol),
+        ] {
+            relay.pass_on(&message).map_err(Error::Protocol)?;
+        }
+        Ok(relay)
+    }
+
+    pub fn run(mut self, stop: &Signal) -> Result<Ended> {
+        let session = self.adapter.session();
+        let (device, alarm) = (session.runner.device().clone(), session.alarm.clone());
+        drop(session);
+        let changed = device.config_changed();
+        // A new frontend reads the configuration anyway.
+        changed.map(Signal::take);
+        loop {
+            let fds = [
+                Some(stop.as_fd()),
+                Some(alarm.as_fd()),
+                changed.map(AsFd::as_fd),
+                Some(self.frontend.as_fd()),
+            ];
+            let ready = wait_for(fds, None).doing("wait for the frontend")?;
+            let [stopped, alarmed, reconfigured, readable] = ready;
+            if stopped {
+                return Ok(Ended::Stopped);
+            }
+            if alarmed {
+                let reason = "the frontend has shrunk a file that it shares as memory";
+                return Err(Error::Protocol(reason.into()));
+            }
+            if reconfigured && changed.is_some_and(Signal::take) {
+                self.announce_config();
+            }
+            if readable && let Some(ended) = self.serve_one(stop)? {
+                return Ok(ended);
+            }
+        }
+    }
+
+    fn announce_config(&self) {
+        if let Some(channel) = &self.channel {
+            // A frontend that has closed its channel, or left it full, has lost interest.
+            let _ = Message::new(BackendReq::CONFIG_CHANGE_MSG, &[]).send(channel);
+        }
+    }
+
+    fn serve_one(&mut self, stop: &Signal) -> Result<Option<Ended>> {
+        let mut message = match Message::receive(&self.frontend, stop)? {
+            Ok(message) => message,
+            Err(ended) => return Ok(Some(ended)),
+        };
+        let Ok(request) = Request::try_from(message.request) else {
+            return Err(Error::Protocol(format!(
+                "request {} is unknown",
+                message.request
+            )));
+        };
+        tracing::trace!("{request:?} {:02x?}", message.body);
+        let (reply, refusal) = match self.handle(request, &mut message) {
+            Ok(reply) => (reply, None),
+            Err(reason) => (None, Some(reason)),
+        };
+        let done = refusal.is_none() && self.adapter.session().apply();
+        let wants_ack = self.acks && message.flags & NEED_REPLY != 0 && !has_reply(request);
+        let ack = || wants_ack.then(|| message.reply(&u64::from(!done).to_ne_bytes()));
+        let sent = reply
+            .or_else(ack)
+            .map_or(Ok(()), |reply| reply.send(&self.frontend));
+
+        match (refusal, sent) {
+            (Some(reason), _) => Err(Error::Protocol(format!("refused {request:?}: {reason}"))),
+            (None, Err(error)) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                Ok(Some(Ended::Disconnected))
+            }
+            (None, sent) => sent.doing("answer the frontend").map(|()| None),
+        }
+    }
+
+    /// Returns the reply, for a request that has one.
+    fn handle(
+        &mut self,
+        request: Request,
+        message: &mut Message,
+    ) -> Result<Option<Message>, String> {
+        let word = |message: &Message, offset| message.field(offset).map(u64::from_ne_bytes);
+        let half = |message: &Message, offset| message.field(offset).map(u32::from_ne_bytes);
+        let geometry = |message: &Message| {
+            let queues = u16::from_ne_bytes(message.field(16)?);
+            Ok::<_, String>((queues, u16::from_ne_bytes(message.field(18)?)))
+        };
+        match request {
+            Request::SET_PROTOCOL_FEATURES => {
+                self.acks = word(message, 0)? & Protocol::REPLY_ACK.bits() != 0;
+            }
+            Request::SET_VRING_ENABLE => {
+                let (queue, enable) = (half(message, 0)?, half(message, 4)?);
+                let rings = &mut self.adapter.session().rings;
+                let missing = format!("there is no queue {queue}; the device has {}", rings.len());
+                rings.get_mut(queue as usize).ok_or(missing)?.enabled = enable != 0;
+            }
+            Request::SET_VRING_KICK if word(message, 0)? & NO_FD != 0 => {
+                return Err("a ring needs a kick descriptor".into());
+            }
+            Request::SET_BACKEND_REQ_FD => self.channel = Some(message.take_file()?),
+            Request::GET_INFLIGHT_FD => {
+                let (queues, size) = geometry(message)?;
+                let (file, len) = Session::new_inflight(queues, size).map_err(|e| e.to_string())?;
+                let mut reply = message.reply(&message.body);
+                reply.body[..8].copy_from_slice(&len.to_ne_bytes());
+                reply.body[8..16].fill(0);
+                reply.files.push(file);
+                return Ok(Some(reply));
+            }
+            Request::SET_INFLIGHT_FD => {
+                let (place, geometry) =
+                    ((word(message, 8)?, word(message, 0)?), geometry(message)?);
+                self.adapter
+                    .session()
+                    .set_inflight(message.take_file()?, place, geometry)?;
+            }
+            Request::SET_LOG_BASE => {
+                let (len, offset) = (word(message, 0)?, word(message, 8)?);
+                self.adapter
+                    .session()
+                    .set_dirty_log(message.take_file()?, offset, len)?;
+                return Ok(Some(message.reply(&message.body)));
+            }
+            // Frontends read the log when it suits them, and none waits to be told.
+            Request::SET_LOG_FD => {}
+            Request::ADD_MEM_REG
+                if word(message, 16)?.checked_add(word(message, 24)?).is_none() =>
+            {
+                return Err("the region wraps around the address space".into());
+            }
+            _ => {
+                let body = self.pass_on(message)?;
+                return Ok(has_reply(request).then(|| message.reply(&body)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Has the daemon handle `message`, and returns the body of its answer.
+    fn pass_on(&mut self, message: &Message) -> Result<Vec<u8>, String> {
+        let mut header = Message::new(message.request, &message.body);
+        header.flags |= NEED_REPLY;
+        let mut answer = vec![0; HEADER + MAX_MSG_SIZE];
+        // The daemon reads header and body apart, so each is a packet.
+        let mut sent = message::send(&self.inner, &header.header(), &message.files);
+        if !message.body.is_empty() {
+            sent = sent.and_then(|()| message::send(&self.inner, &message.body, &[]));
+        }
+        let receive = || net::recv(&self.inner, &mut answer[..], RecvFlags::empty());
+        let received = sent.and_then(|()| Ok(retry_on_intr(receive)?.0));
+
+        let body = answer.get(HEADER..received.unwrap_or(0));
+        let is_ack = !Request::try_from(message.request).is_ok_and(has_reply);
+        match body {
+            Some(body) if !is_ack || body == [0; 8] => Ok(body.to_vec()),
+            // The daemon's thread ends at its first error, and returns it.
+            _ => {
+                let _ = net::shutdown(&self.inner, net::Shutdown::Both);
+                Err(match self.daemon.wait() {
+                    Err(vhost_user_backend::Error::HandleRequest(error)) => error.to_string(),
+                    Err(error) => error.to_string(),
+                    Ok(()) => "the connection broke".into(),
+                })
+            }
+        }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.daemon.request_shutdown();
+        let _ = self.daemon.wait();
+        // Not the session's reset: the in-flight area stays as it is, for the next connection.
+        self.adapter.session().runner.reset();
+        // Only now, so that a frontend never reconnects while this I/O is in flight.
+        let _ = self.frontend.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+fn has_reply(request: Request) -> bool {
+    matches!(
+        request,
+        Request::GET_FEATURES
+            | Request::GET_PROTOCOL_FEATURES
+            | Request::GET_QUEUE_NUM
+            | Request::GET_VRING_BASE
+            | Request::GET_CONFIG
+            | Request::GET_MAX_MEM_SLOTS
+            | Request::GET_INFLIGHT_FD
+            | Request::SET_LOG_BASE
+            | Request::SET_DEVICE_STATE_FD
+            | Request::CHECK_DEVICE_STATE
+    )
+}
+
+/// A listener whose only possible connection is the second descriptor.
+///
+/// Its address is abstract, so no file is touched. Its queue holds one connection, so if ours gets
+/// in, no other has. It carries packets, so a sandbox can still forbid stream sockets.
+fn private_connection() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+    let socket = |flags| {
+        let flags = SocketFlags::CLOEXEC | flags;
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+    };
+    for _ in 0..16 {
+        let (listener, client) = (
+            socket(SocketFlags::empty())?,
+            socket(SocketFlags::NONBLOCK)?,
+        );
+        net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
+        net::listen(&listener, 0)?;
+        match net::connect(&client, &net::getsockname(&listener)?) {
+            Err(Errno::AGAIN) => continue,
+            connected => connected?,
+        }
+        net::shutdown(&listener, net::Shutdown::Read)?;
+        rustix::fs::fcntl_setfl(&client, rustix::fs::OFlags::empty())?;
+        return Ok((listener, client));
+    }
+    Err(Errno::ADDRINUSE)
+}
