@@ -16,6 +16,7 @@
 mod board;
 mod builder;
 mod guest;
+mod probe;
 
 pub use board::{Board, Output};
 pub use builder::Builder;

@@ -1,0 +1,86 @@
+//! KHV-IO between a real guest and a real daemon: the notify FIFO and synchronous accesses.
+
+use khv_board_tests::Board;
+
+#[test]
+fn a_burst_of_notifies_rings_the_doorbell_once() {
+    let board = Board::shared();
+    board.create_probe(1, "", "burst,1000 idle");
+    let daemon = board.serve(1, "khv-rng");
+    board.sh(&format!("kill -STOP {daemon}; khv start 1"));
+    board.wait_for_log(1, "idle");
+    board.sh(&format!("kill -CONT {daemon}"));
+
+    // Two more traps set up the power button.
+    assert_eq!(board.total(1, "traps"), 1002);
+    assert_eq!(board.total(1, "doorbells"), 1);
+    assert_eq!(board.total(1, "sync_accesses"), 0);
+}
+
+#[test]
+fn a_synchronous_access_sees_every_earlier_notify_by_trap_and_by_call() {
+    let board = Board::shared();
+    for poll in ["", "--poll off"] {
+        board.create_probe(1, "", "ordered,100");
+        board.serve(1, &format!("khv-rng {poll}"));
+        assert_eq!(board.finish_probe(1), "ordered\n");
+    }
+}
+
+#[test]
+fn a_device_whose_daemon_is_stuck_reads_as_failed_until_it_answers() {
+    let board = Board::shared();
+    board.create_probe(1, "", "status status idle status");
+    let daemon = board.serve(1, "khv-rng");
+    board.sh(&format!("kill -STOP {daemon}; khv start 1"));
+    board.wait_for_log(1, "idle");
+    // The second read did not wait again.
+    assert_eq!(board.total(1, "sync_accesses"), 1);
+
+    board.sh(&format!(
+        "kill -CONT {daemon}; await 'khv stats 1 --json | grep -q queues'"
+    ));
+    let log = board.sh("khv stop 1; khv wait 1; khv logs 1");
+    assert_eq!(log, "status 0x40\nstatus 0x40\nidle\nstatus 0x0\n");
+}
+
+#[test]
+fn a_hart_that_waits_for_a_daemon_can_be_stopped() {
+    let board = Board::shared();
+    board.create_probe(1, "", "status");
+    let daemon = board.serve(1, "khv-rng");
+    // In one script, to be well inside the deadline.
+    let log = board.sh(&format!(
+        "kill -STOP {daemon}; khv start 1; khv stop --force 1; kill -CONT {daemon}; khv logs 1"
+    ));
+    assert_eq!(log, "");
+}
+
+#[test]
+fn a_restarted_guest_finds_no_interrupt_timer_or_device_state_of_its_last_run() {
+    let board = Board::shared();
+    board.create_probe(1, "", "slots status pending");
+    board.serve(1, "khv-rng");
+    let log = board.sh("for run in 1 2; do khv start 1; khv wait 1; done; khv logs 1");
+    let run = "pending 0x0 status 0x0 sip 0x0\nslot 0 device 4\nstatus 0x0\nleft sip 0x222\n";
+    assert_eq!(log, run.repeat(2));
+}
+
+#[test]
+fn a_stuck_daemon_cannot_keep_a_destroyed_guests_memory() {
+    let board = Board::shared();
+    let flags = format!("--memory-base {:#x}", board.layout().pool.start);
+    board.create_probe(1, &flags, "pending idle");
+    let daemon = board.serve(1, "khv-rng");
+    board.sh("khv start 1");
+    board.wait_for_log(1, "left");
+    board.sh(&format!("kill -STOP {daemon}; khv destroy 1"));
+
+    // The same number and the same memory, and the old daemon reaches neither.
+    board.create_probe(1, &flags, "leftovers");
+    board.sh(&format!(
+        "kill -CONT {daemon}; await '! grep -qs khv1 /proc/{daemon}/maps'"
+    ));
+    assert!(board.finish_probe(1).contains("memory 0x0\n"));
+    board.assert_no_kernel_warning();
+}

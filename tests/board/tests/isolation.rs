@@ -1,0 +1,245 @@
+//! A guest touches only what it was given, and neither it nor the root can bring the other down.
+
+use khv_abi::pages::{BLOCK_LOG, BLOCK_SIZE, BLOCK_SLOTS, LOG_SIZE};
+use khv_board_tests::Board;
+
+const FIRMWARE: u64 = 0x8000_0000;
+const ROOT_KERNEL: u64 = 0x8020_0000;
+/// The reset device, the RTC, the CLINT, the root's APLIC, its UART and a virtio transport.
+const DEVICES: [u64; 6] = [
+    0x10_0000,
+    0x10_1000,
+    0x200_0000,
+    0xd00_1cdc,
+    0x1000_0000,
+    0x1000_1000,
+];
+const MIB: u64 = 1 << 20;
+
+const VERIFIED_IO: &str = "fio --name=verify --filename=/dev/vdb --direct=1 --ioengine=libaio \
+    --iodepth=8 --rw=randwrite --bs=16k --size=2M --verify=crc32c --verify_fatal=1 --minimal >/dev/null";
+
+/// Has the vector and hypervisor extensions, so that there are more registers to leak.
+fn board() -> Board {
+    Board::builder().harts(5).cpu("rv64,v=true").shared()
+}
+
+/// Asserts that a read, a write and a jump raise access faults at each address.
+fn assert_out_of_reach(board: &Board, id: u32, flags: &str, addresses: &[u64]) {
+    let list: String = addresses.iter().map(|at| format!(",{at:#x}")).collect();
+    board.create_probe(id, flags, &format!("touch{list}"));
+    let expected: String = addresses
+        .iter()
+        .map(|at| format!("touch {at:#x}: causes 5 7 1\n"))
+        .collect();
+    assert_eq!(board.finish_probe(id), expected);
+}
+
+#[test]
+fn root_memory_firmware_and_devices_fault() {
+    let board = board();
+    let mut addresses = vec![FIRMWARE, FIRMWARE + 0x4_0000, ROOT_KERNEL, 0xa000_0000];
+    addresses.extend(DEVICES);
+    assert_out_of_reach(&board, 1, "", &addresses);
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn the_fence_is_exact_for_any_multiple_of_2_mib() {
+    let board = board();
+    let start = board.layout().pool.start.next_multiple_of(64 * MIB);
+    // Naturally aligned, which takes one PMP entry, and not, which takes two.
+    for (base, size) in [(start, 16 * MIB), (start + 2 * MIB, 22 * MIB)] {
+        let flags = format!("--memory {size} --memory-base {base:#x}");
+        assert_out_of_reach(&board, 1, &flags, &[base - 4, base + size]);
+        // That scenario reads and writes every word inside.
+        assert!(board.probe(&flags, "leftovers").contains("memory 0x0\n"));
+    }
+}
+
+#[test]
+fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts() {
+    let board = board();
+    let (control, base) = (board.layout().control.start, board.layout().pool.start);
+    board.create_probe(9, &format!("--memory-base {base:#x}"), "idle slots");
+    board.serve(9, "khv-rng");
+    board.sh("khv start 9");
+    board.wait_for_log(9, "idle");
+
+    let block = control + 8 * BLOCK_SIZE;
+    let others = [base, block, block + BLOCK_LOG, block + BLOCK_SLOTS];
+    assert_out_of_reach(&board, 1, "", &others);
+    // Its own window shows no device, and what it writes there goes nowhere.
+    let log = board.probe("--max-harts 2", "slots burst,100 signals,10 calls");
+    assert!(!log.contains("device"), "{log}");
+    assert_eq!(board.total(9, "doorbells"), 0);
+
+    let log = board.sh("khv stop 9; khv wait 9; khv logs 9");
+    let untouched = "idle\npending 0x0 status 0x0 sip 0x0\nslot 0 device 4\n";
+    assert_eq!(log, untouched);
+}
+
+#[test]
+fn every_sbi_call_outside_the_allow_list_is_refused() {
+    let board = board();
+    board.create_probe(2, "", "idle");
+    board.sh("khv start 2");
+    assert_eq!(board.probe("", "calls"), "refused 974 calls\n");
+    assert!(board.sh("khv show 2").contains("running"));
+}
+
+#[test]
+fn a_linux_guest_that_touches_the_roots_memory_gets_a_signal_and_carries_on() {
+    let board = board();
+    let script = format!(
+        "for at in {FIRMWARE:#x} {ROOT_KERNEL:#x} {:#x}; do
+             devmem $at 2>/dev/null || echo read refused
+             devmem $at 32 0x5555 2>/dev/null || echo write refused
+         done",
+        DEVICES[0]
+    );
+    let output = board.guest(1).run(&script);
+    assert_eq!(output.matches("read refused").count(), 3, "{output}");
+    assert_eq!(output.matches("write refused").count(), 3, "{output}");
+}
+
+#[test]
+fn a_new_guest_finds_nothing_of_the_previous_owner() {
+    let board = board();
+    // First straight from the root, then from a guest that filled everything, then by way of the root.
+    board.sh("khv harts --pool 1");
+    let first = board.probe("", "leftovers");
+    assert_eq!(board.probe("", "leftovers"), first);
+    board.sh("khv harts --pool 0");
+    assert_eq!(board.probe("", "leftovers"), first);
+
+    for line in first.lines() {
+        let (name, value) = line.split_once(' ').unwrap();
+        let expected = match name {
+            "stimecmp" | "vstimecmp" => "0xffffffffffffffff",
+            "scounteren" => "0x7",
+            "hstatus" => "0x200000000",
+            _ => "0x0",
+        };
+        assert_eq!(value, expected, "{name}");
+    }
+    for name in ["integer", "float", "vector", "vsatp", "sscratch", "memory"] {
+        assert!(first.contains(name), "{name} was not looked at");
+    }
+}
+
+#[test]
+fn a_destroyed_guests_memory_is_zeroed() {
+    let board = board();
+    let base = board.layout().pool.start;
+    board.probe(&format!("--memory-base {base:#x}"), "leftovers");
+    let memory = board.read_memory(base, 16 << 20);
+    assert!(memory.iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn signals_to_harts_that_come_and_go_reach_only_the_callers_own() {
+    let board = board();
+    board.create_probe(2, "", "idle slots");
+    board.sh("khv start 2");
+    assert_eq!(board.probe("--harts 2", "signals,100"), "signalled 100\n");
+    let log = board.sh("khv stop 2; khv wait 2; khv logs 2");
+    assert!(log.ends_with("sip 0x0\n"), "{log}");
+}
+
+#[test]
+fn of_two_guests_that_start_one_spare_hart_one_wins() {
+    let board = board();
+    board.create_probe(1, "--max-harts 2", "contend,50,1");
+    board.create_probe(2, "--max-harts 2", "contend,1000000000,2");
+    board.sh("khv harts --pool 1; khv start 2");
+    assert_eq!(board.finish_probe(1), "contended\n");
+    assert!(board.sh("khv show 2").contains("running"));
+    board.sh("khv destroy 2; khv harts --pool 0");
+}
+
+#[test]
+fn a_guest_that_spins_with_interrupts_off_can_be_stopped() {
+    let board = board();
+    board.create_probe(1, "--harts 2", "spin");
+    board.sh("khv start 1");
+    board.wait_for_log(1, "spinning on 2 harts");
+    assert_eq!(board.sh("khv stop --force 1; khv destroy 1; nproc"), "5\n");
+}
+
+fn hostile_beside_verified_io(seeds: std::ops::Range<u32>, steps: u32) {
+    let board = board();
+    board.sh("copy-rootfs root.img; truncate -s 2M data.img victim.img");
+    let neighbour = board.guest(2).append("root=/dev/vda");
+    let neighbour = neighbour
+        .daemon("khv-blk --disk root.img")
+        .daemon("khv-blk --disk data.img")
+        .start(&format!("while {VERIFIED_IO}; do echo verified; done"));
+    neighbour.wait_for_log("verified");
+    let rounds = || neighbour.log().matches("verified").count();
+    let serial = board.serial_log();
+
+    for seed in seeds {
+        board.create_probe(1, "--harts 2", &format!("hostile,{seed},{steps}"));
+        let daemon = board.serve(1, "khv-blk --disk victim.img 2>/dev/null");
+        board.sh("khv start 1");
+        board.wait_until(
+            "khv logs 1 | grep -aq 'hostile: spinning' || ! khv show 1 | grep -q running",
+        );
+        assert!(board.sh("khv show 1").contains("running"), "seed {seed}");
+
+        // The neighbour gets on, under the flood.
+        let before = rounds();
+        board.wait_until(&format!(
+            "[ $(khv logs 2 | grep -c verified) -gt {before} ]"
+        ));
+        board.sh(&format!(
+            "kill -0 {daemon}; khv stop --force 1; khv destroy 1"
+        ));
+    }
+    assert!(board.sh("khv show 2").contains("running"));
+    assert_eq!(board.serial_log(), serial);
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn a_hostile_guest_harms_nobody_and_can_be_stopped() {
+    hostile_beside_verified_io(1..2, 3000);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_many_hostile_guests_harm_nobody() {
+    hostile_beside_verified_io(2..12, 20_000);
+}
+
+#[test]
+fn the_root_keeps_running_after_a_guest_panics() {
+    let board = board();
+    let guest = board.guest(1).harts(2).start("echo c >/proc/sysrq-trigger");
+    let ended = board.try_sh("khv wait 1");
+    assert!(ended.stderr.contains("crash"), "{}", ended.stderr);
+    assert!(guest.log().contains("Kernel panic"));
+    guest.destroy();
+    assert_eq!(board.sh("nproc"), "5\n");
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn a_guest_keeps_running_after_the_root_panics() {
+    let board = Board::builder().append("panic=0").boot();
+    let guest = board.guest(1).harts(2).daemon("khv-rng");
+    let guest = guest.start("while sleep 0.1; do taskset 2 echo tick; done");
+    guest.wait_for_log("tick");
+
+    board.spawn("echo c >/proc/sysrq-trigger");
+    khv_rig::wait_until("the root to panic", || {
+        board.serial_log().contains("end Kernel panic")
+    });
+    let ticks = || {
+        let log = board.read_memory(board.layout().control.start + BLOCK_LOG, LOG_SIZE as usize);
+        String::from_utf8_lossy(&log).matches("tick").count()
+    };
+    let at_panic = ticks();
+    khv_rig::wait_until("twenty more ticks", || ticks() >= at_panic + 20);
+}
