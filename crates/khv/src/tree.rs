@@ -5,7 +5,7 @@ use std::ops::Range;
 use khv_abi::MAX_SLOTS;
 use khv_abi::window::{
     SOURCE_LAST, SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_PLIC, WINDOW_PLIC_SIZE,
-    WINDOW_SLOT_SIZE, WINDOW_SLOTS,
+    WINDOW_SLOT_SIZE, WINDOW_SLOTS, WINDOW_SPARE_HARTS,
 };
 use vm_fdt::{FdtWriter, FdtWriterResult};
 
@@ -17,6 +17,8 @@ const PLIC_PHANDLE: u32 = 1;
 /// Hart N's local interrupt controller has this phandle plus N.
 const HART_PHANDLES: u32 = 2;
 const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
+/// A property's name, split after the 31 characters that the specification and vm-fdt allow.
+const LONG_NAME: (&str, &str) = ("regulator-uv-less-critical-wind", "ow-ms");
 
 /// The machine that a guest is told it runs on.
 #[derive(Clone, Debug)]
@@ -72,11 +74,12 @@ impl Machine<'_> {
         fdt.property_null("ranges")?;
         self.write_plic(&mut fdt)?;
         (0..MAX_SLOTS as u32).try_for_each(|slot| self.write_slot(&mut fdt, slot))?;
+        self.write_spare_harts(&mut fdt)?;
         fdt.end_node(soc)?;
 
         write_power_button(&mut fdt)?;
         fdt.end_node(root)?;
-        fdt.finish()
+        fdt.finish().map(complete_long_name)
     }
 
     fn write_chosen(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
@@ -143,6 +146,15 @@ impl Machine<'_> {
         fdt.end_node(plic)
     }
 
+    /// khv-hartd reads this register, to know when it is worth asking for a hart.
+    fn write_spare_harts(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let base = self.window + u64::from(WINDOW_SPARE_HARTS);
+        let node = fdt.begin_node(&format!("spare-harts@{base:x}"))?;
+        fdt.property_string("compatible", "khv,spare-harts")?;
+        fdt.property_array_u64("reg", &[base, 4])?;
+        fdt.end_node(node)
+    }
+
     fn write_slot(&self, fdt: &mut FdtWriter, slot: u32) -> FdtWriterResult<()> {
         let base = self.window + u64::from(WINDOW_SLOTS + slot * WINDOW_SLOT_SIZE);
         let node;
@@ -170,9 +182,24 @@ fn write_power_button(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
     fdt.property_string("regulator-name", "khv-power")?;
     fdt.property_null("regulator-always-on")?;
     fdt.property_null("system-critical-regulator")?;
-    // No deadline of the guest's own: `khv stop` has one.
-    fdt.property_u32("regulator-uv-less-critical-window-ms", 0)?;
     fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
     fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
+    // No deadline of the guest's own: `khv stop` has one.
+    fdt.property_u32(LONG_NAME.0, 0)?;
     fdt.end_node(supply)
+}
+
+/// Lengthens the name that was written last, and so ends the blob.
+fn complete_long_name(mut blob: Vec<u8>) -> Vec<u8> {
+    const TOTAL_SIZE: usize = 1;
+    const STRINGS_SIZE: usize = 8;
+
+    blob.pop();
+    assert!(blob.ends_with(LONG_NAME.0.as_bytes()));
+    blob.extend(LONG_NAME.1.bytes().chain([0]));
+    for field in [TOTAL_SIZE, STRINGS_SIZE] {
+        let cell = &mut blob.as_chunks_mut().0[field];
+        *cell = (u32::from_be_bytes(*cell) + LONG_NAME.1.len() as u32).to_be_bytes();
+    }
+    blob
 }
