@@ -17,6 +17,15 @@ static CPUS: LazyLock<[CpuSet; 2]> = LazyLock::new(|| {
     })
 });
 
+/// The numbers of the client's CPU and the daemon's, for programs that pin themselves.
+pub fn cpus() -> [usize; 2] {
+    CPUS.map(|set| {
+        (0..CpuSet::MAX_CPU)
+            .find(|&cpu| set.is_set(cpu))
+            .expect("one CPU")
+    })
+}
+
 /// Pins this thread, and those that it starts, to the client's CPU.
 pub fn pin_client() {
     sched_setaffinity(None, &CPUS[0]).expect("sched_setaffinity");

@@ -40,7 +40,7 @@ use std::env;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-pub use cpu::{on_client_cpu, on_daemon_cpu, pin_client, pin_daemon};
+pub use cpu::{cpus, on_client_cpu, on_daemon_cpu, pin_client, pin_daemon};
 use report::{CaseReport, Summary, Target};
 
 use crate::{Footprint, Process};

@@ -1,0 +1,160 @@
+//! The device as its driver sees it: features, configuration space and queues.
+
+use std::io;
+use std::sync::Arc;
+
+use khv_transport::slot::Keepsake;
+use khv_transport::{Activation, Device, Handler, Signal};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::*;
+
+use crate::control::Control;
+use crate::header::{Offloads, bit};
+use crate::pair::Pair;
+use crate::state::State;
+use crate::{Error, Mac, Result, Traffic, Wire};
+
+/// A virtio network device. Each pair of queues has a worker, and so has the control queue.
+#[derive(Debug)]
+pub struct Net {
+    state: Arc<State>,
+    mac: Mac,
+    keepsake: Option<Keepsake>,
+}
+
+impl Net {
+    /// A device on `wire`. With an `mtu`, the guest is told it, and gets no longer frame.
+    pub fn new(wire: Wire, mac: Mac, mtu: Option<u16>) -> Result<Self> {
+        crate::wire::check_mtu(mtu)?;
+        let state = State::new(wire, mtu).map_err(|error| {
+            Error::cannot("make an eventfd", error, "raise the limit on open files")
+        })?;
+        Ok(Self {
+            state: Arc::new(state),
+            mac,
+            keepsake: None,
+        })
+    }
+
+    /// Keeps what the driver sets through the control queue where a successor will find it.
+    #[must_use]
+    pub fn remembering(self, keepsake: Keepsake) -> Self {
+        Self {
+            keepsake: Some(keepsake),
+            ..self
+        }
+    }
+
+    /// Frames to the guest.
+    pub fn received(&self) -> &Traffic {
+        &self.state.received
+    }
+
+    /// Frames from the guest.
+    pub fn transmitted(&self) -> &Traffic {
+        &self.state.transmitted
+    }
+
+    /// Whether the guest is told that its link is up.
+    pub fn is_link_up(&self) -> bool {
+        self.state.refresh_link()
+    }
+
+    /// Pulls the cable out, or plugs it in again. While it is out, all frames are dropped.
+    pub fn set_plugged(&self, plugged: bool) {
+        self.state.set_plugged(plugged);
+    }
+
+    /// How many queue pairs get frames.
+    pub fn active_pairs(&self) -> usize {
+        self.state.active_pairs()
+    }
+
+    fn pairs(&self) -> u16 {
+        self.state.wire.pairs()
+    }
+
+    /// The control queue follows the last pair that the driver knows of (5.1.2).
+    fn control_queue(&self, features: u64) -> Option<u16> {
+        let pairs = if features & bit(VIRTIO_NET_F_MQ) != 0 {
+            self.pairs()
+        } else {
+            1
+        };
+        (features & bit(VIRTIO_NET_F_CTRL_VQ) != 0).then_some(2 * pairs)
+    }
+}
+
+impl Device for Net {
+    fn id(&self) -> u32 {
+        VIRTIO_ID_NET
+    }
+
+    fn features(&self) -> u64 {
+        let offloads = self.state.wire.offloads();
+        let features = [
+            (VIRTIO_NET_F_MAC, true),
+            (VIRTIO_NET_F_STATUS, true),
+            (VIRTIO_NET_F_MRG_RXBUF, true),
+            (VIRTIO_NET_F_CTRL_VQ, true),
+            // QEMU has a migrated guest announce itself only if the backend offers this.
+            (VIRTIO_NET_F_GUEST_ANNOUNCE, true),
+            (VIRTIO_NET_F_CTRL_GUEST_OFFLOADS, offloads != Offloads::NONE),
+            (VIRTIO_NET_F_MQ, self.pairs() > 1),
+            (VIRTIO_NET_F_MTU, self.state.mtu.is_some()),
+        ];
+        let others: u64 = features
+            .iter()
+            .map(|&(feature, on)| u64::from(on) << feature)
+            .sum();
+        others | offloads.receive_features() | offloads.transmit_features()
+    }
+
+    fn queue_count(&self) -> u16 {
+        2 * self.pairs() + 1
+    }
+
+    fn queues_per_worker(&self) -> u16 {
+        2
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let status = if self.is_link_up() {
+            VIRTIO_NET_S_LINK_UP as u16
+        } else {
+            0
+        };
+        let fields = [status, self.pairs(), self.state.mtu.unwrap_or(0)].map(u16::to_le_bytes);
+        [&self.mac.bytes(), fields.as_flattened()].concat()
+    }
+
+    fn config_changed(&self) -> Option<&Signal> {
+        Some(&self.state.link_changed)
+    }
+
+    fn negotiated(&self, features: u64) {
+        self.state.negotiated(features);
+    }
+
+    fn reset(&self) {
+        self.state.negotiated(0);
+    }
+
+    fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {
+        let state = self.state.clone();
+        if Some(activation.queues.start) == self.control_queue(activation.features) {
+            Ok(Box::new(Control::new(
+                state,
+                self.keepsake.clone(),
+                activation,
+            )))
+        } else if activation.worker < self.pairs().into() {
+            Ok(Box::new(Pair::new(state, activation)?))
+        } else {
+            let pairs = self.pairs();
+            Err(io::Error::other(format!(
+                "the device has {pairs} queue pair(s); raise --queues"
+            )))
+        }
+    }
+}

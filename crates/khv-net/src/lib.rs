@@ -1,0 +1,32 @@
+//! A virtio network device, on a tap interface or on passt.
+//!
+//! [`Net`] is a [`khv_transport::Device`], so it serves a KHV guest, a vhost-user frontend, or the
+//! VMM that embeds it. "Receive" and "transmit" are the guest's words throughout.
+//!
+//! ```no_run
+//! use khv_net::{Net, TapOptions, Wire};
+//!
+//! let options = TapOptions { bridge: Some("br0"), ..TapOptions::default() };
+//! let net = Net::new(Wire::tap(&options)?, "02:00:00:00:00:01".parse()?, None)?;
+//! net.transmitted().byte_limit.set_rate(10 << 20);
+//! let device: std::sync::Arc<dyn khv_transport::Device> = std::sync::Arc::new(net);
+//! # Ok::<(), khv_net::Error>(())
+//! ```
+
+mod control;
+mod device;
+mod error;
+mod header;
+mod mac;
+mod pair;
+mod receive;
+mod state;
+mod traffic;
+mod transmit;
+mod wire;
+
+pub use device::Net;
+pub use error::{Error, Result};
+pub use mac::Mac;
+pub use traffic::Traffic;
+pub use wire::{IOCTLS, MAX_PAIRS, TapOptions, Wire};

@@ -1,0 +1,145 @@
+//! What a device's workers share. The data path reads only atomics.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard};
+
+use khv_transport::Signal;
+
+use crate::header::{Offloads, header_len};
+use crate::{Traffic, Wire};
+
+#[derive(Debug)]
+pub(crate) struct State {
+    pub wire: Wire,
+    pub mtu: Option<u16>,
+    pub received: Traffic,
+    pub transmitted: Traffic,
+    pub link_changed: Signal,
+    offloads: AtomicU32,
+    plugged: AtomicBool,
+    link_up: Mutex<bool>,
+    steering: Mutex<Steering>,
+}
+
+/// Which pairs get frames, as a bit for each. Any that went to another would wait for ever.
+#[derive(Debug)]
+struct Steering {
+    /// Their receive queues run. A vhost-user frontend steers by this alone.
+    running: u64,
+    /// The driver has asked for them through the control queue.
+    allowed: u64,
+    /// The wire sends them frames.
+    attached: u64,
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn first(pairs: u16) -> u64 {
+    u64::MAX >> (64 - pairs)
+}
+
+impl State {
+    pub fn new(wire: Wire, mtu: Option<u16>) -> io::Result<Self> {
+        let all = first(wire.pairs());
+        let state = Self {
+            mtu,
+            received: Traffic::default(),
+            transmitted: Traffic::default(),
+            link_changed: Signal::new()?,
+            offloads: AtomicU32::new(0),
+            plugged: AtomicBool::new(true),
+            link_up: Mutex::new(wire.is_up()),
+            steering: Mutex::new(Steering {
+                running: 0,
+                allowed: all,
+                attached: all,
+            }),
+            wire,
+        };
+        state.negotiated(0);
+        Ok(state)
+    }
+
+    pub fn negotiated(&self, features: u64) {
+        warn(
+            "set the header's size",
+            self.wire.set_header_len(header_len(features)),
+        );
+        self.set_offloads(Offloads::from_features(features));
+        self.allow_pairs(self.wire.pairs());
+    }
+
+    #[inline]
+    pub fn offloads(&self) -> Offloads {
+        Offloads(self.offloads.load(Relaxed))
+    }
+
+    pub fn set_offloads(&self, offloads: Offloads) {
+        // The tap takes a machine-wide lock for this, which a guest should not get to hold at will.
+        if self.offloads.swap(offloads.0, Relaxed) != offloads.0 {
+            warn("set the offloads", self.wire.set_offloads(offloads));
+        }
+    }
+
+    pub fn allow_pairs(&self, pairs: u16) {
+        self.steer(|steering| steering.allowed = first(pairs));
+    }
+
+    pub fn set_running(&self, pair: usize, running: bool) {
+        self.steer(|steering| {
+            steering.running = steering.running & !(1 << pair) | u64::from(running) << pair
+        });
+    }
+
+    pub fn active_pairs(&self) -> usize {
+        lock(&self.steering).attached.count_ones() as usize
+    }
+
+    fn steer(&self, change: impl FnOnce(&mut Steering)) {
+        let mut steering = lock(&self.steering);
+        change(&mut steering);
+        // The first pair always stays, so that frames have somewhere to wait.
+        let wanted = steering.running & steering.allowed | 1;
+        for pair in (0..64).filter(|pair| (wanted ^ steering.attached) >> pair & 1 != 0) {
+            warn(
+                "change the queues",
+                self.wire.attach(pair, wanted >> pair & 1 != 0),
+            );
+        }
+        steering.attached = wanted;
+    }
+
+    #[inline]
+    pub fn is_plugged(&self) -> bool {
+        self.plugged.load(Relaxed)
+    }
+
+    pub fn set_plugged(&self, plugged: bool) {
+        self.plugged.store(plugged, Relaxed);
+        self.refresh_link();
+    }
+
+    /// Says whether the link is up, and tells the driver if that is news.
+    pub fn refresh_link(&self) -> bool {
+        let mut known = lock(&self.link_up);
+        let up = self.wire.is_up() && self.is_plugged();
+        if std::mem::replace(&mut *known, up) != up {
+            tracing::info!("the link is {}", if up { "up" } else { "down" });
+            self.link_changed.raise();
+        }
+        up
+    }
+}
+
+/// These fail only once the tap is gone, and then the guest sees its link go down.
+fn warn(action: &str, result: io::Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("cannot {action} of the tap: {error}");
+    }
+}

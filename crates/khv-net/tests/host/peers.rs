@@ -1,0 +1,202 @@
+//! Real frontends, a real Linux driver, and the real passt.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use khv_rig::{DEADLINE, Guest, Qemu, sh, wait_for, wait_until};
+
+use crate::common::*;
+
+fn machine(daemon: &Daemon, pairs: u32) -> Qemu {
+    Qemu::new()
+        .cpus(pairs)
+        .vhost_user("socket", &daemon.socket)
+        .args([
+            "-netdev",
+            &format!("vhost-user,id=net,chardev=socket,queues={pairs}"),
+        ])
+        .device(&format!(
+            "virtio-net-pci,netdev=net,romfile=,mq=on,vectors={}",
+            2 * pairs + 2
+        ))
+        .program("socat")
+}
+
+fn start_echo_server(guest: &mut Guest) {
+    guest.run(
+        "socat -b 65536 -t 60 TCP6-LISTEN:7,fork,reuseaddr,ipv6only=0 EXEC:cat,nofork &
+               until netstat -ltn | grep -q ':7 '; do sleep 0.1; done",
+    );
+}
+
+/// Sends a mebibyte at a time through an echo server while `more` says so, and checks the echo.
+fn echo(address: &str, more: impl Fn(usize) -> bool + Send) {
+    let mut stream = wait_for("a connection", || TcpStream::connect(address).ok());
+    stream.set_read_timeout(Some(3 * DEADLINE)).unwrap();
+    let (block, mut back) = (pattern(0, 1 << 20), vec![0; 1 << 20]);
+    for _ in (0..).take_while(|&done| more(done)) {
+        let mut writer = stream.try_clone().unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| writer.write_all(&block).unwrap());
+            stream
+                .read_exact(&mut back)
+                .inspect_err(|_| _ = stream.shutdown(Shutdown::Both))
+                .unwrap();
+        });
+        assert!(back == block, "the echo differs");
+    }
+}
+
+/// Does `disturb` in the middle of a TCP transfer, which must go on afterwards with nothing lost.
+fn under_load<T>(disturb: impl FnOnce() -> T) -> T {
+    let (done, blocks) = (AtomicBool::new(false), AtomicUsize::new(0));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            echo("192.0.2.2:7", |sent| {
+                blocks.store(sent, Relaxed);
+                !done.load(Relaxed)
+            });
+        });
+        let progress = || {
+            let before = blocks.load(Relaxed);
+            wait_until("the transfer to go on", || {
+                blocks.load(Relaxed) >= before + 2
+            });
+        };
+        progress();
+        let result = disturb();
+        progress();
+        done.store(true, Relaxed);
+        result
+    })
+}
+
+const ADDRESS_GUEST: &str = "ip address add 192.0.2.2/24 dev eth0; ip link set eth0 up";
+
+#[test]
+fn linux_in_qemu_uses_offloads_and_two_pairs_and_survives_kill_9_and_a_reset() {
+    isolated(|| {
+        let mut daemon = Daemon::start("--tap tap0 --queues 2");
+        sh("ip address add 192.0.2.1/24 dev tap0
+            echo 0 > /proc/sys/net/ipv6/conf/tap0/disable_ipv6
+            ip address add 2001:db8::1/64 dev tap0 nodad");
+        let mut guest = machine(&daemon, 2).program("ethtool").boot();
+        guest.run(ADDRESS_GUEST);
+        guest.run("ip address add 2001:db8::2/64 dev eth0");
+        start_echo_server(&mut guest);
+        assert_eq!(daemon.stats()["active_pairs"], 2);
+        for address in ["192.0.2.2:7", "[2001:db8::2]:7"] {
+            let before = daemon.stats();
+            echo(address, |sent| sent < 8);
+            let after = daemon.stats();
+            for way in ["rx", "tx"] {
+                let [bytes, frames] = ["bytes", "frames"]
+                    .map(|it| after[way][it].as_u64().unwrap() - before[way][it].as_u64().unwrap());
+                assert!(
+                    bytes / frames > 1514,
+                    "{way} to {address} was not offloaded: {after}"
+                );
+            }
+        }
+
+        guest.run("ethtool -L eth0 combined 1");
+        assert_eq!(daemon.stats()["active_pairs"], 1);
+        guest.run("ethtool -L eth0 combined 2");
+        for _ in 0..3 {
+            under_load(|| daemon.crash_and_restart());
+        }
+        assert_eq!(daemon.stats()["active_pairs"], 2);
+
+        guest.reset();
+        guest.run(ADDRESS_GUEST);
+        guest.run("ping -c 1 -w 60 -s 20000 192.0.2.1");
+        assert!(
+            !guest.process.output().contains("virtio_net"),
+            "the driver complained"
+        );
+    });
+}
+
+#[test]
+fn a_tcp_connection_survives_a_live_migration() {
+    isolated(|| {
+        sh("ip link add br0 up type bridge; ip address add 192.0.2.1/24 dev br0");
+        let [from, to] = ["--bridge br0 --rx-rate 4M"; 2].map(Daemon::start);
+        let mut guest = machine(&from, 1).boot();
+        guest.run(ADDRESS_GUEST);
+        start_echo_server(&mut guest);
+        let _guest = under_load(|| guest.migrate(&machine(&to, 1)));
+        assert!(to.stats()["rx"]["bytes"].as_u64() > Some(1 << 20));
+    });
+}
+
+#[test]
+fn passt_gives_a_guest_an_address_connections_out_and_forwarded_ports() {
+    isolated(|| {
+        // An uplink for passt to copy. Nothing is behind it.
+        sh(
+            "ip link add uplink up type veth peer nowhere; ip link set nowhere up
+            ip address add 192.0.2.2/24 dev uplink; ip route add default via 192.0.2.1",
+        );
+        let mut daemon = Daemon::start(
+            "--user --mtu 9000 --passt-arg --tcp-ports=7007:7 --passt-arg --dns=none",
+        );
+        let mut guest = machine(&daemon, 1).boot();
+        let lease = guest.run("ip link set eth0 up; udhcpc -i eth0 -n -q -t 20 -s /bin/true");
+        assert!(lease.contains("lease of 192.0.2.2 obtained"), "{lease}");
+        guest.run("ip address add 192.0.2.2/24 dev eth0; ip link set eth0 mtu 9000");
+
+        // passt shows the host's loopback at the gateway's address.
+        let server = TcpListener::bind("127.0.0.1:4000").unwrap();
+        guest.start("seq 200000 | socat -u - TCP:192.0.2.1:4000");
+        let expected: String = (1..=200_000).map(|n| format!("{n}\n")).collect();
+        server.set_nonblocking(true).unwrap();
+        let (stream, _) = wait_for("the guest to connect", || server.accept().ok());
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        assert!(io::read_to_string(stream).unwrap() == expected);
+        assert_eq!(guest.finish().0, 0);
+
+        start_echo_server(&mut guest);
+        echo("127.0.0.1:7007", |sent| sent < 2);
+
+        daemon.crash_and_restart();
+        guest.run("until arping -q -c 1 -w 1 -I eth0 192.0.2.1; do :; done");
+        echo("127.0.0.1:7007", |sent| sent < 1);
+        daemon.process.kill();
+        wait_until("passt to end with its daemon", || {
+            sh("ss -Hltn sport 7007").is_empty()
+        });
+    });
+}
+
+#[test]
+fn dpdk_virtio_user_returns_every_frame() {
+    isolated(|| {
+        let daemon = Daemon::start("--tap tap0");
+        let host = Sniffer::on("tap0");
+        let device = format!("net_virtio_user0,path={}", daemon.socket.display());
+        let mut dpdk = testpmd(
+            daemon.folder.path(),
+            rustix::thread::sched_getcpu(),
+            &[&device],
+            "--forward-mode=macswap --no-flush-rx",
+        );
+        dpdk.wait_for("DPDK to set up its rings", |_| {
+            host.send(&frame(0, 60));
+            (daemon.stats()["tx"]["frames"] != 0).then_some(())
+        });
+        let lens: Vec<usize> = (61..=1514).collect();
+        for burst in lens.chunks(32) {
+            burst.iter().for_each(|&len| host.send(&frame(len, len)));
+            for &len in burst {
+                let mut back = std::iter::repeat_with(|| host.receive())
+                    .find(|back| back.len() != 60)
+                    .unwrap();
+                back[..12].rotate_left(6);
+                assert_eq!(back, frame(len, len));
+            }
+        }
+    });
+}
