@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: BSD-2-Clause
+#
+# Builds the firmware's portable files for the host, and runs their tests.
+#     make O=<build folder> ABI=<folder with khv_abi.h>
+
+portable := decode events fifo guest guest_calls harts log partition plic root_calls walk window
+sources := $(portable:%=../khv/%.c) $(wildcard *.c)
+
+CFLAGS := -std=gnu11 -g -O1 -Wall -Wextra -Werror -pthread -I../khv -I$(ABI)
+CFLAGS += -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: test
+test: $(O)/firmware-tests
+	$<
+
+$(O)/firmware-tests: $(sources) $(wildcard *.h ../khv/*.h) $(ABI)/khv_abi.h Makefile
+	mkdir -p $(O)
+	$(CC) $(CFLAGS) -o $@ $(sources)

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* Runs each test in a process of its own, so that one failure hides no other. */
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "test.h"
+
+static struct {
+	const char *name;
+	void (*run)(void);
+} tests[256];
+static int count;
+
+void add_test(const char *name, void (*run)(void))
+{
+	tests[count].name = name;
+	tests[count++].run = run;
+}
+
+int main(void)
+{
+	int failed = 0, status;
+
+	for (int i = 0; i < count; i++) {
+		fflush(stdout);
+		if (!fork()) {
+			/* A deadlock is a failure too. */
+			alarm(300);
+			mock_reset();
+			tests[i].run();
+			exit(0);
+		}
+		wait(&status);
+		printf("test %s ... %s\n", tests[i].name, status ? "FAILED" : "ok");
+		failed += status != 0;
+	}
+	printf("firmware: %d passed, %d failed\n", count - failed, failed);
+	return failed || !count;
+}

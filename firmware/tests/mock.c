@@ -1,0 +1,124 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* machine.h on the host, and short ways to bring the firmware into a state. */
+
+#include <sys/mman.h>
+
+#include "test.h"
+
+struct mock mock;
+
+u64 khv_machine_lend(struct khv_hart *hart)
+{
+	/* Hart 0 stands for one that the root has not stopped. */
+	return khv_hart_id(hart) ? 0 : KHV_REFUSED_HART_IN_USE;
+}
+
+void khv_machine_kick(struct khv_hart *hart)
+{
+	khv_count(&mock.kicks[khv_hart_id(hart)]);
+}
+
+void khv_machine_doorbell(void)
+{
+	khv_count(&mock.doorbells);
+}
+
+u64 khv_machine_milliseconds(void)
+{
+	if (mock.meanwhile)
+		mock.meanwhile();
+	return mock.now += 500;
+}
+
+void khv_machine_raise_ipi(void)
+{
+	khv_count(&mock.ipis);
+}
+
+void khv_machine_set_plic_line(bool high)
+{
+	mock.plic_line = high;
+}
+
+void khv_machine_fence(const struct khv_fence *fence)
+{
+	CHECK(fence->kind < KHV_FENCE_KINDS);
+	khv_count(&mock.fences);
+}
+
+bool khv_machine_hgatp(u64 *hgatp)
+{
+	*hgatp = 0;
+	return false;
+}
+
+void khv_machine_wait_for_interrupt(void)
+{
+}
+
+/* Aligned memory with nothing accessible around it, so that a stray access is a crash. */
+static u64 map(u64 size)
+{
+	u8 *area = mmap(NULL, size + 4 * KHV_MEMORY_GRAIN, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	u64 base = ((u64)area + 2 * KHV_MEMORY_GRAIN) & -KHV_MEMORY_GRAIN;
+
+	EQUAL(mprotect((void *)base, size, PROT_READ | PROT_WRITE), 0);
+	return base;
+}
+
+void mock_reset(void)
+{
+	mock.pool = map(POOL_SIZE);
+	khv.control = map(KHV_CONTROL_SIZE);
+	khv.pool = (struct khv_partition){ 1, { { mock.pool, POOL_SIZE } } };
+	khv.pmp_entries = 8;
+	khv.problem = 0;
+	for (u32 id = 0; id < HARTS; id++)
+		khv.harts[id].place = KHV_HART_ROOT;
+}
+
+u64 roll(void)
+{
+	static u64 state = 0x4b4856;
+
+	state ^= state << 13;
+	state ^= state >> 7;
+	return state ^= state << 17;
+}
+
+u64 root(u64 function, u64 a0, u64 a1, u64 a2)
+{
+	struct khv_result result = khv_root_call(function, (u64[6]){ a0, a1, a2 });
+
+	return result.error ? result.value : 0;
+}
+
+u64 memory_of(u32 number)
+{
+	return mock.pool + (number - 1) * 4 * MIB;
+}
+
+struct khv_guest *create(u32 number, u32 max_harts)
+{
+	EQUAL(root(KHV_SBI_PARTITION_ADD, number, memory_of(number), 4 * MIB), 0);
+	EQUAL(root(KHV_SBI_GUEST_CREATE, number, number, 0), 0);
+	EQUAL(root(KHV_SBI_GUEST_LIMIT, number, max_harts, 0), 0);
+	EQUAL(root(KHV_SBI_HART_MOVE, number, KHV_KEEPER_ROOT, number), 0);
+	return &khv.guests[number - 1];
+}
+
+struct khv_hart *run(u32 number, u32 max_harts)
+{
+	struct khv_guest *guest = create(number, max_harts);
+
+	EQUAL(root(KHV_SBI_GUEST_START, number, memory_of(number), 0), 0);
+	return guest->harts[0];
+}
+
+struct khv_result call(struct khv_hart *self, u64 extension, u64 function, u64 a0, u64 a1, u64 a2)
+{
+	struct khv_result result;
+
+	EQUAL(khv_guest_call(self, extension, function, (u64[6]){ a0, a1, a2 }, &result), KHV_ANSWERED);
+	return result;
+}

@@ -1,0 +1,254 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/* The PLIC, InterruptStatus, the notify FIFO, synchronous accesses and the log. */
+
+#include "test.h"
+
+#define PRIORITY(source)	(4 * (source))
+#define ENABLE(context)		(0x2000 + 0x80 * (context))
+#define THRESHOLD		0x200000
+#define CLAIM			0x200004
+#define SLOT(n, offset)		(KHV_WINDOW_SLOTS + (n) * KHV_WINDOW_SLOT_SIZE + (offset))
+#define NOTIFY			0x50
+#define INTERRUPT_STATUS	0x60
+#define INTERRUPT_ACK		0x64
+#define STATUS			0x70
+
+static struct khv_hart *self;
+static struct khv_slot_page *page;
+
+static u32 get(u64 offset)
+{
+	u32 value = 0;
+
+	CHECK(khv_window_access(self, offset, 4, false, &value));
+	return value;
+}
+
+static void put(u64 offset, u32 value)
+{
+	CHECK(khv_window_access(self, offset, 4, true, &value));
+}
+
+static bool line(void)
+{
+	khv_serve(self);
+	return mock.plic_line;
+}
+
+static void inject(u32 source, u32 bits)
+{
+	EQUAL(root(KHV_SBI_GUEST_INJECT, khv_guest_number(self->runs), source, bits), 0);
+}
+
+/* A guest with virtio devices in slots 0 and 1, which listens to both. */
+static void begin(u32 number)
+{
+	self = run(number, 2);
+	page = khv_slot_page(self->runs, 0);
+	page->kind = khv_slot_page(self->runs, 1)->kind = KHV_SLOT_VIRTIO;
+	put(PRIORITY(1), 1);
+	put(PRIORITY(2), 1);
+	put(ENABLE(0), 6);
+}
+
+TEST(reading_interrupt_status_changes_nothing_and_only_the_bits_written_clear)
+{
+	begin(1);
+	inject(1, 3);
+	EQUAL(get(CLAIM), 1);
+	EQUAL(get(SLOT(0, INTERRUPT_STATUS)), 3);
+	EQUAL(get(SLOT(0, INTERRUPT_STATUS)), 3);
+	put(SLOT(0, INTERRUPT_ACK), 2);
+	EQUAL(get(SLOT(0, INTERRUPT_STATUS)), 1);
+	put(CLAIM, 1);
+	CHECK(line());
+	put(SLOT(0, INTERRUPT_ACK), 1);
+	CHECK(!line());
+}
+
+TEST(a_completion_between_read_and_acknowledge_or_before_the_plics_is_not_lost)
+{
+	begin(1);
+	inject(1, 2);
+	EQUAL(get(CLAIM), 1);
+	EQUAL(get(SLOT(0, INTERRUPT_STATUS)), 2);
+	inject(1, 1);
+	put(SLOT(0, INTERRUPT_ACK), 2);
+	put(CLAIM, 1);
+	CHECK(line());
+
+	EQUAL(get(CLAIM), 1);
+	put(SLOT(0, INTERRUPT_ACK), 1);
+	inject(1, 1);
+	CHECK(!line());
+	put(CLAIM, 1);
+	CHECK(line());
+}
+
+TEST(of_two_sources_that_fire_together_the_second_is_still_delivered)
+{
+	begin(1);
+	inject(2, 1);
+	inject(1, 1);
+	for (u32 source = 1; source <= 2; source++) {
+		CHECK(line());
+		EQUAL(get(CLAIM), source);
+		put(SLOT(source - 1, INTERRUPT_ACK), 1);
+		put(CLAIM, source);
+	}
+	CHECK(!line());
+	EQUAL(get(CLAIM), 0);
+}
+
+TEST(priorities_order_claims_and_the_threshold_masks_only_the_line)
+{
+	begin(1);
+	put(PRIORITY(2), 5);
+	inject(1, 1);
+	inject(2, 1);
+	put(THRESHOLD, 5);
+	CHECK(!line());
+	EQUAL(get(CLAIM), 2);
+	put(PRIORITY(1), 0);
+	EQUAL(get(CLAIM), 0);
+}
+
+TEST(an_edge_is_delivered_once_and_one_during_its_handling_again)
+{
+	begin(1);
+	page->kind = KHV_SLOT_UART;
+	inject(1, 1);
+	EQUAL(get(CLAIM), 1);
+	inject(1, 1);
+	EQUAL(get(CLAIM), 0);
+	put(CLAIM, 1);
+	EQUAL(get(CLAIM), 1);
+	put(CLAIM, 1);
+	CHECK(!line());
+}
+
+TEST(an_interrupt_kicks_only_the_hart_that_enabled_it_and_waits_for_one_that_starts_later)
+{
+	begin(1);
+	root(KHV_SBI_HART_MOVE, 2, KHV_KEEPER_ROOT, KHV_KEEPER_POOL);
+	put(ENABLE(0), 0);
+	put(ENABLE(1), 2);
+	mock.kicks[1] = 0;
+	inject(1, 1);
+	EQUAL(call(self, HSM, 0, 1, memory_of(1), 0).error, 0);
+	EQUAL(mock.kicks[1], 0);
+	self = &khv.harts[2];
+	CHECK(line());
+}
+
+TEST(a_guest_that_zeroes_every_priority_changes_only_its_own_sources)
+{
+	begin(2);
+	begin(1);
+	for (u32 source = 0; source < 1024; source++)
+		put(PRIORITY(source), 0);
+	EQUAL(get(PRIORITY(1)), 0);
+	self = &khv.harts[2];
+	inject(1, 1);
+	CHECK(line());
+}
+
+TEST(a_queued_notify_is_not_queued_again_and_rings_no_doorbell)
+{
+	begin(1);
+	for (int i = 0; i < 100; i++) {
+		put(SLOT(0, NOTIFY), 3);
+		/* The module has answered, and the daemon is draining. */
+		self->runs->page->pending = 0;
+	}
+	EQUAL(page->fifo, 8);
+	EQUAL(mock.doorbells, 1);
+	page->fifo = 0;
+	put(SLOT(0, NOTIFY), 3);
+	EQUAL(mock.doorbells, 2);
+	/* A queue that cannot exist does not alias the control bit. */
+	put(SLOT(0, NOTIFY), KHV_MAX_QUEUES);
+	EQUAL(page->fifo, 8);
+}
+
+static u64 fifo_at_request;
+
+static void daemon_answers(void)
+{
+	if ((page->request ^ page->reply) >> KHV_ACCESS_TAG_SHIFT) {
+		fifo_at_request = page->fifo;
+		page->reply = (page->request & -KHV_BIT(KHV_ACCESS_TAG_SHIFT)) | 0x12345678;
+	}
+}
+
+TEST(a_synchronous_access_comes_after_earlier_notifies_and_is_masked_to_its_width)
+{
+	u32 value = 0xabcd;
+
+	begin(1);
+	mock.meanwhile = daemon_answers;
+	put(SLOT(0, NOTIFY), 0);
+	CHECK(khv_window_access(self, SLOT(0, 0x101), 1, true, &value));
+	EQUAL(fifo_at_request, 1 | KHV_FIFO_CONTROL);
+	EQUAL(page->request, KHV_BIT(48) | KHV_ACCESS_WRITE | KHV_BIT(44) | 0x101ULL << 32 | 0xcd);
+	CHECK(khv_window_access(self, SLOT(0, 0x102), 2, false, &value));
+	EQUAL(value, 0x5678);
+	CHECK(!khv_window_access(self, SLOT(0, 0x102), 4, false, &value));
+	CHECK(!khv_window_access(self, SLOT(KHV_MAX_SLOTS, 4), 4, false, &value));
+}
+
+TEST(a_device_reset_clears_its_interrupt)
+{
+	begin(1);
+	mock.meanwhile = daemon_answers;
+	inject(1, 1);
+	put(SLOT(0, STATUS), 0);
+	CHECK(!line() && !get(SLOT(0, INTERRUPT_STATUS)));
+}
+
+TEST(after_the_deadline_a_device_reads_as_failed_and_a_dropped_write_resets_it)
+{
+	u64 waited;
+
+	begin(1);
+	EQUAL(get(SLOT(0, STATUS)), 0x40);
+	waited = mock.now;
+	CHECK(waited > KHV_ACCESS_DEADLINE_MS);
+	EQUAL(page->resets, 0);
+	put(SLOT(0, STATUS), 1);
+	EQUAL(page->resets, 1);
+	CHECK(mock.now - waited < KHV_ACCESS_DEADLINE_MS);
+
+	mock.meanwhile = daemon_answers;
+	EQUAL(get(SLOT(0, STATUS)), 0x12345678);
+}
+
+static void root_stops_the_guest(void)
+{
+	root(KHV_SBI_GUEST_STOP, 1, 0, 0);
+}
+
+TEST(a_waiting_hart_gives_up_at_once_when_its_guest_is_stopped)
+{
+	begin(1);
+	mock.meanwhile = root_stops_the_guest;
+	get(SLOT(0, STATUS));
+	CHECK(mock.now < KHV_ACCESS_DEADLINE_MS);
+	CHECK(!khv_serve(self));
+}
+
+TEST(the_log_wraps_inside_its_ring_whatever_the_root_does_to_its_head)
+{
+	u8 *ring;
+
+	begin(1);
+	ring = (u8 *)self->runs->page + KHV_BLOCK_LOG;
+	memset((void *)memory_of(1), 'x', 1000);
+	for (u64 written = 0; written < KHV_LOG_SIZE;) {
+		self->runs->page->log_head = roll();
+		written += call(self, CONSOLE, 0, 1000, memory_of(1), 0).value;
+	}
+	call(self, CONSOLE, 2, 'y', 0, 0);
+	EQUAL(self->runs->page->log_head, KHV_LOG_SIZE + 1);
+	CHECK(ring[0] == 'y' && ring[KHV_LOG_SIZE - 1] == 'x' && !page->fifo);
+}
