@@ -37,6 +37,10 @@
 //! }
 //! ```
 
+// For the helpers that unit tests share with those in tests/.
+#[cfg(test)]
+extern crate self as khv_transport;
+
 mod area;
 mod config_log;
 mod device;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use khv_abi::ioctl::{self, Attach, Bind, IDENTITY_SIZE, Info, SlotInfo, Status};
 use khv_abi::pages::SLOT_SIZE;
-use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_SLOTS, refusal};
+use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_QUEUES, MAX_SLOTS, refusal};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::{Slot, State};
@@ -57,7 +57,10 @@ impl Slot {
         let pages = Area::map(&file, offset, SLOT_SIZE as usize, None).doing("map the slot")?;
         let bound = |what, index| {
             let signal = Signal::new().doing("create an eventfd")?;
-            bind(&file, what, index, &signal).map(|()| signal)
+            let fd = signal.as_fd().as_raw_fd();
+            ioctl::call(&file, &mut Bind { what, index, fd })
+                .doing("bind an eventfd to the slot")?;
+            Ok::<_, Error>(signal)
         };
         Ok(Self {
             guest,
@@ -72,34 +75,23 @@ impl Slot {
                 bound(ioctl::BIND_INTERRUPT, 0)?,
                 bound(ioctl::BIND_INTERRUPT, 1)?,
             ],
-            bind_notify: |file, queue, signal| bind(file, ioctl::BIND_NOTIFY, queue.into(), signal),
+            notifies: (0..MAX_QUEUES)
+                .map(|queue| bound(ioctl::BIND_NOTIFY, queue))
+                .collect::<Result<_>>()?,
             file,
         })
     }
 
-    /// An eventfd for each of the first `count` queues, raised when that queue enters the FIFO.
-    pub(super) fn notifies(&self, count: u16) -> Result<Vec<Signal>> {
-        if u32::from(count) > khv_abi::MAX_QUEUES {
-            return Err(Error::Attach {
+    /// The notifies of a device with `count` queues.
+    pub(super) fn notifies(&self, count: u16) -> Result<&[Signal]> {
+        self.notifies
+            .get(..count.into())
+            .ok_or_else(|| Error::Attach {
                 guest: self.guest,
                 reason: format!("the device has {count} queues"),
-                remedy: format!(
-                    "a slot carries at most {}; ask for fewer",
-                    khv_abi::MAX_QUEUES
-                ),
-            });
-        }
-        let bound = |queue| {
-            let signal = Signal::new().doing("create an eventfd")?;
-            (self.bind_notify)(&self.file, queue, &signal).map(|()| signal)
-        };
-        (0..count).map(bound).collect()
+                remedy: format!("a slot carries at most {MAX_QUEUES}; ask for fewer"),
+            })
     }
-}
-
-fn bind(file: &File, what: u32, index: u32, signal: &Signal) -> Result<()> {
-    let fd = signal.as_fd().as_raw_fd();
-    ioctl::call(file, &mut Bind { what, index, fd }).doing("bind an eventfd to the slot")
 }
 
 /// A reason and a remedy.

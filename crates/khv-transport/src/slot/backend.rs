@@ -47,7 +47,7 @@ pub(super) trait Backend {
 pub(super) struct Local<'a> {
     slot: &'a Slot,
     runner: Runner,
-    notifies: Vec<Signal>,
+    notifies: &'a [Signal],
     poller: Poller,
     failed: Watched<Signal>,
     config_changed: Option<Watched<Signal>>,

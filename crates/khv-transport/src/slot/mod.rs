@@ -67,8 +67,8 @@ pub struct Slot {
     control: Signal,
     /// Set bits 0 and 1 of InterruptStatus.
     interrupts: [Signal; 2],
-    /// Has the module raise a signal when a queue enters the FIFO. Unit tests stand in for it.
-    bind_notify: fn(&File, u16, &Signal) -> Result<()>,
+    /// For each queue, raised by the module when it enters the FIFO.
+    notifies: Vec<Signal>,
 }
 
 impl Slot {

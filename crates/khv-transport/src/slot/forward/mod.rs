@@ -146,7 +146,7 @@ impl Forwarder {
             })
         };
         let notifies = slot.notifies(self.foreign.queues.unwrap_or(1))?;
-        let lanes: io::Result<_> = notifies.into_iter().map(lane).collect();
+        let lanes: io::Result<_> = notifies.iter().cloned().map(lane).collect();
         let mut link = self.link;
         link.watch(&poller)?;
         let passed = (DEVICE_FEATURES | RING_FEATURES) & !self.foreign.hidden_features;

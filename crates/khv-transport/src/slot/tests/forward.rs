@@ -1,0 +1,101 @@
+//! The forwarder, with this crate's own vhost-user server as the backend.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+
+use super::common::{Echo, FEATURES, SLOW, Server};
+use super::firmware::{Daemon, Guest, RUNNING, STATUS};
+use crate::slot::{Foreign, Forwarder};
+
+fn forward(guest: &mut Guest, foreign: Foreign, path: Arc<Mutex<PathBuf>>) -> Daemon {
+    let dial = move || UnixStream::connect(&*path.lock().unwrap());
+    let forwarder = Forwarder::connect(foreign, dial).unwrap();
+    guest.attach(|slot, stop| slot.forward(forwarder, stop))
+}
+
+fn path_of(server: &Server) -> Arc<Mutex<PathBuf>> {
+    Arc::new(Mutex::new(server.path.clone()))
+}
+
+#[test]
+fn a_guest_uses_a_backend_across_a_reboot_on_one_connection() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let server = Server::start(device.clone());
+    let _daemon = forward(&mut guest, Foreign::new(42, 8), path_of(&server));
+    for resets in 0..2 {
+        guest.boot(FEATURES | 1);
+        guest.assert_works();
+        assert_eq!(device.shared.resets.load(SeqCst), resets);
+    }
+    assert_eq!(device.handlers(), [(FEATURES | 1, false); 4]);
+
+    guest.access(0x101, 1, Some(9));
+    assert_eq!(guest.read(0x100), 0x0403_0901);
+    device.config.lock().unwrap()[0] = 0;
+    device.changed.raise();
+    guest.take_config_interrupt();
+    assert_eq!(guest.read(0x100), 0x0403_0900);
+}
+
+#[test]
+fn a_new_backend_completes_what_the_old_one_left_and_what_came_meanwhile() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    device.shared.forgetful.store(true, SeqCst);
+    let server = Server::start(device);
+    let path = path_of(&server);
+    let _daemon = forward(&mut guest, Foreign::new(42, 8), path.clone());
+    guest.boot(FEATURES);
+    guest.send(0, &[SLOW]);
+    guest.assert_works();
+    drop(server);
+    guest.send(0, b"new");
+    assert_eq!(guest.read(STATUS), RUNNING);
+
+    let successor = Echo::new();
+    successor.shared.hurry.store(true, SeqCst);
+    let server = Server::start(successor);
+    path.lock().unwrap().clone_from(&server.path);
+    assert_eq!([guest.receive(0), guest.receive(0)], [1, 3]);
+    guest.assert_works();
+}
+
+#[test]
+fn a_new_forwarder_takes_up_a_running_guest() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let server = Server::start(device.clone());
+    let daemon = forward(&mut guest, Foreign::new(42, 8), path_of(&server));
+    guest.boot(FEATURES);
+    guest.send(0, &[SLOW]);
+    device.wait_until_held(1);
+    daemon.stop();
+    guest.send(0, b"new");
+
+    let _daemon = forward(&mut guest, Foreign::new(42, 8), path_of(&server));
+    assert_eq!([guest.receive(0), guest.receive(0)], [1, 3]);
+    guest.assert_works();
+}
+
+#[test]
+fn a_mac_address_or_a_tag_comes_from_the_caller() {
+    let server = Server::start(Echo::new());
+    let mut guest = Guest::new();
+    let daemon = forward(
+        &mut guest,
+        Foreign::net([2, 0, 0, 7, 0, 0]),
+        path_of(&server),
+    );
+    guest.boot(FEATURES | 1 << 5);
+    guest.assert_works();
+    assert_eq!(guest.read(0x100), 0x0700_0002);
+    daemon.stop();
+
+    let mut guest = Guest::new();
+    let _daemon = forward(&mut guest, Foreign::fs("home").unwrap(), path_of(&server));
+    assert_eq!(
+        [8, 0x100, 0x124].map(|offset| guest.read(offset)),
+        [26, u32::from_le_bytes(*b"home"), 1]
+    );
+    assert!(Foreign::fs(&"x".repeat(37)).is_err());
+}

@@ -1,0 +1,260 @@
+//! A slot's registers, resets and succession, against a stand-in for the firmware.
+
+#[path = "../../../tests/common/mod.rs"]
+mod common;
+mod firmware;
+mod forward;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use khv_rig::{feature, wait_until};
+
+use self::common::{Echo, FEATURES, SLOW};
+use self::firmware::{Daemon, Guest, RUNNING, STATUS};
+use super::Registers;
+use crate::{Activation, Device, Ended, Handler, Options};
+
+fn serve(guest: &mut Guest, device: Arc<dyn Device>) -> Daemon {
+    guest.attach(|slot, stop| slot.serve(device, &Options::default(), stop))
+}
+
+fn booted() -> (Guest, Arc<Echo>, Daemon) {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let daemon = serve(&mut guest, device.clone());
+    guest.boot(FEATURES | 1);
+    (guest, device, daemon)
+}
+
+#[test]
+fn the_registers_describe_the_device() {
+    let (guest, _device, _daemon) = booted();
+    assert_eq!(
+        [0, 4, 8].map(|offset| guest.read(offset)),
+        [0x7472_6976, 2, 42]
+    );
+    let select = |register, value, result| {
+        guest.write(register, value);
+        guest.read(result)
+    };
+    assert_eq!(
+        [0, 1, 2].map(|half| select(0x14, half, 0x10)),
+        [0x3000_0003, 1, 0]
+    );
+    assert_eq!(
+        [1, 2, 0x1_0000].map(|queue| select(0x30, queue, 0x34)),
+        [256, 0, 0]
+    );
+    assert_eq!(
+        [1, 2, 4].map(|width| guest.access(0x104, width, None)),
+        [5, 0x605, 0x0807_0605]
+    );
+    assert_eq!([guest.read(0xb0), guest.read(0xffc)], [u32::MAX, 0]);
+    let page = guest.page();
+    assert_eq!(
+        (page.kind.load(SeqCst), page.device_id.load(SeqCst)),
+        (1, 42)
+    );
+}
+
+#[test]
+fn features_that_were_not_offered_and_legacy_drivers_are_refused() {
+    let (guest, device, _daemon) = booted();
+    assert!(!guest.negotiate(FEATURES | 4));
+    assert!(!guest.negotiate(FEATURES & !feature::VERSION_1));
+    guest.write(STATUS, RUNNING);
+    assert_eq!((guest.read(STATUS), device.handlers().len()), (3, 2));
+}
+
+#[test]
+fn a_reset_with_io_in_flight_leaves_no_late_completion_twice() {
+    let (mut guest, device, _daemon) = booted();
+    for _ in 0..2 {
+        guest.send(0, &[SLOW]);
+        device.wait_until_held(1);
+        guest.write(STATUS, 0);
+        assert_eq!(device.shared.held.load(SeqCst), 0);
+        assert_eq!([guest.read(STATUS), guest.read(0x44)], [0, 0]);
+        guest.boot(FEATURES);
+        guest.assert_works();
+        assert_eq!(guest.rings[0].used_index(), 1);
+    }
+}
+
+#[test]
+fn a_synchronous_access_is_answered_after_every_earlier_notify() {
+    let (mut guest, _device, _daemon) = booted();
+    for round in 1..=200 {
+        guest.send(1, b"x");
+        guest.read(STATUS);
+        assert_eq!(guest.rings[1].used_index(), round);
+        guest.receive(1);
+    }
+}
+
+#[test]
+fn a_notify_from_before_its_queue_ran_neither_is_lost_nor_silences_the_doorbell() {
+    let mut guest = Guest::new();
+    let _daemon = serve(&mut guest, Echo::new());
+    guest.negotiate(FEATURES);
+    guest.set_up_queue(0);
+    guest.send(0, b"early");
+    (0..100).for_each(|_| guest.notify(0));
+    assert_eq!(guest.doorbells, 1);
+    guest.write(STATUS, RUNNING);
+    assert_eq!(guest.receive(0), 5);
+    wait_until("the FIFO to empty", || guest.page().fifo.load(SeqCst) == 0);
+
+    guest.set_up_queue(1);
+    guest.assert_works();
+}
+
+#[test]
+fn a_successor_completes_what_was_in_flight_and_knows_what_was_written() {
+    let (mut guest, device, daemon) = booted();
+    device.shared.forgetful.store(true, SeqCst);
+    guest.access(0x101, 1, Some(9));
+    guest.send(0, &[SLOW]);
+    guest.assert_works();
+    daemon.stop();
+    guest.send(0, b"new");
+
+    let successor = Echo::new();
+    successor.shared.hurry.store(true, SeqCst);
+    let _daemon = serve(&mut guest, successor.clone());
+    assert_eq!([guest.receive(0), guest.receive(0)], [1, 3]);
+    assert_eq!(
+        (guest.read(STATUS), guest.read(0x100)),
+        (RUNNING, 0x0403_0901)
+    );
+    assert_eq!(
+        (guest.rings[0].used_index(), successor.handlers()),
+        (3, vec![(FEATURES | 1, true); 2])
+    );
+}
+
+#[test]
+fn a_successor_that_offers_less_is_refused_and_changes_nothing() {
+    struct Lesser(u32, u64, u16);
+    impl Device for Lesser {
+        fn id(&self) -> u32 {
+            self.0
+        }
+        fn features(&self) -> u64 {
+            self.1
+        }
+        fn queue_count(&self) -> u16 {
+            self.2
+        }
+        fn handler(&self, _: &Activation) -> io::Result<Box<dyn Handler>> {
+            unreachable!("it never runs")
+        }
+    }
+    let (mut guest, _device, daemon) = booted();
+    daemon.stop();
+    for (device, reason) in [
+        (Lesser(2, 1, 2), "as virtio device 42, not 2"),
+        (
+            Lesser(42, 2, 2),
+            "with feature bits [0], which are not offered now",
+        ),
+        (Lesser(42, 1, 1), "with 2 queues, and now it has 1"),
+        (Lesser(42, 1, 33), "a slot carries at most 32"),
+    ] {
+        let error = serve(&mut guest, Arc::new(device)).wait().unwrap_err();
+        assert!(error.contains(reason), "{error}");
+    }
+    let daemon = serve(&mut guest, Echo::new());
+    guest.assert_works();
+
+    daemon.stop();
+    guest.ask_for_reset();
+    let _daemon = serve(&mut guest, Arc::new(Lesser(2, 0, 1)));
+    guest.wait_for_reset();
+    assert_eq!([guest.read(8), guest.read(STATUS)], [2, 0]);
+}
+
+#[test]
+fn a_change_of_configuration_interrupts_also_if_no_daemon_ran_then() {
+    let (mut guest, device, daemon) = booted();
+    let generation = guest.read(0xfc);
+    device.config.lock().unwrap()[0] = 99;
+    assert_ne!(guest.read(0xfc), generation);
+    device.changed.raise();
+    guest.take_config_interrupt();
+
+    daemon.stop();
+    let _daemon = serve(&mut guest, Echo::new());
+    guest.take_config_interrupt();
+}
+
+#[test]
+fn a_malformed_or_misplaced_ring_asks_for_a_reset() {
+    let (mut guest, _device, _daemon) = booted();
+    guest.rings[0].set_available_index(1000);
+    guest.notify(0);
+    guest.take_config_interrupt();
+    assert_eq!(guest.read(STATUS), RUNNING | 64);
+
+    guest.negotiate(FEATURES);
+    guest.write(0x44, 1);
+    guest.write(STATUS, RUNNING);
+    assert_eq!(guest.read(STATUS), RUNNING | 64);
+    guest.boot(FEATURES);
+    guest.assert_works();
+}
+
+#[test]
+fn any_accesses_leave_a_device_that_works_after_a_reset() {
+    let (mut guest, _device, _daemon) = booted();
+    let mut seed = 1u64;
+    let mut random = |below: usize| {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (seed >> 33) as usize % below
+    };
+    for _ in 0..1000 {
+        let value = [None, Some(0), Some(1), Some(15), Some(32), Some(u32::MAX)][random(6)];
+        guest.access(4 * random(0x44) as u16, [4, 4, 4, 2, 1][random(5)], value);
+    }
+    guest.boot(FEATURES);
+    guest.assert_works();
+}
+
+#[test]
+fn a_guest_that_stops_is_drained_and_one_that_is_destroyed_ends_the_daemon() {
+    let (mut guest, device, daemon) = booted();
+    guest.send(0, &[SLOW]);
+    device.wait_until_held(1);
+    guest.ask_for_reset();
+    guest.wait_for_reset();
+    assert_eq!(
+        (device.shared.held.load(SeqCst), guest.read(STATUS)),
+        (0, 0)
+    );
+    guest.files.clear();
+    assert_eq!(daemon.wait(), Ok(Ended::Disconnected));
+}
+
+#[test]
+fn a_register_device_sees_each_access_and_keeps_its_keepsake() {
+    struct Scratch(super::Keepsake);
+    impl Registers for Scratch {
+        fn read(&mut self, offset: u16, _: u8) -> u32 {
+            self.0[usize::from(offset)].load(SeqCst) as u32
+        }
+        fn write(&mut self, offset: u16, _: u8, value: u32) {
+            self.0[usize::from(offset)].store(value.into(), SeqCst);
+        }
+    }
+    let mut guest = Guest::new();
+    for count in 0..2 {
+        let _daemon = guest.attach(|slot, stop| {
+            let mut scratch = Scratch(slot.keepsake());
+            slot.serve_uart(&mut scratch, stop)
+        });
+        assert_eq!(guest.access(31, 1, None), count);
+        guest.access(31, 1, Some(count + 1));
+    }
+    assert_eq!(guest.page().kind.load(SeqCst), khv_abi::pages::SLOT_UART);
+}
