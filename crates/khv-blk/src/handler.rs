@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use khv_transport::{Activation, Chain, Handler, Interest, Queue, Wake, Watched};
+use khv_transport::{Activation, Chain, Handler, Interest, Memory, Queue, Wake, Watched};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK};
 
 use crate::buffers::Buffers;
@@ -185,7 +185,7 @@ impl Handler for QueueHandler {
             self.engine().wait();
             self.collect(queue);
         }
-        self.migrating = false;
+        self.migrating = queue.memory().is_some_and(Memory::is_logged);
     }
 
     fn queues_changed(&mut self, queues: &mut [Queue]) {

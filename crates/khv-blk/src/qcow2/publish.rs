@@ -28,6 +28,8 @@ pub(super) struct Publisher {
     file: File,
     reader: io::PipeReader,
     writer: io::PipeWriter,
+    /// Asked for early, as asking takes a system call that a sandbox may refuse.
+    page_size: usize,
 }
 
 impl Publisher {
@@ -39,6 +41,7 @@ impl Publisher {
             file,
             reader,
             writer,
+            page_size: rustix::param::page_size(),
         })
     }
 
@@ -53,7 +56,7 @@ impl Publisher {
         if fs::seek(&self.file, fs::SeekFrom::End(0))? < end {
             self.file.set_len(end)?;
         }
-        let page_size = rustix::param::page_size();
+        let page_size = self.page_size;
         let mut windows = BTreeMap::new();
         let mut targets: Vec<libc::iovec> = Vec::with_capacity(words.len());
         let mut last_page = std::ptr::null_mut();

@@ -1,0 +1,125 @@
+//! A libblkio client that keeps a number of random requests in flight.
+
+use std::mem::MaybeUninit;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use blkio::{Blkio, Blkioq, Completion, ReqFlags};
+
+const MAX_DEPTH: usize = 32;
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub write: bool,
+    pub block: usize,
+    pub depth: usize,
+    /// Poll for completions, instead of sleeping until an interrupt.
+    pub spin: bool,
+}
+
+pub struct Client {
+    queue: Blkioq,
+    buffers: *mut u8,
+    workload: Workload,
+    blocks: u64,
+    random: fastrand::Rng,
+    _blkio: Blkio,
+}
+
+impl Client {
+    pub fn of_daemon(socket: &Path, workload: Workload) -> Self {
+        Self::start(
+            Blkio::new("virtio-blk-vhost-user").unwrap(),
+            socket,
+            workload,
+        )
+    }
+
+    /// Direct I/O on the image itself, with no daemon.
+    pub fn of_file(image: &Path, workload: Workload) -> Self {
+        let mut blkio = Blkio::new("io_uring").unwrap();
+        blkio.set_bool("direct", true).unwrap();
+        Self::start(blkio, image, workload)
+    }
+
+    fn start(mut blkio: Blkio, path: &Path, workload: Workload) -> Self {
+        blkio.set_str("path", path.to_str().unwrap()).unwrap();
+        blkio.connect().unwrap();
+        if workload.spin {
+            blkio.set_i32("num-queues", 0).unwrap();
+            blkio.set_i32("num-poll-queues", 1).unwrap();
+        }
+        let started = blkio.start().unwrap();
+        let region = blkio
+            .alloc_mem_region(workload.depth * workload.block)
+            .unwrap();
+        blkio.map_mem_region(&region).unwrap();
+        let buffers = region.addr as *mut u8;
+        // SAFETY: the region is ours, and no request uses it yet.
+        unsafe { buffers.write_bytes(0x5a, region.len) };
+        let mut client = Self {
+            queue: started
+                .queues
+                .into_iter()
+                .chain(started.poll_queues)
+                .next()
+                .unwrap(),
+            buffers,
+            workload,
+            blocks: blkio.get_u64("capacity").unwrap() / workload.block as u64,
+            random: fastrand::Rng::new(),
+            _blkio: blkio,
+        };
+        (0..workload.depth).for_each(|slot| client.issue(slot));
+        client
+    }
+
+    fn issue(&mut self, slot: usize) {
+        let len = self.workload.block;
+        let offset = self.random.u64(..self.blocks) * len as u64;
+        let buffer = self.buffers.wrapping_add(slot * len);
+        match self.workload.write {
+            true => self
+                .queue
+                .write(offset, buffer, len, slot, ReqFlags::empty()),
+            false => self
+                .queue
+                .read(offset, buffer, len, slot, ReqFlags::empty()),
+        }
+    }
+
+    /// Waits for at least `least` completions, and returns their slots.
+    fn reap(&mut self, least: usize) -> impl Iterator<Item = usize> + use<> {
+        let mut completions = [const { MaybeUninit::<Completion>::uninit() }; MAX_DEPTH];
+        let count = self
+            .queue
+            .do_io(&mut completions, least, None, None)
+            .unwrap();
+        completions.into_iter().take(count).map(|completion| {
+            // SAFETY: `do_io` has filled the first `count`.
+            let completion = unsafe { completion.assume_init() };
+            assert_eq!(completion.ret, 0);
+            completion.user_data
+        })
+    }
+
+    /// Returns how many requests completed.
+    pub fn run(&mut self, duration: Duration) -> u64 {
+        let (start, mut completed) = (Instant::now(), 0);
+        while start.elapsed() < duration {
+            for slot in self.reap(1) {
+                self.issue(slot);
+                completed += 1;
+            }
+        }
+        completed
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.reap(self.workload.depth).for_each(drop);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! qcow2 images as QEMU's tools make them.
+
+use std::os::unix::fs::FileExt;
+
+use crate::driver::*;
+use crate::site::{Kind, MIB, Site, assert_refused, noise};
+
+/// Overwrites and zeroes parts of a disk that holds `bytes`, and compares with QEMU's reading.
+fn edit_and_compare(site: &Site, mut bytes: Vec<u8>) {
+    let (mut daemon, mut driver) = site.serve(&[]);
+    driver.assert_holds(0, &bytes);
+    for (sector, sectors) in [(1, 1), (120, 300), (1024, 256)] {
+        let data = noise(sector, sectors * 512);
+        assert_eq!(driver.write(sector, &data), OK);
+        bytes[sector as usize * 512..][..data.len()].copy_from_slice(&data);
+    }
+    assert_eq!(driver.command(&range(WRITE_ZEROES, 1200, 500, UNMAP)), OK);
+    bytes[1200 * 512..1700 * 512].fill(0);
+    driver.assert_holds(0, &bytes);
+    assert!(daemon.terminate().success());
+    assert_same(&site.contents(), &bytes);
+}
+
+/// Bytes that compress well, in the file `base.img`.
+fn with_base(site: &Site) -> Vec<u8> {
+    let bytes: Vec<u8> = noise(1, MIB as usize).iter().map(|byte| byte & 3).collect();
+    std::fs::write(site.path("base.img"), &bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn images_of_every_cluster_size_refcount_width_and_allocation_are_served() {
+    for options in [
+        "-o cluster_size=512,refcount_bits=1",
+        "-o cluster_size=4k,refcount_bits=4,lazy_refcounts=on",
+        "-o cluster_size=2M,refcount_bits=64",
+        "-o preallocation=metadata",
+        "-c",
+    ] {
+        let site = Site::bare(Kind::Qcow2);
+        let bytes = with_base(&site);
+        site.run(&format!(
+            "qemu-img convert -f raw -O qcow2 {options} base.img disk.img"
+        ));
+        edit_and_compare(&site, bytes);
+    }
+}
+
+#[test]
+fn a_chain_of_backing_files_shows_through_and_is_never_written() {
+    let site = Site::bare(Kind::Qcow2);
+    let mut bytes = with_base(&site);
+    site.run(
+        "mkdir layers
+         qemu-img create -f qcow2 -b ../base.img -F raw layers/middle.img
+         qemu-io -c 'write -P 9 100k 200k' layers/middle.img
+         qemu-img create -f qcow2 -b layers/middle.img -F qcow2 disk.img 2M
+         cksum base.img layers/middle.img >sums",
+    );
+    bytes[100 << 10..300 << 10].fill(9);
+    bytes.resize(2 << 20, 0);
+    edit_and_compare(&site, bytes);
+    site.run("cksum base.img layers/middle.img | cmp - sums");
+}
+
+#[test]
+fn an_internal_snapshot_keeps_its_contents() {
+    let site = Site::bare(Kind::Qcow2);
+    let bytes = with_base(&site);
+    site.run(
+        "qemu-img convert -f raw -O qcow2 base.img disk.img; qemu-img snapshot -c before disk.img",
+    );
+    edit_and_compare(&site, bytes.clone());
+    site.check();
+    site.run("qemu-img snapshot -a before disk.img");
+    assert_same(&site.contents(), &bytes);
+}
+
+#[test]
+fn growing_moves_the_l1_table_and_does_not_uncover_a_longer_backing_file() {
+    let site = Site::bare(Kind::Qcow2);
+    let mut bytes = with_base(&site);
+    site.run("qemu-img create -f qcow2 -o cluster_size=1k -b base.img -F raw disk.img 1536");
+    let (_daemon, mut driver) = site.serve(&[]);
+    site.set("size", "64M").unwrap();
+    bytes[1536..].fill(0);
+    driver.assert_holds(0, &bytes);
+    assert_eq!(driver.write(131_071, &[7; 512]), OK);
+    driver.assert_holds(131_071, &[7; 512]);
+}
+
+#[test]
+fn a_raw_backing_file_stays_raw_whatever_a_guest_wrote_to_it() {
+    let site = Site::bare(Kind::Qcow2);
+    site.run("qemu-img create -f qcow2 base.img 1M; qemu-img create -f qcow2 -b base.img -F raw disk.img");
+    let (_daemon, mut driver) = site.serve(&[]);
+    assert!(driver.read(0, 512).unwrap().starts_with(b"QFI\xfb"));
+}
+
+#[test]
+fn images_that_cannot_be_served_are_refused_with_the_reason_and_a_remedy() {
+    let patch = |offset, bytes| {
+        format!("printf '{bytes}' | dd of=disk.img bs=1 seek={offset} conv=notrunc")
+    };
+    for (options, then, words) in [
+        // This turns the extension that names the backing format into an unknown one.
+        (
+            "-b base.img -F raw",
+            patch(112, "X"),
+            ["does not state the format", "qemu-img rebase"],
+        ),
+        (
+            "-u -b gone.img -F raw",
+            "true".into(),
+            ["gone.img", "qemu-img rebase"],
+        ),
+        (
+            "-u -b disk.img. -F qcow2",
+            "ln disk.img disk.img.".into(),
+            ["loop", "qemu-img rebase"],
+        ),
+        (
+            "-u -b base.img -F vmdk",
+            "true".into(),
+            ["vmdk", "qemu-img convert"],
+        ),
+        (
+            "-o data_file=data.img",
+            "true".into(),
+            ["external file", "qemu-img convert"],
+        ),
+        (
+            "-o extended_l2=on",
+            "true".into(),
+            ["extended L2", "qemu-img convert"],
+        ),
+        (
+            "-o compression_type=zstd",
+            "true".into(),
+            ["zstd", "qemu-img convert"],
+        ),
+        (
+            "-o compat=0.10",
+            "true".into(),
+            ["version 2", "qemu-img amend"],
+        ),
+        ("", patch(35, "\\002"), ["encrypted", "qemu-img convert"]),
+        ("", patch(79, "\\002"), ["corrupt", "qemu-img check"]),
+        ("", patch(23, "\\077"), ["cluster size", "qemu-img check"]),
+    ] {
+        let site = Site::bare(Kind::Qcow2);
+        site.run(&format!("truncate -s 1M base.img; qemu-img create -f qcow2 {options} disk.img 1M; {then}; cp disk.img before.img"));
+        assert_refused(&mut site.command(&[]), &words);
+        site.run("cmp disk.img before.img; rm disk.img");
+    }
+}
+
+#[test]
+fn tables_that_a_power_cut_has_torn_are_refused_until_they_are_repaired() {
+    const REFCOUNTS: u64 = 0x2_0000;
+    let site = Site::empty(Kind::Qcow2, MIB);
+    let image = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open(&site.image)
+        .unwrap();
+    let mut old_refcounts = [0; 512];
+    image.read_exact_at(&mut old_refcounts, REFCOUNTS).unwrap();
+    let (mut daemon, mut driver) = site.serve(&[]);
+    assert_eq!(driver.write(0, &[7; 512]), OK);
+    daemon.kill();
+    image.write_all_at(&old_refcounts, REFCOUNTS).unwrap();
+
+    assert_refused(
+        &mut site.command(&[]),
+        &["not closed cleanly", "qemu-img check -r all"],
+    );
+    site.run("qemu-img check -r all disk.img");
+    let (mut daemon, mut driver) = site.serve(&[]);
+    driver.assert_holds(0, &[7; 512]);
+    assert_eq!(driver.write(1024, &[7; 512]), OK);
+    daemon.terminate();
+    site.run("qemu-img info --output=json disk.img | grep -q 'dirty-flag.: false'");
+}
