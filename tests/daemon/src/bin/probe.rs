@@ -1,0 +1,119 @@
+//! An entropy daemon whose settings each try one thing that its sandbox should prevent.
+
+use std::ffi::CString;
+use std::io;
+use std::net::TcpStream;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use khv_daemon::{Daemon, Flags, Result, Sandbox, bail};
+use rustix::fs::{AtFlags, CWD};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+
+#[derive(clap::Parser)]
+#[command(name = "probe")]
+struct Arguments {
+    /// System calls to let through seccomp, so that Landlock is seen on its own
+    #[arg(long, value_delimiter = ',')]
+    allow: Vec<libc::c_long>,
+    #[arg(long)]
+    connect_under: Option<PathBuf>,
+    #[arg(long)]
+    io_uring: bool,
+    #[command(flatten)]
+    daemon: Flags,
+}
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result == -1 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}
+
+fn make_ring() -> io::Result<libc::c_long> {
+    let mut parameters = [0u64; 15];
+    parameters[1] = 1 << 6; // IORING_SETUP_R_DISABLED
+    // SAFETY: the array is as large as `io_uring_params`.
+    checked(unsafe { libc::syscall(libc::SYS_io_uring_setup, 2, parameters.as_mut_ptr()) })
+}
+
+fn attempt(what: &str, target: &str, ring: libc::c_long) -> Result<()> {
+    let null = std::ptr::null_mut();
+    match what {
+        "read" => drop(std::fs::read(target)?),
+        "write" => std::fs::write(target, "changed")?,
+        "remove" => rustix::fs::unlinkat(CWD, target, AtFlags::empty())?,
+        "tcp" => drop(TcpStream::connect(target)?),
+        "stream" => drop(UnixStream::connect(target)?),
+        "listen" => drop(UnixListener::bind(target)?),
+        "datagram" => drop(UnixDatagram::pair()?.0.send_to(b"x", target)?),
+        "seqpacket" => {
+            let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
+            rustix::net::connect(socket, &SocketAddrUnix::new(target)?)?;
+        }
+        "ring" => drop(make_ring()?),
+        "register" => {
+            let opcode: u32 = target.parse()?;
+            // SAFETY: the call is given no memory.
+            checked(unsafe {
+                libc::syscall(libc::SYS_io_uring_register, ring, opcode, 0usize, 0)
+            })?;
+        }
+        // SAFETY: signal 0 only asks for permission.
+        "signal" => drop(checked(unsafe { libc::kill(target.parse()?, 0) }.into())?),
+        // SAFETY: the child does nothing but exit.
+        "fork" => unsafe {
+            if checked(libc::fork().into())? == 0 {
+                libc::_exit(0);
+            }
+        },
+        "exec" => {
+            let (path, none) = (CString::new(target)?, [std::ptr::null()]);
+            // SAFETY: the path and both lists are terminated.
+            unsafe { libc::execve(path.as_ptr(), none.as_ptr(), none.as_ptr()) };
+            // The tests name a program that is absent, so this is as far as an exec gets.
+            if io::Error::last_os_error().kind() != io::ErrorKind::NotFound {
+                bail!(io::Error::last_os_error());
+            }
+        }
+        // SAFETY: the mapping is new.
+        "map-code" => drop(unsafe { mmap_anonymous(null, 1, ProtFlags::EXEC, MapFlags::PRIVATE) }?),
+        // SAFETY: likewise.
+        "make-code" => unsafe {
+            let page = mmap_anonymous(null, 1, ProtFlags::READ, MapFlags::PRIVATE)?;
+            mprotect(page, 1, MprotectFlags::EXEC)?;
+        },
+        // SAFETY: this request takes no argument.
+        "ioctl" => drop(checked(unsafe { libc::ioctl(2, libc::FIONCLEX) }.into())?),
+        "log" => (0..1000).for_each(|_| tracing::warn!("the guest says {target}")),
+        "debug" => (0..1000).for_each(|_| tracing::debug!("{target}")),
+        "panic" => panic!("{target}"),
+        _ => bail!("no such attempt"),
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    khv_daemon::main("rng", &["a-feature"], |arguments: Arguments| {
+        let mut sandbox = Sandbox::new().syscalls(&arguments.allow);
+        if let Some(folder) = arguments.connect_under {
+            sandbox = sandbox.connect_under(folder);
+        }
+        let mut ring = -1;
+        if arguments.io_uring {
+            (ring, sandbox) = (make_ring()?, sandbox.io_uring(&[]));
+        }
+        Daemon::new(arguments.daemon, "probe")?
+            .sandbox(sandbox)
+            .setting("try", move |text| {
+                let (what, target) = text.split_once(' ').unwrap_or((text, ""));
+                attempt(what, target, ring)
+            })
+            .serve(Arc::new(khv_rng::Rng::new(0)))
+    })
+}
