@@ -9,13 +9,32 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use khv_transport::{Device, Ended, Options, Signal, vhost_user};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::io::retry_on_intr;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use crate::socket::{self, Peer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+
+/// Takes over a descriptor that this process was started with. Each can be taken once.
+pub fn inherited(number: RawFd) -> Result<OwnedFd> {
+    // SAFETY: these commands touch no memory. What this process owns is close-on-exec and what it
+    // inherits cannot be, so a descriptor without the flag has no owner.
+    unsafe {
+        if libc::fcntl(number, libc::F_GETFD) != 0 {
+            bail!(
+                "descriptor {number} was not passed to this process\n  pass it without close-on-exec"
+            );
+        }
+        libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
+        match number {
+            // The standard streams stay, since the library counts on them.
+            0..=2 => Ok(BorrowedFd::borrow_raw(number).try_clone_to_owned()?),
+            _ => Ok(OwnedFd::from_raw_fd(number)),
+        }
+    }
+}
 
 pub(crate) enum Frontends {
     /// Any number, one after another.
@@ -29,32 +48,20 @@ pub(crate) enum Frontends {
 impl Frontends {
     /// Takes over a socket that this process was started with.
     pub(crate) fn inherit(number: RawFd) -> Result<Self> {
-        // SAFETY: F_GETFD touches no memory.
-        if unsafe { libc::fcntl(number, libc::F_GETFD) } == -1 {
-            bail!("descriptor {number} is not open\n  pass the socket without close-on-exec");
-        }
-        // SAFETY: it is open, and this thread is the only one.
-        let fd = unsafe { BorrowedFd::borrow_raw(number) };
-        if sockopt::socket_domain(fd) != Ok(AddressFamily::UNIX)
-            || sockopt::socket_type(fd) != Ok(SocketType::STREAM)
+        let fd = inherited(number)?;
+        if sockopt::socket_domain(&fd) != Ok(AddressFamily::UNIX)
+            || sockopt::socket_type(&fd) != Ok(SocketType::STREAM)
         {
             bail!(
                 "descriptor {number} is not a Unix stream socket\n  pass one, or give --socket-path"
             );
         }
-        let listens = sockopt::socket_acceptconn(fd)?;
-        if !listens && rustix::net::getpeername(fd).is_err() {
+        let listens = sockopt::socket_acceptconn(&fd)?;
+        if !listens && rustix::net::getpeername(&fd).is_err() {
             bail!(
                 "descriptor {number} neither listens nor is connected\n  pass a socket that does"
             );
         }
-        // What this process opens itself is close-on-exec, and what it inherits cannot be.
-        if rustix::io::fcntl_getfd(fd)?.contains(FdFlags::CLOEXEC) {
-            bail!("descriptor {number} was not inherited\n  pass the socket without close-on-exec");
-        }
-        fcntl_setfd(fd, FdFlags::CLOEXEC)?;
-        // SAFETY: it was inherited, so nothing else in this process owns it.
-        let fd = unsafe { OwnedFd::from_raw_fd(number) };
         rustix::io::ioctl_fionbio(&fd, listens)?;
         Ok(if listens {
             Self::Listener(fd.into())

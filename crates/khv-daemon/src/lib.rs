@@ -42,6 +42,7 @@ use std::path::{Path, PathBuf};
 pub use anyhow::{Error, Result, anyhow, bail};
 pub use daemon::Daemon;
 pub use flags::Flags;
+pub use frontends::inherited;
 pub use program::main;
 pub use sandbox::Sandbox;
 pub use serde_json::{Value, json};

@@ -119,7 +119,7 @@ fn a_connected_descriptor_is_served_until_it_closes() {
 fn a_descriptor_that_is_no_such_socket_is_refused() {
     let site = Site::new(DICE);
     let command = || site.command(["--fd", "700"]);
-    site.assert_refused(&mut command(), &["700 is not open"]);
+    site.assert_refused(&mut command(), &["700 was not passed"]);
     let datagram = UnixDatagram::unbound().unwrap();
     site.assert_refused(
         pass(&mut command(), &datagram, 700),
