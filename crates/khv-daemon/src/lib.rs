@@ -46,7 +46,7 @@ pub use frontends::inherited;
 pub use program::main;
 pub use sandbox::Sandbox;
 pub use serde_json::{Value, json};
-pub use socket::{accept, link, listen};
+pub use socket::{accept, link, listen, listen_seqpacket};
 pub use systemd::notify_ready;
 
 const RUN_DIR: &str = "/run/khv";

@@ -67,11 +67,16 @@ pub(crate) fn folder(path: &Path) -> &Path {
 /// A socket that a dead process left there is replaced. A live one, or any other file, is refused.
 /// The umask decides who may connect. The listener does not block.
 pub fn listen(path: &Path) -> Result<UnixListener> {
-    listen_with_mode(path, Mode::from(0o777))
+    listen_as(path, SocketType::STREAM, 0o777.into()).map(Into::into)
 }
 
-pub(crate) fn listen_with_mode(path: &Path, mode: Mode) -> Result<UnixListener> {
-    bind(path, mode).map_err(|cause| anyhow!("cannot listen at {path:?}: {cause}"))
+/// Like [`listen`], for `SOCK_SEQPACKET`.
+pub fn listen_seqpacket(path: &Path) -> Result<OwnedFd> {
+    listen_as(path, SocketType::SEQPACKET, 0o777.into())
+}
+
+pub(crate) fn listen_as(path: &Path, kind: SocketType, mode: Mode) -> Result<OwnedFd> {
+    bind(path, kind, mode).map_err(|cause| anyhow!("cannot listen at {path:?}: {cause}"))
 }
 
 /// Makes `path` a symbolic link to `target`, in place of any link there, until the daemon exits.
@@ -99,9 +104,9 @@ fn remove_at_exit(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn bind(path: &Path, mode: Mode) -> Result<UnixListener> {
+fn bind(path: &Path, kind: SocketType, mode: Mode) -> Result<OwnedFd> {
     let address = address(path)?;
-    let socket = unix_socket(SocketType::STREAM)?;
+    let socket = unix_socket(kind)?;
     // The file takes its mode from the socket, so nobody can connect in between.
     rustix::fs::fchmod(&socket, mode)?;
 
@@ -116,7 +121,7 @@ fn bind(path: &Path, mode: Mode) -> Result<UnixListener> {
         Err(cause) => bail!("{cause}\n  choose a folder that this user can write to"),
     }
     net::listen(&socket, libc::SOMAXCONN)?;
-    Ok(socket.into())
+    Ok(socket)
 }
 
 fn remove_stale(path: &Path, address: &SocketAddrUnix) -> Result<()> {

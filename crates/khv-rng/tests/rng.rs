@@ -119,11 +119,18 @@ fn linux_in_qemu_reads_hwrng_before_and_after_a_kill() {
     const READ: &str = "grep -q virtio_rng /sys/class/misc/hw_random/rng_current
         head -c 16384 /dev/hwrng | gzip | wc -c";
 
-    let mut rng = Fixture::start("1M");
-    let qemu = Qemu::new().vhost_user("rng", &rng.socket);
+    // QEMU 10 sets this device up before a reconnecting chardev has connected, so it listens.
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("rng.sock");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_khv-rng"));
+    let mut daemon = Process::spawn(command.args(["--client", "--socket-path"]).arg(&socket));
+    let chardev = format!("socket,id=rng,path={},server=on", socket.display());
+    let qemu = Qemu::new().args(["-chardev", &chardev]);
     let mut guest = qemu.device("vhost-user-rng-pci,chardev=rng").boot();
+
     let mut assert_random = || assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
     assert_random();
-    rng.kill_and_restart();
+    daemon.kill();
+    let _successor = Process::spawn(&mut command);
     assert_random();
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::SocketType;
 use serde_json::{Value, json};
 
 use crate::socket;
@@ -53,7 +54,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn listen(path: &Path) -> Result<Self> {
-        let listener = socket::listen_with_mode(path, 0o600.into())?;
+        let listener = socket::listen_as(path, SocketType::STREAM, 0o600.into())?.into();
         Ok(Self {
             listener,
             clients: VecDeque::new(),
@@ -141,7 +142,9 @@ impl Client {
 
     fn receive(&mut self) -> io::Result<()> {
         let mut buffer = [0; LONGEST_REQUEST];
-        let count = self.stream.read(&mut buffer[self.input.len()..])?;
+        let count = self
+            .stream
+            .read(&mut buffer[..LONGEST_REQUEST - self.input.len()])?;
         self.input.extend(&buffer[..count]);
         if count == 0 {
             // The last request may lack its newline.
