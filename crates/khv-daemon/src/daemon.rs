@@ -125,6 +125,20 @@ impl Daemon {
         })
     }
 
+    /// Like [`serve`](Self::serve), for another program's vhost-user backend.
+    pub fn forward(self, forwarder: khv_transport::slot::Forwarder) -> Result<()> {
+        self.run(move |way, options, stop| {
+            let Way::Guest(_, slot) = way else {
+                bail!("only a KHV guest needs a forwarder\n  give --guest");
+            };
+            options
+                .on_worker_start
+                .iter()
+                .try_for_each(|start| start(0))?;
+            Ok(slot.forward(forwarder, stop).map(drop)?)
+        })
+    }
+
     fn run(
         mut self,
         serve: impl FnOnce(Way, &Options, &Signal) -> Result<()> + Send + 'static,

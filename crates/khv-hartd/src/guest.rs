@@ -7,11 +7,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use khv_hartd::policy::Move;
 
+use crate::spare::SpareHarts;
+
 const TREE: &str = "/sys/firmware/devicetree/base";
 
 pub struct Guest {
     /// The `online` file of each CPU that has one.
     switches: Vec<PathBuf>,
+    spare: Option<SpareHarts>,
 }
 
 impl Guest {
@@ -38,7 +41,10 @@ impl Guest {
             .write(true)
             .open(first)
             .with_context(|| format!("cannot write {} (run khv-hartd as root)", first.display()))?;
-        Ok(Self { switches })
+        Ok(Self {
+            switches,
+            spare: SpareHarts::map(TREE),
+        })
     }
 }
 
@@ -46,6 +52,9 @@ impl super::System for Guest {
     fn make(&mut self, step: Move) -> io::Result<bool> {
         let online = |switch: &&PathBuf| fs::read(switch).is_ok_and(|text| text.starts_with(b"1"));
         let (switch, value) = match step {
+            Move::Take if self.spare.as_ref().is_some_and(|spare| spare.read() == 0) => {
+                return Ok(false);
+            }
             Move::Take => (self.switches.iter().find(|switch| !online(switch)), "1"),
             Move::Give => (self.switches.iter().rfind(online), "0"),
         };

@@ -2,6 +2,7 @@
 
 mod guest;
 mod root;
+mod spare;
 
 use std::convert::Infallible;
 use std::fs;

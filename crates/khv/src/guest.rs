@@ -13,7 +13,7 @@ use rustix::event::PollFlags;
 use serde::Serialize;
 
 use crate::sys::{self, GuestPageMap, Lock, Mapping};
-use crate::{Context, Error, Result, board};
+use crate::{Context, Error, Result, board, virtio};
 
 /// Why a guest runs no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -153,14 +153,7 @@ impl Slot {
                 kind: match (info.kind, info.device_id) {
                     (SLOT_EMPTY, _) => "-".into(),
                     (SLOT_UART, _) => "uart".into(),
-                    (_, 1) => "net".into(),
-                    (_, 2) => "block".into(),
-                    (_, 3) => "console".into(),
-                    (_, 4) => "rng".into(),
-                    (_, 5) => "balloon".into(),
-                    (_, 19) => "vsock".into(),
-                    (_, 26) => "fs".into(),
-                    (_, id) => format!("virtio-{id}"),
+                    (_, id) => virtio::name(id),
                 },
                 identity: String::from_utf8_lossy(identity).into(),
                 state: match (info.held, info.kind) {
@@ -192,6 +185,20 @@ impl Guest {
             Err(error) if is_gone(&error) => Ok(None),
             Err(error) => Err(board::open_failed(&path, error)),
         }
+    }
+
+    /// Another handle, for another thread: each has its own lock, and its own news of changes.
+    pub fn reopen(&self) -> Result<Self> {
+        let other = Self::open(self.number)?;
+        // If this guest exists still, it did when the other handle was opened.
+        match (other, self.state()?) {
+            (None, _) | (_, State::Destroyed) => Err(self.gone()),
+            (Some(other), _) => Ok(other),
+        }
+    }
+
+    fn gone(&self) -> Error {
+        Error::new(format!("guest {} has just been destroyed", self.number))
     }
 
     /// From 1 to 16.
@@ -252,10 +259,7 @@ impl Guest {
         let status = self.status()?;
         match State::of(&status) {
             // The creator holds the lock until it commits, so this one has died.
-            State::Destroyed | State::Creating => Err(Error::new(format!(
-                "guest {} has just been destroyed",
-                self.number
-            ))),
+            State::Destroyed | State::Creating => Err(self.gone()),
             _ => Ok((lock, status)),
         }
     }

@@ -16,7 +16,10 @@
 
 mod board;
 pub mod cmdline;
+pub mod config;
 pub mod cpu;
+pub mod doctor;
+pub mod dump;
 mod error;
 mod guest;
 pub mod harts;
@@ -26,12 +29,18 @@ mod names;
 pub mod pending;
 mod record;
 mod refusal;
+pub mod run;
+pub mod signals;
+mod spec;
 mod sys;
 pub mod tree;
+pub mod virtio;
 
 pub use board::Board;
 pub use error::{Context, Error, Result, note};
 pub use guest::{Counters, Guest, LogReader, Slot, State, Stopped};
 pub use lifecycle::Forced;
-pub use names::{GuestRef, Name, run_dir};
-pub use record::{Boot, Policy, Record, Spec};
+pub use names::{GuestRef, Name};
+pub use record::{Boot, Policy, Record};
+pub use spec::Spec;
+pub use sys::poll;

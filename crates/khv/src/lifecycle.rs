@@ -11,18 +11,17 @@ use khv_abi::ioctl::{
 };
 use khv_abi::pages::{SLOT_EMPTY, SLOT_UART};
 use khv_abi::refusal::REFUSED_GUEST_LINGERS;
-use khv_abi::{MAX_GUEST_HARTS, MEMORY_GRAIN};
-use khv_units::{Size, Time};
+use khv_units::Time;
 use rustix::process::{Pid, PidfdFlags};
 
 use crate::cmdline::CommandLine;
 use crate::cpu::{Cpus, ROOT_TREE};
 use crate::image::{Images, TREE_SIZE};
+use crate::spec::check_limits;
 use crate::sys::{self, Lock};
 use crate::tree::Machine;
 use crate::{
-    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, harts, names, pending,
-    refusal,
+    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, names, pending, refusal,
 };
 
 /// How long daemons get to attach before a start, and to leave after a destroy.
@@ -50,68 +49,6 @@ impl std::fmt::Display for Forced {
     }
 }
 
-impl Spec {
-    /// Checks all that does not depend on the board, and opens the images.
-    pub fn validate(&self) -> Result<Images> {
-        check_limits(self.harts, self.max_harts.unwrap_or(self.harts))?;
-        if self.hart_ids != 0 && self.hart_ids.count_ones() != self.harts {
-            return Err(Error::new(format!(
-                "it asks for {}, but names {} ({})",
-                harts::count(self.harts),
-                self.hart_ids.count_ones(),
-                harts::list(self.hart_ids)
-            ))
-            .remedy("give the count or the IDs, not both"));
-        }
-        if self.memory == 0 || !self.memory.is_multiple_of(MEMORY_GRAIN) {
-            let near = (self.memory / MEMORY_GRAIN).max(1) * MEMORY_GRAIN;
-            return Err(Error::new(format!(
-                "its memory must be a multiple of 2 MiB, and {} is not",
-                Size(self.memory)
-            ))
-            .remedy(match self.memory {
-                1..0x1_0000 => {
-                    format!("a bare number counts bytes: did you mean {}M?", self.memory)
-                }
-                _ => format!("ask for {}M", near >> 20),
-            }));
-        }
-        if let Some(base) = self
-            .memory_base
-            .filter(|base| !base.is_multiple_of(MEMORY_GRAIN))
-        {
-            return Err(
-                Error::new(format!("its memory base {base:#x} is no multiple of 2 MiB"))
-                    .remedy(format!("use {:#x}", base - base % MEMORY_GRAIN)),
-            );
-        }
-        CommandLine::new(&self.boot.append, self.harts)?;
-        let images = Images::open(&self.boot, self.memory)?;
-        if let Some(base) = self.memory_base {
-            images.offset_in(base)?;
-        }
-        Ok(images)
-    }
-}
-
-fn check_limits(min: u32, max: u32) -> Result<()> {
-    if min == 0 {
-        Err(Error::new("a guest needs at least 1 hart, not 0"))
-    } else if max < min {
-        Err(Error::new(format!(
-            "its maximum of {} is below its minimum of {min}",
-            harts::count(max)
-        ))
-        .remedy("raise the maximum, or leave it out"))
-    } else if max > MAX_GUEST_HARTS {
-        Err(Error::new(format!(
-            "a guest can have at most {MAX_GUEST_HARTS} harts, not {max}"
-        )))
-    } else {
-        Ok(())
-    }
-}
-
 impl Board {
     /// Makes a guest, and loads its images. On failure nothing has changed.
     pub fn create(&self, spec: &Spec) -> Result<Guest> {
@@ -125,7 +62,7 @@ impl Board {
     }
 
     fn create_on_own_file(&self, spec: &Spec) -> Result<Guest> {
-        let images = spec.validate()?;
+        let images = spec.validate().map_err(|mut problems| problems.remove(0))?;
         let spec = Spec {
             memory_base: spec.memory_base.or(images.wanted_base()),
             ..spec.clone()
@@ -408,7 +345,6 @@ impl Guest {
 
         // While the guest exists its number is its own, and so is the link to it.
         let name = board.record(number).ok().and_then(|record| record.name);
-        let free = board.info()?.pool_free;
         names::link(number, None)?;
         let mut request = Destroy {
             guest: number,
@@ -424,25 +360,16 @@ impl Guest {
         drop(lock);
         drop(self);
 
-        // Whoever comes next expects the disks unlocked and the memory back.
+        // Whoever comes next expects their disks unlocked.
         let deadline = Instant::now() + DAEMON_PATIENCE;
         let lives = |(_, handle): &(u32, _)| {
             let left = deadline.saturating_duration_since(Instant::now());
             sys::poll_one(handle, Some(left)).is_ok_and(|got| got.is_empty())
         };
-        let left: Vec<_> = daemons
+        Ok(daemons
             .into_iter()
             .filter(lives)
             .map(|(pid, _)| pid)
-            .collect();
-        // The kernel drops a dead daemon's I/O a moment after the process.
-        let deadline = deadline.min(Instant::now() + Duration::from_secs(2));
-        while request.lingers != 0
-            && Instant::now() < deadline
-            && board.info()?.pool_free < free + status.memory_size
-        {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(left)
+            .collect())
     }
 }

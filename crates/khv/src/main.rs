@@ -5,7 +5,9 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{create, life, list, logs, stats};
+use commands::{
+    attach, check, console, create, doctor, dump, harts, life, list, logs, run, stats, top,
+};
 
 /// Splits a RISC-V machine into several operating systems at run time.
 ///
@@ -19,6 +21,10 @@ struct Khv {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create and start a guest, supervise its daemons, attach its console, and clean up after it
+    Run(Box<run::Run>),
+    /// Find every problem in guests' files, and change nothing
+    Check(check::Check),
     /// Give a new guest harts and memory, and load its kernel
     Create(create::Create),
     /// Start a guest, once its daemons have attached
@@ -40,10 +46,26 @@ enum Command {
     Logs(logs::Logs),
     /// Print a guest's counters, and its daemons'
     Stats(stats::Stats),
+    /// Change the settings of a running daemon, such as a disk's size or a rate limit
+    Set(stats::Set),
+    /// Give a guest any vhost-user backend, or a folder through virtiofsd; runs as its daemon
+    Attach(Box<attach::Attach>),
+    /// Connect this terminal to a guest's console
+    Console(console::Console),
+    /// Write a guest's memory and last registers as an ELF core, for gdb
+    Dump(dump::Dump),
+    /// List the harts, or move some between the root and the pool
+    Harts(harts::Harts),
+    /// Show live which guest holds which hart, and each device's rates
+    Top(top::Top),
+    /// Check the board's firmware, module and set-up, and say how to fix them
+    Doctor(doctor::Doctor),
 }
 
 fn main() -> ExitCode {
     let outcome = match Khv::parse().command {
+        Command::Run(command) => command.run(),
+        Command::Check(command) => command.run(),
         Command::Create(command) => command.run(),
         Command::Start(command) => command.run(),
         Command::Stop(command) => command.run(),
@@ -54,6 +76,13 @@ fn main() -> ExitCode {
         Command::Show(command) => command.run(),
         Command::Logs(command) => command.run(),
         Command::Stats(command) => command.run(),
+        Command::Set(command) => command.run(),
+        Command::Attach(command) => Ok(khv_daemon::main("", &[], |_: Khv| command.run())),
+        Command::Console(command) => command.run(),
+        Command::Dump(command) => command.run(),
+        Command::Harts(command) => command.run(),
+        Command::Top(command) => command.run(),
+        Command::Doctor(command) => command.run(),
     };
     outcome.unwrap_or_else(|error| {
         khv::note(error);

@@ -10,12 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Context, Error, Result};
 
-const RUN: &str = "/run/khv";
-
-/// The folder of a guest's sockets.
-pub fn run_dir(guest: u32) -> PathBuf {
-    Path::new(RUN).join(guest.to_string())
-}
+const NAMES: &str = "/run/khv/names";
 
 /// A guest's name. It is safe in a path, a unit's name and a command line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,9 +93,9 @@ impl Display for GuestRef {
 
 /// Makes `name`, and no other, lead to `guest`. This also drops what a killed command left.
 pub(crate) fn link(guest: u32, name: Option<&Name>) -> Result<()> {
-    let names = Path::new(RUN).join("names");
+    let names = Path::new(NAMES);
     let target = PathBuf::from(guest.to_string());
-    for entry in fs::read_dir(&names).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(names).into_iter().flatten().flatten() {
         if fs::read_link(entry.path()).is_ok_and(|to| to == target) {
             let _ = fs::remove_file(entry.path());
         }
@@ -108,7 +103,7 @@ pub(crate) fn link(guest: u32, name: Option<&Name>) -> Result<()> {
     let Some(name) = name else { return Ok(()) };
     let link = names.join(name.as_str());
     let _ = fs::remove_file(&link);
-    fs::create_dir_all(&names)
+    fs::create_dir_all(names)
         .and_then(|()| std::os::unix::fs::symlink(target, &link))
         .context(|| format!("cannot make {}", link.display()))
 }

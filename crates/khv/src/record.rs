@@ -1,4 +1,4 @@
-//! What a guest is made from, and what the module keeps of that for the tools.
+//! What the module keeps of a guest for the tools.
 
 use std::path::PathBuf;
 
@@ -55,49 +55,6 @@ pub enum Policy {
     Stop,
     /// Stay down, and keep the guest's memory and log for `khv dump` and `khv logs`.
     Keep,
-}
-
-/// A guest to create.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Spec {
-    /// Its number, or else the lowest free one.
-    pub number: Option<u32>,
-    /// Its name.
-    pub name: Option<Name>,
-    /// Harts that are always there for it.
-    pub harts: u32,
-    /// Which harts those are, as a mask of their IDs; 0 leaves the choice open.
-    pub hart_ids: u64,
-    /// Most harts that it may run at once; by default `harts`.
-    pub max_harts: Option<u32>,
-    /// Bytes of memory.
-    pub memory: u64,
-    /// Where the memory must start.
-    pub memory_base: Option<u64>,
-    /// What it boots.
-    pub boot: Boot,
-    /// What follows a reboot.
-    pub on_reboot: Policy,
-    /// What follows a crash.
-    pub on_crash: Policy,
-}
-
-impl Spec {
-    /// One hart and 256 MiB.
-    pub fn new(boot: Boot) -> Self {
-        Self {
-            number: None,
-            name: None,
-            harts: 1,
-            hart_ids: 0,
-            max_harts: None,
-            memory: 256 << 20,
-            memory_base: None,
-            boot,
-            on_reboot: Policy::Restart,
-            on_crash: Policy::Stop,
-        }
-    }
 }
 
 /// The tools' note on a guest.

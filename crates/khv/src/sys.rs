@@ -2,7 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
@@ -58,6 +58,25 @@ impl Mapping {
         for (to, from) in into.iter_mut().zip(bytes) {
             *to = from.load(Ordering::Relaxed);
         }
+    }
+
+    /// Writes all of the mapping to `out`, with no copy of ours.
+    pub fn write_to(&self, out: impl AsFd) -> io::Result<()> {
+        let mut done = 0;
+        while done < self.len {
+            // SAFETY: the range is inside the mapping, and only the kernel reads it.
+            let written = unsafe {
+                let first = self.start.add(self.skip + done).as_ptr();
+                libc::write(out.as_fd().as_raw_fd(), first.cast(), self.len - done)
+            };
+            match (usize::try_from(written), io::Error::last_os_error()) {
+                (Ok(0), _) => return Err(io::ErrorKind::WriteZero.into()),
+                (Ok(written), _) => done += written,
+                (Err(_), error) if error.kind() == io::ErrorKind::Interrupted => {}
+                (Err(_), error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -184,5 +203,15 @@ impl<'a> Lock<'a> {
 impl Drop for Lock<'_> {
     fn drop(&mut self) {
         let _ = self.0.unlock();
+    }
+}
+
+/// Whether this process was started with `signal` ignored.
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only writes it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }

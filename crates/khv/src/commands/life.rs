@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use khv::{State, Stopped, note};
+use khv::config::parse_timeout;
+use khv::{Board, Guest, State, Stopped, note};
 
 use super::{DONE, Outcome, Target};
 
@@ -38,11 +39,6 @@ pub struct Stop {
     timeout: Duration,
 }
 
-/// A bare number is seconds, as it is for timeout(1).
-pub fn parse_timeout(text: &str) -> Result<Duration, khv_units::ParseError> {
-    khv_units::parse_duration(&format!("{text}s")).or_else(|_| khv_units::parse_duration(text))
-}
-
 impl Stop {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
@@ -64,13 +60,17 @@ pub struct Destroy {
 impl Destroy {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
-        for pid in guest.destroy(&board)? {
-            note(format!(
-                "the guest's memory returns to the pool once its daemon {pid} has ended"
-            ));
-        }
-        DONE
+        destroy(&board, guest)
     }
+}
+
+pub fn destroy(board: &Board, guest: Guest) -> Outcome {
+    for pid in guest.destroy(board)? {
+        note(format!(
+            "the guest is gone, but its daemon {pid} has not ended\n  resume it, or kill it"
+        ));
+    }
+    DONE
 }
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use khv::{Board, Guest, Name, Policy, Result, Slot, State, Stopped, harts};
 use khv_units::Size;
 use serde::Serialize;
 
-use super::output::{self, Table, or_dash};
+use super::output::{self, Table, or_dash, word};
 use super::{Outcome, Target};
 
 /// A guest, as `--json` gives it. What comes from the record is null if that cannot be read.
@@ -33,7 +33,7 @@ pub struct Description {
 }
 
 impl Description {
-    fn of(board: &Board, guest: &Guest) -> Result<Self> {
+    pub fn of(board: &Board, guest: &Guest) -> Result<Self> {
         let record = board.record(guest.number()).ok();
         let record = record.as_ref();
         let status = guest.status()?;
@@ -65,7 +65,7 @@ impl Description {
         })
     }
 
-    pub fn all(board: &Board, guests: &[Guest]) -> Result<Vec<Self>> {
+    fn all(board: &Board, guests: &[Guest]) -> Result<Vec<Self>> {
         let mut all = guests
             .iter()
             .map(|guest| Self::of(board, guest))
@@ -95,11 +95,6 @@ impl Description {
 
 fn id_list(ids: &[u32]) -> String {
     harts::list(ids.iter().fold(0, |mask, id| mask | 1 << id))
-}
-
-/// The word that JSON has for an enum.
-fn word(value: impl Serialize) -> String {
-    or_dash(serde_json::to_value(value).unwrap_or_default().as_str())
 }
 
 #[derive(clap::Args)]

@@ -1,11 +1,20 @@
 //! Each subcommand's arguments and output. The work is the library's.
 
+pub mod attach;
+pub mod check;
+pub mod console;
 pub mod create;
+pub mod doctor;
+pub mod dump;
+pub mod harts;
 pub mod life;
 pub mod list;
 pub mod logs;
 mod output;
+mod relay;
+pub mod run;
 pub mod stats;
+pub mod top;
 
 use std::process::ExitCode;
 

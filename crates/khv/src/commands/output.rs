@@ -81,3 +81,8 @@ impl Table {
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
+
+/// The word that JSON has for an enum.
+pub fn word(value: impl Serialize) -> String {
+    or_dash(serde_json::to_value(value).unwrap_or_default().as_str())
+}

@@ -1,0 +1,73 @@
+//! `khv check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use khv::config::{self, Config};
+use khv::{Board, Error, harts, note};
+use khv_units::Size;
+
+use super::{Outcome, output};
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// Guests' files, checked as if all were to run at once
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Print how each file was understood, as JSON
+    #[arg(long)]
+    json: bool,
+    /// Leave out what the board has free now, and what runs on it
+    #[arg(long)]
+    no_board: bool,
+}
+
+impl Check {
+    pub fn run(self) -> Outcome {
+        let (mut guests, mut problems) = (Vec::new(), Vec::new());
+        for file in &self.files {
+            match Config::read(file) {
+                Ok(config) => guests.push((file.display().to_string(), config)),
+                Err(mistakes) => problems.extend(mistakes),
+            }
+        }
+        let board = match (!self.no_board).then(Board::open).transpose() {
+            Ok(board) => board,
+            // Files are often written on another machine than the one that runs them.
+            Err(_) if !cfg!(target_arch = "riscv64") => None,
+            Err(error) => {
+                problems.push(error);
+                None
+            }
+        };
+        problems.extend(config::check(&guests, board.as_ref())?);
+        if !problems.is_empty() {
+            return report(&problems);
+        }
+        if self.json {
+            return output::json(&guests.iter().map(|(_, config)| config).collect::<Vec<_>>());
+        }
+        let scope = if board.is_some() {
+            ""
+        } else {
+            " (not checked against a board)"
+        };
+        let lines = guests.iter().map(|(file, Config { spec, devices, .. })| {
+            let devices: String = devices
+                .iter()
+                .map(|device| format!(", {}", device.kind.table))
+                .collect();
+            format!(
+                "{file}: ok{scope}: {}, {}{devices}\n",
+                harts::count(spec.harts),
+                Size(spec.memory)
+            )
+        });
+        output::print(lines.collect::<String>())
+    }
+}
+
+pub fn report(problems: &[Error]) -> Outcome {
+    problems.iter().for_each(note);
+    Ok(ExitCode::FAILURE)
+}

@@ -1,0 +1,130 @@
+//! A guest to create, and what can be wrong with it.
+
+use khv_abi::{MAX_GUEST_HARTS, MEMORY_GRAIN};
+use khv_units::Size;
+use serde::Serialize;
+
+use crate::cmdline::CommandLine;
+use crate::image::Images;
+use crate::{Boot, Error, Name, Policy, Result, harts};
+
+/// A guest to create.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Spec {
+    /// Its number, or else the lowest free one.
+    pub number: Option<u32>,
+    /// Its name.
+    pub name: Option<Name>,
+    /// Harts that are always there for it.
+    pub harts: u32,
+    /// Which harts those are, as a mask of their IDs; 0 leaves the choice open.
+    pub hart_ids: u64,
+    /// Most harts that it may run at once; by default `harts`.
+    pub max_harts: Option<u32>,
+    /// Bytes of memory.
+    pub memory: u64,
+    /// Where the memory must start.
+    pub memory_base: Option<u64>,
+    /// What it boots.
+    pub boot: Boot,
+    /// What follows a reboot.
+    pub on_reboot: Policy,
+    /// What follows a crash.
+    pub on_crash: Policy,
+}
+
+impl Spec {
+    /// One hart and 256 MiB.
+    pub fn new(boot: Boot) -> Self {
+        Self {
+            number: None,
+            name: None,
+            harts: 1,
+            hart_ids: 0,
+            max_harts: None,
+            memory: 256 << 20,
+            memory_base: None,
+            boot,
+            on_reboot: Policy::Restart,
+            on_crash: Policy::Stop,
+        }
+    }
+
+    /// Opens the images, or gives every problem that does not depend on the board.
+    pub fn validate(&self) -> std::result::Result<Images, Vec<Error>> {
+        let memory = self.check_memory();
+        // Where the size is at fault, that the images do not fit is no news.
+        let room = if memory.is_ok() { self.memory } else { 1 << 30 };
+        let images = Images::open(&self.boot, room).and_then(|images| {
+            let base = self.memory_base.filter(|_| memory.is_ok());
+            base.map(|base| images.offset_in(base))
+                .transpose()
+                .map(|_| images)
+        });
+        let line = CommandLine::new(&self.boot.append, self.harts);
+        let problems = [self.check_harts().err(), memory.err(), line.err()];
+        let mut problems: Vec<_> = problems.into_iter().flatten().collect();
+        match images {
+            Ok(images) if problems.is_empty() => return Ok(images),
+            images => problems.extend(images.err()),
+        }
+        Err(problems)
+    }
+
+    fn check_harts(&self) -> Result<()> {
+        if self.hart_ids != 0 && self.hart_ids.count_ones() != self.harts {
+            return Err(Error::new(format!(
+                "it asks for {}, but names {} ({})",
+                harts::count(self.harts),
+                self.hart_ids.count_ones(),
+                harts::list(self.hart_ids)
+            ))
+            .remedy("give the count or the IDs, not both"));
+        }
+        check_limits(self.harts, self.max_harts.unwrap_or(self.harts))
+    }
+
+    fn check_memory(&self) -> Result<()> {
+        if self.memory == 0 || !self.memory.is_multiple_of(MEMORY_GRAIN) {
+            let near = (self.memory / MEMORY_GRAIN).max(1) * MEMORY_GRAIN;
+            return Err(Error::new(format!(
+                "its memory must be a multiple of 2 MiB, and {} is not",
+                Size(self.memory)
+            ))
+            .remedy(match self.memory {
+                1..0x1_0000 => {
+                    format!("a bare number counts bytes: did you mean {}M?", self.memory)
+                }
+                _ => format!("ask for {}M", near >> 20),
+            }));
+        }
+        match self
+            .memory_base
+            .filter(|base| !base.is_multiple_of(MEMORY_GRAIN))
+        {
+            Some(base) => Err(Error::new(format!(
+                "its memory base {base:#x} is no multiple of 2 MiB"
+            ))
+            .remedy(format!("use {:#x}", base - base % MEMORY_GRAIN))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_limits(min: u32, max: u32) -> Result<()> {
+    if min == 0 {
+        Err(Error::new("a guest needs at least 1 hart, not 0"))
+    } else if max < min {
+        Err(Error::new(format!(
+            "its maximum of {} is below its minimum of {min}",
+            harts::count(max)
+        ))
+        .remedy("raise the maximum, or leave it out"))
+    } else if max > MAX_GUEST_HARTS {
+        Err(Error::new(format!(
+            "a guest can have at most {MAX_GUEST_HARTS} harts, not {max}"
+        )))
+    } else {
+        Ok(())
+    }
+}
