@@ -36,9 +36,6 @@ pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
 
 /// Builds `tests/guests`, and returns the paths of its ELF files.
 pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
-    if !workspace::path("tests/guests/Cargo.toml").exists() {
-        return Ok(Vec::new()); // ABSENT
-    }
     let mut cargo = test_guests_cargo(workspace, "build")?;
     cargo.arg("--message-format=json-render-diagnostics");
     let messages = step("building the test guests", || cargo.capture())?;
