@@ -184,7 +184,8 @@ fn write_power_button(fdt: &mut FdtWriter) -> FdtWriterResult<()> {
     fdt.property_null("system-critical-regulator")?;
     fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
     fdt.property_u32("interrupts", SOURCE_POWER_BUTTON)?;
-    // No deadline of the guest's own: `khv stop` has one.
+    // No deadline of the guest's own: `khv stop` has one. Linux 6.13 renamed the property.
+    fdt.property_u32("regulator-uv-survival-time-ms", 0)?;
     fdt.property_u32(LONG_NAME.0, 0)?;
     fdt.end_node(supply)
 }
