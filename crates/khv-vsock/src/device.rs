@@ -1,0 +1,90 @@
+//! The device as the transport sees it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use khv_transport::{Activation, Device, Handler};
+use rustix::net::{SocketType, sockopt};
+
+use crate::ledger::Ledger;
+use crate::packet::Kind;
+use crate::switch::Switch;
+use crate::{Config, ConfigError, Stats};
+
+const DEVICE_ID: u32 = 19;
+const F_STREAM: u64 = 1 << 0;
+pub(crate) const F_SEQPACKET: u64 = 1 << 1;
+
+/// A vsock device.
+#[derive(Debug)]
+pub struct Vsock {
+    pub(crate) config: Config,
+    pub(crate) listeners: Vec<(Kind, Arc<OwnedFd>)>,
+    pub(crate) ledger: Arc<Ledger>,
+}
+
+impl Vsock {
+    /// A device through which the guest can connect. For the other direction, it needs listeners.
+    pub fn new(config: Config) -> Result<Self, ConfigError> {
+        config.check()?;
+        Ok(Self {
+            config,
+            listeners: Vec::new(),
+            ledger: Arc::default(),
+        })
+    }
+
+    /// Takes host programs' connections from a listening Unix socket, of the stream or the
+    /// SEQPACKET type. They become vsock connections of the same type.
+    pub fn accept_from(&mut self, listener: impl Into<OwnedFd>) -> io::Result<()> {
+        let listener = listener.into();
+        let kind = match sockopt::socket_type(&listener)? {
+            SocketType::STREAM => Kind::Stream,
+            SocketType::SEQPACKET => Kind::Seqpacket,
+            _ => {
+                return Err(io::Error::other(
+                    "a listener must be a stream or SEQPACKET socket",
+                ));
+            }
+        };
+        rustix::io::ioctl_fionbio(&listener, true)?;
+        self.listeners.push((kind, Arc::new(listener)));
+        Ok(())
+    }
+
+    /// The device's figures.
+    pub fn stats(&self) -> Stats {
+        *self.ledger.stats()
+    }
+
+    /// Gives slow host programs up to `patience` to take what the guest sent before the device
+    /// was reset. Call it before the process exits. Returns how many bytes are left.
+    pub fn wait_for_delivery(&self, patience: Duration) -> usize {
+        self.ledger.wait_for_delivery(patience)
+    }
+}
+
+impl Device for Vsock {
+    fn id(&self) -> u32 {
+        DEVICE_ID
+    }
+
+    fn features(&self) -> u64 {
+        F_STREAM | F_SEQPACKET
+    }
+
+    /// Receive, transmit and events. QEMU keeps the last for itself.
+    fn queue_count(&self) -> u16 {
+        3
+    }
+
+    fn config(&self) -> Vec<u8> {
+        u64::from(self.config.guest_cid).to_le_bytes().into()
+    }
+
+    fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {
+        Ok(Box::new(Switch::new(self, activation)?))
+    }
+}

@@ -1,0 +1,149 @@
+//! The data path: every connection of one guest, between its rings and the host's sockets.
+
+mod accept;
+mod table;
+mod transmit;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use khv_transport::{Activation, Event, Handler, Poller, Queue, Wake};
+
+use crate::device::F_SEQPACKET;
+use crate::ledger::{Ledger, Ticket};
+use crate::link::{self, Buffers, Starved};
+use crate::packet::{Header, Kind};
+use crate::recovery::Recovery;
+use crate::{Config, Vsock, linger};
+use accept::Lobby;
+use table::Table;
+use transmit::Batch;
+
+pub struct Switch {
+    config: Config,
+    has_seqpacket: bool,
+    ledger: Arc<Ledger>,
+    poller: Poller,
+    recovery: Recovery,
+    lobby: Lobby,
+    table: Table,
+    /// Packets that no connection stands behind any more. They go ahead of all others, so that
+    /// none can strike a new connection on the same route.
+    farewells: VecDeque<Header>,
+    batch: Batch,
+    buffers: Buffers,
+    was_full: bool,
+}
+
+impl Switch {
+    pub fn new(device: &Vsock, activation: &Activation) -> io::Result<Self> {
+        Ok(Self {
+            config: device.config.clone(),
+            has_seqpacket: activation.features & F_SEQPACKET != 0,
+            ledger: device.ledger.clone(),
+            poller: activation.poller.clone(),
+            recovery: Recovery::new(activation.resumed),
+            lobby: Lobby::new(&device.listeners, &activation.poller)?,
+            table: Table::default(),
+            farewells: VecDeque::new(),
+            batch: Batch::default(),
+            buffers: Buffers::default(),
+            was_full: false,
+        })
+    }
+
+    /// The socket type with this number, if the driver has it.
+    fn kind(&self, number: u16) -> Option<Kind> {
+        [
+            Some(Kind::Stream),
+            self.has_seqpacket.then_some(Kind::Seqpacket),
+        ]
+        .into_iter()
+        .flatten()
+        .find(|&kind| kind as u16 == number)
+    }
+
+    fn admit(&mut self) -> Result<Ticket, &'static str> {
+        let limit = self.config.max_connections;
+        let ticket = self.ledger.admit(limit);
+        // Only once, or a guest could fill the log.
+        if ticket.is_none() && !std::mem::replace(&mut self.was_full, true) {
+            tracing::warn!(
+                "refusing connections beyond the limit of {limit}; --max-connections raises it"
+            );
+        }
+        ticket.ok_or("there are too many connections")
+    }
+
+    /// Call it after anything has happened to a link.
+    fn settle(&mut self, slot: u32) {
+        self.farewells.extend(self.table.settle(slot));
+    }
+
+    fn on_event(&mut self, event: Event) {
+        if let Some(link) = self.table.get(event.token) {
+            link.on_event(event);
+            self.settle(event.token);
+        } else {
+            self.lobby.on_event(event.token);
+        }
+    }
+
+    /// Gives each link that has something for the guest one turn.
+    fn feed_guest(&mut self, rx: &mut Queue, wake: &mut Wake) -> Result<(), Starved> {
+        self.send_farewells(rx)?;
+        for _ in 0..self.table.waiting() {
+            let Some((slot, link)) = self.table.next_turn() else {
+                break;
+            };
+            if let Err(starved) = link.feed(rx, &mut self.buffers) {
+                self.table.keep_turn(slot);
+                return Err(starved);
+            }
+            self.settle(slot);
+        }
+        self.send_farewells(rx)?;
+        if self.table.waiting() != 0 {
+            wake.again();
+        }
+        Ok(())
+    }
+
+    fn send_farewells(&mut self, rx: &mut Queue) -> Result<(), Starved> {
+        while let Some(&header) = self.farewells.front() {
+            link::put(rx, header)?;
+            self.farewells.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Handler for Switch {
+    fn process(&mut self, queues: &mut [Queue], wake: &mut Wake) -> io::Result<()> {
+        let [rx, tx, events] = queues else {
+            return Err(io::Error::other("a vsock device has three queues"));
+        };
+        // First, while no slot that an event names can have been given to another socket.
+        for &event in wake.events() {
+            self.on_event(event);
+        }
+        if self.recovery.announce(events) {
+            linger::close(self.table.take_all());
+        }
+        if self.recovery.is_waiting(events, wake) {
+            return Ok(());
+        }
+        self.serve_lobby(wake);
+        self.transmit(tx, rx);
+        // If it is starved, the guest's next buffer wakes us.
+        let _ = self.feed_guest(rx, wake);
+        Ok(())
+    }
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        linger::close(self.table.take_all());
+    }
+}
