@@ -104,12 +104,12 @@ impl Device for Console {
                 .poller
                 .watch(port.for_guest.clone(), token, Interest::READ)
         };
-        // Linux reads the size only when it is told of a change.
-        self.0.resized.store(true, SeqCst);
+        // With several ports, the size is part of setting up port 0.
+        self.0.resized.store(!multiport, SeqCst);
         Ok(Box::new(Pump {
             console: self.clone(),
             signals: (0..).zip(ports).map(watch).collect::<io::Result<_>>()?,
-            multiport: multiport.then(|| Multiport::new(self.0.names.clone(), activation.resumed)),
+            multiport: multiport.then(|| Multiport::new(self.0.names.clone())),
         }))
     }
 }
@@ -159,6 +159,13 @@ impl Handler for Pump {
             }
         }
         Ok(())
+    }
+
+    // Linux reads the size only when it is told of a change, so each start is one.
+    fn queues_changed(&mut self, _: &mut [Queue]) {
+        if self.multiport.is_none() {
+            self.console.0.resized.store(true, SeqCst);
+        }
     }
 }
 

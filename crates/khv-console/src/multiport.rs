@@ -32,12 +32,12 @@ pub(crate) struct Multiport {
 }
 
 impl Multiport {
-    pub(crate) fn new(names: Vec<String>, resumed: bool) -> Self {
+    pub(crate) fn new(names: Vec<String>) -> Self {
         Self {
             names,
             owed: BTreeSet::new(),
             closed: BTreeSet::new(),
-            console_pending: !resumed,
+            console_pending: false,
         }
     }
 

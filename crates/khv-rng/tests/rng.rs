@@ -115,22 +115,19 @@ fn requests_that_wait_at_a_kill_are_each_completed_once_by_the_successor() {
 }
 
 #[test]
-fn linux_in_qemu_reads_hwrng_before_and_after_a_kill() {
+fn linux_in_qemu_reads_hwrng_before_and_after_resetting_the_device() {
     const READ: &str = "grep -q virtio_rng /sys/class/misc/hw_random/rng_current
         head -c 16384 /dev/hwrng | gzip | wc -c";
 
-    // QEMU 10 sets this device up before a reconnecting chardev has connected, so it listens.
-    let folder = tempfile::tempdir().unwrap();
-    let socket = folder.path().join("rng.sock");
-    let mut command = Command::new(env!("CARGO_BIN_EXE_khv-rng"));
-    let mut daemon = Process::spawn(command.args(["--client", "--socket-path"]).arg(&socket));
-    let chardev = format!("socket,id=rng,path={},server=on", socket.display());
+    let rng = Fixture::start("1M");
+    // No `reconnect-ms`: QEMU 10.0 would set this device up before it has connected.
+    let chardev = format!("socket,id=rng,path={}", rng.socket.display());
     let qemu = Qemu::new().args(["-chardev", &chardev]);
     let mut guest = qemu.device("vhost-user-rng-pci,chardev=rng").boot();
 
-    let mut assert_random = || assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
-    assert_random();
-    daemon.kill();
-    let _successor = Process::spawn(&mut command);
-    assert_random();
+    assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
+    guest.run("cd /sys/bus/virtio/drivers/virtio_rng; echo virtio0 >unbind; echo virtio0 >bind");
+    assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
+    let stats = control::stats(&rng.socket).unwrap();
+    assert!(stats["queues"][0]["bytes_to_guest"].as_u64().unwrap() >= 32_768);
 }

@@ -81,7 +81,8 @@ fn input_waits_until_the_guest_opens_the_port_and_flows_after_a_kill() {
     console.kill_and_restart();
     console.attach("port-agent").write_all(b"late").unwrap();
     assert_eq!(console.receive(4), b"late");
-    console.hear(0, RESIZE, &[80, 0, 24, 0]);
+    control::set(&console.socket, &[("size", "90x25")]).unwrap();
+    console.hear(0, RESIZE, &[90, 0, 25, 0]);
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn request(path: &Path, request: &Value) -> Result<Value> {
         ErrorKind::PermissionDenied => {
             anyhow!("cannot connect to {path:?}: {cause}\n  ask as the daemon's user, or as root")
         }
-        ErrorKind::WouldBlock => anyhow!(
+        ErrorKind::WouldBlock | ErrorKind::ConnectionReset => anyhow!(
             "the daemon at {path:?} does not answer\n  see whether it is stopped, and whether \
              this is its control socket"
         ),
