@@ -408,9 +408,10 @@ fn a_malformed_ring_fails_once_and_alone_and_works_after_a_restart() {
 
 #[test]
 fn any_bytes_in_a_ring_are_served_or_fail_it() {
+    type Entry = (u64, u32, u16, u16);
     let entry = (0..5000u64, 0..80u32, 0..8u16, 0..9u16);
     let cases = (vec(entry, 8), vec(0..9u16, 1..9));
-    let check = |(table, heads): (Vec<(u64, u32, u16, u16)>, Vec<u16>)| {
+    let check = |(table, heads): (Vec<Entry>, Vec<u16>)| {
         let device = Echo::new();
         device.shared.hurry.store(true, SeqCst);
         let mut guest = Embedded::start(device, 8, FEATURES, sleepy());
