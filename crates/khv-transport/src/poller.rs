@@ -94,8 +94,8 @@ impl Poller {
     }
 
     /// As [`watch`](Self::watch), but only to end the worker's sleep. It is for a descriptor
-    /// whose readiness [`Handler::has_work`](crate::Handler::has_work) sees in memory, or that
-    /// can wait, and it keeps system calls out of the polling loop.
+    /// whose readiness [`Handler::has_work`](crate::Handler::has_work) sees in memory, and it
+    /// keeps system calls out of the polling loop.
     pub fn watch_asleep<T: AsFd>(
         &self,
         source: T,

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use common::{Echo, Embedded, FEATURES, assert_echoes, queue_config, request};
-use khv_rig::{Buffer, DEADLINE, feature, wait_until};
+use khv_rig::{Buffer, DEADLINE, Descriptor, feature, wait_until};
 use khv_transport::{Activation, Device, Handler, Interest, Options, Poll, Queue, Wake};
 
 type Process = Box<dyn FnMut(&mut Queue, &mut Wake) -> io::Result<()>>;
@@ -277,4 +277,61 @@ fn counters_add_up_across_a_reset() {
         (40, 200, 200)
     );
     assert_eq!(stats.latency.samples(), 4);
+}
+
+#[test]
+fn a_chain_that_was_put_back_is_forgotten_when_the_ring_restarts_zeroed() {
+    let (mut device, sender) = receiver();
+    let Embedded { memory, ring, .. } = &mut device.guest;
+    ring.add(&[Buffer::writable(memory.alloc(2), 2)]);
+    ring.kick();
+    sender.send(b"frame").unwrap();
+    device.wait_until_idle();
+
+    let Embedded {
+        memory,
+        ring,
+        runner,
+        ..
+    } = &mut device.guest;
+    runner.stop_queue(0);
+    ring.reset(0);
+    let buffer = Descriptor {
+        address: memory.alloc(8),
+        len: 8,
+        flags: Descriptor::WRITE,
+        next: 0,
+    };
+    ring.set_descriptor(5, buffer);
+    ring.offer(5);
+    ring.publish();
+    runner.start_queue(0, queue_config(ring)).unwrap();
+    wait_until("the frame", || ring.used_index() == 1);
+    assert_eq!(memory.read_vec(buffer.address, 5), b"frame");
+}
+
+#[test]
+fn any_range_of_a_chain_goes_to_and_from_a_file_without_a_copy() {
+    let Observed { mut guest, .. } = Observed::script(|_| {
+        let (near, far) = UnixDatagram::pair().unwrap();
+        Box::new(move |queue, _| {
+            while let Some(mut chain) = queue.pop() {
+                chain.writer().fill(b'.');
+                chain.reader().skip(2).limit(5).write_to(&near)?;
+                chain.writer().skip(1).read_from(&far)?;
+                let lengths = |pieces: &[libc::iovec]| {
+                    Vec::from_iter(pieces.iter().map(|piece| piece.iov_len))
+                };
+                assert_eq!(lengths(chain.readable_iovecs(2..7)), [1, 1, 3]);
+                assert_eq!(lengths(chain.writable_iovecs(3..100)), [7]);
+                queue.complete(chain, 10);
+            }
+            Ok(())
+        })
+    });
+    let [sent, room] = request(&guest.memory, b"0123456789");
+    guest
+        .ring
+        .request(&[sent.split(&[3, 4]), room.split(&[2])].concat());
+    assert_eq!(guest.memory.read_vec(room.address, 10), b".23456....");
 }

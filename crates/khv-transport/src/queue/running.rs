@@ -134,9 +134,11 @@ impl Running {
         self.published
     }
 
-    /// Whether chains have been popped and not published.
-    pub fn has_in_flight(&self) -> bool {
-        self.next_available != self.published
+    /// Whether a start at the used index would pop exactly the chains that are still to be served.
+    pub fn is_settled(&self) -> bool {
+        let popped = 0..self.next_available.wrapping_sub(self.published);
+        let heads = popped.map(|n| self.ring.available_head(self.published.wrapping_add(n)));
+        heads.eq(self.replay.iter().copied())
     }
 
     /// Changes whenever a chain is popped for good, or completed.

@@ -55,8 +55,10 @@ impl<'a, B: Backend> Mmio<'a, B> {
             backend,
         };
         let reset_due = page.resets.load(Acquire) != page.resets_done.load(Relaxed);
-        if reset_due || state.status.get() == 0 {
+        if reset_due || (state.status.get() == 0 && state.format.get() != FORMAT) {
             slot.state.clear();
+        }
+        if state.status.get() == 0 {
             return Ok(this);
         }
         if let Some(reason) = this.misfit() {

@@ -285,3 +285,17 @@ fn private_connection() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
     }
     Err(Errno::ADDRINUSE)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_private_listener_takes_no_second_connection() {
+        let (listener, _ours) = private_connection().unwrap();
+        let _accepted = net::accept(&listener).unwrap();
+        let other = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+        let address = net::getsockname(&listener).unwrap();
+        assert_eq!(net::connect(&other, &address), Err(Errno::CONNREFUSED));
+    }
+}
