@@ -41,6 +41,13 @@ u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason)
 	return ret.error ? KHV_STATE_NONE : ret.value & 0xff;
 }
 
+bool khv_guest_is_idle(struct khv_guest *guest)
+{
+	u32 state = khv_guest_state(guest, NULL);
+
+	return state != KHV_STATE_RUNNING && state != KHV_STATE_STOPPING;
+}
+
 static struct khv_guest *guest_alloc(u32 number)
 {
 	struct khv_guest *guest = kzalloc(sizeof(*guest), GFP_KERNEL);
@@ -65,12 +72,11 @@ static int guest_publish(struct khv_guest *guest)
 		return err;
 	__module_get(THIS_MODULE);
 	khv_guests[guest->number] = guest;
-	khv_memory_use(guest->records->memory_base, guest->records->memory_size);
 	khv_doorbell_listen(guest->number, guest);
 	return 0;
 }
 
-/* Undoes as much as was done. A guest has the partition of its own number. */
+/* Undoes as much as was done. A bare-metal guest has the partition of its own number. */
 static void leave_firmware(struct khv_guest *guest)
 {
 	khv_harts_release(guest, 0);
@@ -88,7 +94,7 @@ static int check_create(struct khv_create *request)
 	if (request->guest > KHV_MAX_GUESTS || request->flags & ~KHV_CREATE_FIXED_BASE ||
 	    !request->min_harts || request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS || !request->memory_size ||
-	    request->memory_size % KHV_MEMORY_GRAIN)
+	    request->memory_size % KHV_MEMORY_GRAIN || (request->min_memory && !request->cluster))
 		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
 
 	if (!request->guest) {
@@ -100,7 +106,37 @@ static int check_create(struct khv_create *request)
 	if (existing)
 		return khv_refuse(refusal, existing->destroyed ? KHV_REFUSED_GUEST_LINGERS :
 				  KHV_REFUSED_GUEST_EXISTS, request->guest);
-	return khv_memory_find(request);
+	return 0;
+}
+
+static int take_memory(struct khv_guest *guest, struct khv_create *request)
+{
+	struct khv_range range = { request->memory_base, request->memory_size };
+	int err;
+
+	if (request->cluster)
+		return khv_vm_create(guest, request);
+	err = khv_memory_find(&range, request->flags & KHV_CREATE_FIXED_BASE, &request->refusal) ?:
+	      khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD, guest->number, range.base,
+		      range.size);
+	if (err)
+		return err;
+	khv_memory_claim(range.base, range.size, true);
+	request->memory_base = range.base;
+	return 0;
+}
+
+/* False while a page is still pinned, as by I/O in flight. */
+static bool free_memory(struct khv_guest *guest)
+{
+	u64 base = guest->records->memory_base, size = guest->records->memory_size;
+
+	if (guest->records->cluster)
+		return !guest->vm || khv_vm_reclaim(guest->vm);
+	if (khv_memory_referenced(base, size))
+		return false;
+	khv_memory_free(base, size);
+	return true;
 }
 
 int khv_guest_create(struct file *creator, struct khv_create *request)
@@ -119,27 +155,30 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	guest = guest_alloc(number);
 	if (!guest)
 		return -ENOMEM;
+	err = take_memory(guest, request);
+	if (err) {
+		khv_guest_put(guest);
+		return err;
+	}
 
 	guest->creator = creator;
 	records = guest->records;
 	memset(guest->block, 0, KHV_BLOCK_SIZE);
 	records->memory_base = request->memory_base;
 	records->memory_size = request->memory_size;
+	records->cluster = request->cluster;
 	records->max_harts = request->max_harts;
 	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
 
-	err = khv_ask(refusal, request->memory_base, KHV_SBI_PARTITION_ADD, number,
-		      request->memory_base, request->memory_size) ?:
-	      khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number, number, 0) ?:
+	err = khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number,
+		      records->cluster ? KHV_MAX_GUESTS + records->cluster : number, 0) ?:
 	      khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts,
 		      records->limit_flags) ?:
-	      khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal);
-	if (!err) {
-		khv_memory_scrub(request->memory_base, request->memory_size);
-		err = guest_publish(guest);
-	}
+	      khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal) ?:
+	      guest_publish(guest);
 	if (err) {
 		leave_firmware(guest);
+		free_memory(guest);
 		khv_guest_put(guest);
 	}
 	return err;
@@ -177,14 +216,17 @@ int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request)
 
 int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 {
+	u64 entry = request->entry, argument = request->argument;
 	int err;
 
 	if (request->flags)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
 	/* Slots are emptied under this mutex, on the strength of the guest not running. */
 	guard(mutex)(&guest->mutex);
-	err = khv_ask(&request->refusal, khv_guest_state(guest, NULL), KHV_SBI_GUEST_START,
-		      guest->number, request->entry, request->argument);
+	if (!khv_guest_is_idle(guest))
+		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) : 0;
+	err = err ?: khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START, guest->number, entry, argument);
 	if (err)
 		return err;
 	guest->records->starts++;
@@ -192,18 +234,11 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	return 0;
 }
 
-static bool harts_gone(struct khv_guest *guest)
-{
-	u32 state = khv_guest_state(guest, NULL);
-
-	return state != KHV_STATE_RUNNING && state != KHV_STATE_STOPPING;
-}
-
 static int force_stop(struct khv_guest *guest, struct khv_refusal *refusal)
 {
 	int err = khv_ask(refusal, 0, KHV_SBI_GUEST_STOP, guest->number, 0, 0);
 
-	if (!err && !wait_event_timeout(guest->changed, harts_gone(guest), STOP_TIMEOUT))
+	if (!err && !wait_event_timeout(guest->changed, khv_guest_is_idle(guest), STOP_TIMEOUT))
 		return khv_refuse(refusal, KHV_REFUSED_STATE, KHV_STATE_STOPPING);
 	return err;
 }
@@ -248,17 +283,13 @@ int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
 	return err;
 }
 
-/* Takes back a destroyed guest's memory, unless a page is still pinned, as by I/O in flight. */
+/* Takes back a destroyed guest's memory and number, now or later. */
 static bool reclaim(struct khv_guest *guest)
 {
-	u64 base = guest->records->memory_base, size = guest->records->memory_size;
-
-	if (khv_memory_referenced(base, size) ||
-	    khv_memory_referenced(virt_to_phys(guest->block), KHV_BLOCK_SIZE)) {
+	if (khv_memory_referenced(virt_to_phys(guest->block), KHV_BLOCK_SIZE) || !free_memory(guest)) {
 		schedule_delayed_work(&reclaim_work, HZ / 10);
 		return false;
 	}
-	khv_memory_scrub(base, size);
 	memset(guest->block, 0, KHV_BLOCK_SIZE);
 	khv_guests[guest->number] = NULL;
 	khv_guest_put(guest);
@@ -317,25 +348,35 @@ int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request)
 	return 0;
 }
 
-/* Takes over the guests that an earlier root left with the firmware. */
+/*
+ * Takes over the guests that an earlier root left with the firmware. VM guests' page maps went
+ * with that root, so they end here.
+ */
 void khv_guests_adopt(void)
 {
 	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
 		struct khv_destroy request = {};
+		struct khv_records *records;
 		struct khv_guest *guest;
 
-		if (khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error) {
-			khv_sbi(KHV_SBI_PARTITION_CLEAR, number, 0, 0);
+		if (khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
 			continue;
-		}
 		guest = guest_alloc(number);
 		if (!guest || guest_publish(guest)) {
 			pr_err("cannot take over guest %u\n", number);
 			kfree(guest);
-		} else if (!guest->records->committed) {
-			khv_guest_destroy(guest, &request);
+			continue;
 		}
+		records = guest->records;
+		if (records->cluster)
+			records->memory_size = 0;
+		khv_memory_claim(records->memory_base, records->memory_size, false);
+		if (!records->committed || records->cluster)
+			khv_guest_destroy(guest, &request);
 	}
+	/* The firmware refuses this for those in use. */
+	for (u32 partition = 1; partition <= KHV_MAX_GUESTS + KHV_MAX_CLUSTERS; partition++)
+		khv_sbi(KHV_SBI_PARTITION_CLEAR, partition, 0, 0);
 }
 
 void khv_guests_exit(void)

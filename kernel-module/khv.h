@@ -3,7 +3,7 @@
  * khv.ko: the root's side of KHV. Mechanism only; the khv command has the policy.
  *
  * Locks, in order: khv_mutex (which guests exist, memory, harts), a guest's mutex (its slots and
- * records), its mapping_sem, and the doorbell's spinlock.
+ * records), its mapping_sem, its cluster's mutex, and the doorbell's spinlock.
  */
 
 #ifndef KHV_H
@@ -29,11 +29,14 @@ struct khv_records {
 	u32 from_root;		/* how many the root is still owed */
 	u64 starts;
 	u32 max_harts, limit_flags;
+	u32 cluster;
 	u32 note_length;
 	bool committed;
 	u8 identities[KHV_MAX_SLOTS][KHV_IDENTITY_SIZE];
 	u8 note[KHV_NOTE_SIZE];
 };
+
+struct vm_fault;
 
 struct khv_irqfd {
 	struct eventfd_ctx *eventfd;
@@ -55,6 +58,7 @@ struct khv_guest {
 	u32 number;
 	void *block;
 	struct khv_records *records;
+	struct khv_vm *vm;		/* of a VM guest */
 	struct file *creator;		/* until it is committed */
 	bool destroyed;			/* set under khv_mutex and its own */
 
@@ -69,6 +73,19 @@ struct khv_guest {
 
 	struct miscdevice node;
 	char name[8];
+};
+
+struct khv_cluster {
+	u32 number;
+	char name[KHV_CLUSTER_NAME_SIZE];
+	struct khv_range ranges[KHV_MAX_RANGES];
+	u32 frames;
+	u32 arena;			/* the first frames are the hypervisor's */
+
+	struct mutex mutex;
+	unsigned long *used;
+	u32 lowest_free;		/* no guest's frame below this is free */
+	u32 free, unpromised;
 };
 
 /* Indexed by number. A destroyed guest stays until its memory is back in the pool. */
@@ -99,9 +116,10 @@ static inline void khv_guest_changed(struct khv_guest *guest)
 int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail);
 int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2);
 
-/* guest.c. All but the first two and the last need khv_mutex. */
+/* guest.c. All but the first three and the last need khv_mutex. */
 void khv_guest_put(struct khv_guest *guest);
 u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason);
+bool khv_guest_is_idle(struct khv_guest *guest);
 int khv_guest_create(struct file *creator, struct khv_create *request);
 int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request);
 int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request);
@@ -126,14 +144,36 @@ extern phys_addr_t khv_control;
 int khv_memory_init(struct device_node *node);
 void khv_memory_exit(void);
 void khv_memory_info(struct khv_info *info);
-int khv_memory_find(struct khv_create *request);
-void khv_memory_scrub(u64 base, u64 size);
-void khv_memory_use(u64 base, u64 size);
+int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal);
+void khv_memory_claim(u64 base, u64 size, bool scrub);
+void khv_memory_free(u64 base, u64 size);
 bool khv_memory_referenced(phys_addr_t base, u64 size);
+
+/* cluster.c. Frames and tables need the cluster's mutex, the rest khv_mutex. */
+u32 khv_frame_take(struct khv_cluster *cluster, u32 wish, u32 offset);
+void khv_frame_give(struct khv_cluster *cluster, u32 frame);
+void *khv_tables_take(struct khv_cluster *cluster, size_t size);
+void khv_tables_give(struct khv_cluster *cluster, void *tables, size_t size);
+struct khv_cluster *khv_cluster(u64 number);
+int khv_cluster_create(struct device *device, struct khv_create_cluster *request);
+int khv_cluster_destroy(struct khv_destroy_cluster *request);
+void khv_clusters_list(struct khv_clusters *list);
+
+/* vm.c. The first two need khv_mutex, and the last five the guest's. */
+int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
+bool khv_vm_reclaim(struct khv_vm *vm);
+void khv_vm_wants_pages(struct khv_vm *vm);
+int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count);
+void khv_vm_prepare(struct khv_vm *vm);
+int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal *refusal);
+int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request);
+int khv_vm_allow(struct khv_vm *vm, struct khv_allow *request);
+void khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage);
 
 /* node.c */
 int khv_node_register(struct khv_guest *guest);
 bool khv_node_mapped(struct khv_guest *guest);
+void khv_node_unmap(struct khv_guest *guest, u64 offset, u64 size);
 void khv_node_revoke(struct khv_guest *guest);
 
 /* slot.c. All but khv_slots_prepare need the guest's mutex. */

@@ -13,6 +13,7 @@ DEFINE_MUTEX(khv_mutex);
 /* The module loads even where no guest can run, so that the tools can say why. */
 static struct khv_refusal problem;
 static u32 pmp_entries;
+static struct miscdevice khv_device;
 
 union khv_request {
 	struct khv_refusal refusal;
@@ -32,6 +33,9 @@ union khv_request {
 	struct khv_stop stop;
 	struct khv_destroy destroy;
 	struct khv_resize resize;
+	struct khv_create_cluster create_cluster;
+	struct khv_destroy_cluster destroy_cluster;
+	struct khv_clusters clusters;
 };
 
 int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
@@ -39,19 +43,23 @@ int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
 	*refusal = (struct khv_refusal){ reason, detail };
 	switch (reason) {
 	case KHV_REFUSED_NO_FIRMWARE ... KHV_REFUSED_NO_PMP:
+	case KHV_REFUSED_NO_H ... KHV_REFUSED_NO_HYPERVISOR:
 		return -EOPNOTSUPP;
 	case KHV_REFUSED_ARGUMENT:
 	case KHV_REFUSED_RANGE:
 	case KHV_REFUSED_HART_UNUSABLE:
 		return -EINVAL;
 	case KHV_REFUSED_NO_GUEST:
+	case KHV_REFUSED_NO_CLUSTER:
 		return -ENOENT;
 	case KHV_REFUSED_GUEST_EXISTS:
+	case KHV_REFUSED_CLUSTER_EXISTS:
 		return -EEXIST;
 	case KHV_REFUSED_NO_MEMORY:
 	case KHV_REFUSED_PMP_ENTRIES:
 	case KHV_REFUSED_NO_HARTS:
 	case KHV_REFUSED_NO_SLOT:
+	case KHV_REFUSED_CLUSTER_FULL ... KHV_REFUSED_CLUSTER_TABLES:
 		return -ENOSPC;
 	}
 	return -EBUSY;
@@ -133,6 +141,9 @@ static int dispatch(struct file *file, unsigned int cmd, union khv_request *requ
 		for (u32 hart = 0; hart < KHV_MAX_HARTS; hart++)
 			request->harts.harts[hart] = khv_hart_info(hart);
 		return 0;
+	case KHV_IOCTL_CLUSTERS:
+		khv_clusters_list(&request->clusters);
+		return 0;
 	}
 	if (problem.reason)
 		return khv_refuse(&request->refusal, problem.reason, problem.detail);
@@ -142,6 +153,10 @@ static int dispatch(struct file *file, unsigned int cmd, union khv_request *requ
 		return khv_harts_set_pool(&request->set_pool);
 	case KHV_IOCTL_CREATE:
 		return khv_guest_create(file, &request->create);
+	case KHV_IOCTL_CREATE_CLUSTER:
+		return khv_cluster_create(khv_device.this_device, &request->create_cluster);
+	case KHV_IOCTL_DESTROY_CLUSTER:
+		return khv_cluster_destroy(&request->destroy_cluster);
 	case KHV_IOCTL_COMMIT:
 	case KHV_IOCTL_READ_NOTE:
 	case KHV_IOCTL_PREPARE:
@@ -268,7 +283,7 @@ static int __init khv_init(void)
 	return err;
 }
 
-/* Each guest holds a reference to the module, so there is none now. */
+/* Each guest and cluster holds a reference to the module, so there is none now. */
 static void __exit khv_exit(void)
 {
 	struct khv_set_pool none = {};

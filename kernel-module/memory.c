@@ -7,18 +7,23 @@
 #include <linux/io.h>
 #include <linux/mm.h>
 #include <linux/of_address.h>
-
-#define MAX_REGIONS 8
+#include <linux/slab.h>
 
 static struct region {
 	u64 base, end;
-	unsigned long *zeroed;	/* one bit for each grain, so that none is cleared twice */
-} regions[MAX_REGIONS];
+	/* A bit for each grain. The second is so that none is cleared twice. */
+	unsigned long *claimed, *zeroed;
+} regions[KHV_MAX_RANGES];
 static int region_count;
 
 phys_addr_t khv_control;
 
 #define for_each_region(r) for (struct region *r = regions; r < regions + region_count; r++)
+
+static unsigned long grains(const struct region *region)
+{
+	return (region->end - region->base) / KHV_MEMORY_GRAIN;
+}
 
 static int read_region(struct device_node *node, int index, struct region *region)
 {
@@ -44,7 +49,7 @@ int khv_memory_init(struct device_node *node)
 	int count = node ? of_count_phandle_with_args(node, "memory-region", NULL) - 1 : 0;
 	struct region control;
 
-	if (count < 1 || count > MAX_REGIONS || read_region(node, 0, &control))
+	if (count < 1 || count > KHV_MAX_RANGES || read_region(node, 0, &control))
 		return -EINVAL;
 	khv_control = control.base;
 
@@ -52,12 +57,12 @@ int khv_memory_init(struct device_node *node)
 		struct region *region = &regions[region_count];
 
 		if (!read_region(node, region_count + 1, region))
-			region->zeroed = bitmap_zalloc((region->end - region->base) / KHV_MEMORY_GRAIN,
-						       GFP_KERNEL);
-		if (!region->zeroed) {
+			region->claimed = kcalloc(2 * BITS_TO_LONGS(grains(region)), sizeof(long), GFP_KERNEL);
+		if (!region->claimed) {
 			khv_memory_exit();
 			return -EINVAL;
 		}
+		region->zeroed = region->claimed + BITS_TO_LONGS(grains(region));
 	}
 	return 0;
 }
@@ -65,27 +70,17 @@ int khv_memory_init(struct device_node *node)
 void khv_memory_exit(void)
 {
 	for_each_region(region)
-		bitmap_free(region->zeroed);
+		kfree(region->claimed);
 }
 
-/* Finds the first free range from *start on. Guests are few, and are the only record of use. */
+/* Finds the first free range from *start on. */
 static bool next_free(const struct region *region, u64 *start, u64 *end)
 {
-	struct khv_guest *guest;
-	u64 before;
+	unsigned long first = find_next_zero_bit(region->claimed, grains(region),
+						 (*start - region->base) / KHV_MEMORY_GRAIN);
 
-	do {
-		before = *start;
-		*end = region->end;
-		khv_for_each_guest(guest, n) {
-			u64 base = guest->records->memory_base, size = guest->records->memory_size;
-
-			if (*start - base < size)
-				*start = base + size;
-			else if (base > *start)
-				*end = min(*end, base);
-		}
-	} while (*start != before);
+	*start = region->base + first * KHV_MEMORY_GRAIN;
+	*end = region->base + find_next_bit(region->claimed, grains(region), first) * KHV_MEMORY_GRAIN;
 	return *start < region->end;
 }
 
@@ -103,11 +98,10 @@ void khv_memory_info(struct khv_info *info)
 	}
 }
 
-/* Sets memory_base to the smallest free range that fits, or checks the base that was asked for. */
-int khv_memory_find(struct khv_create *request)
+/* Sets the base to the smallest free range that fits, or checks a fixed base. */
+int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal)
 {
-	u64 base = request->memory_base, size = request->memory_size, largest = 0, best = U64_MAX;
-	bool fixed = request->flags & KHV_CREATE_FIXED_BASE;
+	u64 base = range->base, size = range->size, largest = 0, best = U64_MAX;
 
 	for_each_free_range(start, end) {
 		largest = max(largest, end - start);
@@ -116,39 +110,40 @@ int khv_memory_find(struct khv_create *request)
 			return 0;
 		if (!fixed && end - start >= size && end - start < best) {
 			best = end - start;
-			request->memory_base = start;
+			range->base = start;
 		}
 	}
 	if (fixed && size <= largest)
-		return khv_refuse(&request->refusal, KHV_REFUSED_RANGE, base);
-	return best == U64_MAX ? khv_refuse(&request->refusal, KHV_REFUSED_NO_MEMORY, largest) : 0;
+		return khv_refuse(refusal, KHV_REFUSED_RANGE, base);
+	return best == U64_MAX ? khv_refuse(refusal, KHV_REFUSED_NO_MEMORY, largest) : 0;
 }
 
-static void set_zeroed(u64 base, u64 size, bool zeroed)
+static void mark(u64 base, u64 size, bool claimed, bool scrub)
 {
 	for_each_region(region) {
 		for (u64 at = max(base, region->base); at < min(base + size, region->end);
 		     at += KHV_MEMORY_GRAIN) {
 			unsigned long grain = (at - region->base) / KHV_MEMORY_GRAIN;
 
-			if (zeroed && !test_bit(grain, region->zeroed)) {
+			if (scrub && !test_bit(grain, region->zeroed)) {
 				for (u64 page = at; page < at + KHV_MEMORY_GRAIN; page += PAGE_SIZE)
 					clear_page(phys_to_virt(page));
 				cond_resched();
 			}
-			__assign_bit(grain, region->zeroed, zeroed);
+			__assign_bit(grain, region->claimed, claimed);
+			__assign_bit(grain, region->zeroed, !claimed);
 		}
 	}
 }
 
-void khv_memory_scrub(u64 base, u64 size)
+void khv_memory_claim(u64 base, u64 size, bool scrub)
 {
-	set_zeroed(base, size, true);
+	mark(base, size, true, scrub);
 }
 
-void khv_memory_use(u64 base, u64 size)
+void khv_memory_free(u64 base, u64 size)
 {
-	set_zeroed(base, size, false);
+	mark(base, size, false, true);
 }
 
 /* A reserved page has one reference. Mappings and pins add theirs. */

@@ -76,9 +76,27 @@ static int status(struct file *file, struct khv_status *out)
 	out->max_harts = records->max_harts;
 	out->memory_base = records->memory_base;
 	out->memory_size = records->memory_size;
+	out->cluster = records->cluster;
+	out->window_base = records->cluster ? KHV_VM_WINDOW_BASE : khv_control;
 	out->starts = records->starts;
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++)
 		khv_slot_info(guest, slot, &out->slots[slot]);
+	return 0;
+}
+
+static int vm_request(struct khv_guest *guest, unsigned int cmd, void *request)
+{
+	/* Each of these requests begins with its refusal. */
+	struct khv_refusal *refusal = request;
+
+	*refusal = (struct khv_refusal){};
+	if (!guest->vm)
+		return khv_refuse(refusal, KHV_REFUSED_NO_CLUSTER, 0);
+	if (cmd == KHV_IOCTL_ALLOW)
+		return khv_vm_allow(guest->vm, request);
+	if (cmd == KHV_IOCTL_MOVE_PAGES)
+		return khv_vm_move_pages(guest->vm, request);
+	khv_vm_usage(guest->vm, request);
 	return 0;
 }
 
@@ -91,11 +109,13 @@ static int dispatch(struct file *file, unsigned int cmd, void *request)
 		return -ENODEV;
 	if (cmd == KHV_IOCTL_STATUS)
 		return status(file, request);
-	if (!(file->f_mode & FMODE_WRITE))
+	if (cmd != KHV_IOCTL_USAGE && !(file->f_mode & FMODE_WRITE))
 		return -EBADF;
 	if (cmd == KHV_IOCTL_ATTACH)
 		return khv_slot_attach(guest, file, request);
-	return khv_slot_bind(guest, file, request);
+	if (cmd == KHV_IOCTL_BIND)
+		return khv_slot_bind(guest, file, request);
+	return vm_request(guest, cmd, request);
 }
 
 static long node_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
@@ -103,7 +123,8 @@ static long node_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	void *request __free(kfree) = NULL;
 	int err;
 
-	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_ATTACH && cmd != KHV_IOCTL_BIND)
+	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_ATTACH && cmd != KHV_IOCTL_BIND &&
+	    cmd != KHV_IOCTL_USAGE && cmd != KHV_IOCTL_ALLOW && cmd != KHV_IOCTL_MOVE_PAGES)
 		return -ENOTTY;
 	request = kzalloc(_IOC_SIZE(cmd), GFP_KERNEL);
 	if (!request)
@@ -153,10 +174,14 @@ static vm_fault_t node_fault(struct vm_fault *vmf)
 	guard(rwsem_read)(&guest->mapping_sem);
 	if (guest->revoked)
 		return VM_FAULT_SIGBUS;
-	for (unsigned long i = 0; i < count; i++)
-		pages[i] = pfn_to_page(PHYS_PFN(physical(guest, PFN_PHYS(vmf->pgoff + i))));
-	/* It stops at the first page that is mapped already. */
-	err = vm_insert_pages(vmf->vma, vmf->address, pages, &count);
+	if (guest->vm && PFN_PHYS(vmf->pgoff) < KHV_MAP_GUEST_PAGE) {
+		err = khv_vm_insert(guest->vm, vmf, pages, count);
+	} else {
+		for (unsigned long i = 0; i < count; i++)
+			pages[i] = pfn_to_page(PHYS_PFN(physical(guest, PFN_PHYS(vmf->pgoff + i))));
+		err = vm_insert_pages(vmf->vma, vmf->address, pages, &count);
+	}
+	/* Insertion stops at the first page that is mapped already. */
 	return !err || err == -EBUSY ? VM_FAULT_NOPAGE : vmf_error(err);
 }
 
@@ -225,10 +250,18 @@ bool khv_node_mapped(struct khv_guest *guest)
 	return inode && mapping_mapped(inode->i_mapping);
 }
 
+/* A size of 0 means all that follows. */
+void khv_node_unmap(struct khv_guest *guest, u64 offset, u64 size)
+{
+	struct inode *inode = READ_ONCE(guest->inode);
+
+	if (inode)
+		unmap_mapping_range(inode->i_mapping, offset, size, 1);
+}
+
 void khv_node_revoke(struct khv_guest *guest)
 {
 	scoped_guard(rwsem_write, &guest->mapping_sem)
 		guest->revoked = true;
-	if (guest->inode)
-		unmap_mapping_range(guest->inode->i_mapping, 0, 0, 1);
+	khv_node_unmap(guest, 0, 0);
 }

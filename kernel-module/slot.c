@@ -26,12 +26,6 @@ static bool has_device(struct khv_guest *guest, u32 index)
 	return READ_ONCE(khv_slot_page(guest, index)->kind) != KHV_SLOT_EMPTY;
 }
 
-static bool is_idle(struct khv_guest *guest, u32 *state)
-{
-	*state = khv_guest_state(guest, NULL);
-	return *state == KHV_STATE_CREATED || *state == KHV_STATE_STOPPED;
-}
-
 static void empty(struct khv_guest *guest, u32 index)
 {
 	memset(khv_slot_page(guest, index), 0, KHV_SLOT_SIZE);
@@ -61,8 +55,8 @@ static u32 find_vacant(struct khv_guest *guest, bool idle)
 int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attach *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
-	u32 index = request->slot, state;
-	bool idle = is_idle(guest, &state), same;
+	u32 index = request->slot;
+	bool idle = khv_guest_is_idle(guest), same;
 
 	*refusal = (struct khv_refusal){};
 	if (!guest->records->committed)
@@ -217,13 +211,11 @@ void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *inf
 
 static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
 {
-	u32 state;
-
 	guard(mutex)(&guest->mutex);
 	if (guest->destroyed)
 		return khv_refuse(refusal, KHV_REFUSED_NO_GUEST, guest->number);
-	if (!is_idle(guest, &state))
-		return khv_refuse(refusal, KHV_REFUSED_STATE, state);
+	if (!khv_guest_is_idle(guest))
+		return khv_refuse(refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
 	for (u32 i = 0; i < KHV_MAX_SLOTS; i++) {
 		struct khv_slot_page *page = khv_slot_page(guest, i);
 
@@ -236,6 +228,8 @@ static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
 		if (!guest->slots[i].holder && has_device(guest, i))
 			empty(guest, i);
 	}
+	if (guest->vm)
+		khv_vm_prepare(guest->vm);
 	*refusal = (struct khv_refusal){};
 	return 0;
 }

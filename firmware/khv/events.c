@@ -61,10 +61,8 @@ bool khv_serve(struct khv_hart *self)
 }
 
 /* Targets are the guest's own hart numbers. Those that do not run are passed over. */
-void khv_send_ipi(struct khv_hart *self, u32 targets)
+void khv_send_ipi(struct khv_hart *self, struct khv_guest *guest, u32 targets)
 {
-	struct khv_guest *guest = self->runs;
-
 	khv_lock(&guest->lock);
 	khv_for_each_bit(index, targets & guest->running)
 		khv_post(self, guest->harts[index], KHV_EVENT_IPI);

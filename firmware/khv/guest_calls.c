@@ -137,6 +137,10 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *
 		*value = KHV_ABI_VERSION;
 		return 0;
 	}
+	if (function == KHV_SBI_WANT_PAGES && khv_is_vm(self->runs)) {
+		khv_ring(self->runs, KHV_PENDING_PAGES);
+		return 0;
+	}
 	if (function != KHV_SBI_IO_READ && function != KHV_SBI_IO_WRITE) {
 		*value = KHV_REFUSED_CALLER;
 		return KHV_DENIED;
@@ -167,7 +171,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 		break;
 	case EXT_IPI:
 		if (function == 0) {
-			khv_send_ipi(self, hart_mask(args[0], args[1]));
+			khv_send_ipi(self, self->runs, hart_mask(args[0], args[1]));
 			result->error = 0;
 		}
 		break;

@@ -72,6 +72,9 @@ struct khv_guest {
 	struct khv_slot slots[KHV_MAX_SLOTS];
 } __attribute__((aligned(64)));
 
+/* One for each bare-metal guest, then the clusters. */
+#define KHV_MAX_PARTITIONS (KHV_MAX_GUESTS + KHV_MAX_CLUSTERS)
+
 struct khv_state {
 	struct khv_lock lock;
 	/* Set at boot. The device window lies over the control region, which no guest can own. */
@@ -80,7 +83,7 @@ struct khv_state {
 	u32 pmp_entries;
 	struct khv_partition pool;
 
-	struct khv_partition partitions[KHV_MAX_GUESTS];
+	struct khv_partition partitions[KHV_MAX_PARTITIONS];
 	struct khv_guest guests[KHV_MAX_GUESTS];
 	struct khv_hart harts[KHV_MAX_HARTS];
 };
@@ -98,6 +101,11 @@ static inline u32 khv_hart_id(const struct khv_hart *hart)
 static inline u32 khv_guest_number(const struct khv_guest *guest)
 {
 	return guest ? guest - khv.guests + 1 : 0;
+}
+
+static inline bool khv_is_vm(const struct khv_guest *guest)
+{
+	return guest->partition >= &khv.partitions[KHV_MAX_GUESTS];
 }
 
 /* root_calls.c and guest_calls.c */
@@ -126,7 +134,7 @@ void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event);
 void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest);
 void khv_serve_fences(struct khv_hart *self);
 bool khv_serve(struct khv_hart *self);
-void khv_send_ipi(struct khv_hart *self, u32 targets);
+void khv_send_ipi(struct khv_hart *self, struct khv_guest *guest, u32 targets);
 void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence);
 
 /* fifo.c */

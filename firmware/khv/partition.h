@@ -6,12 +6,7 @@
 
 #include "base.h"
 
-#define KHV_MAX_RANGES	8
 #define KHV_PMP_PLAN	(2 * KHV_MAX_RANGES)
-
-struct khv_range {
-	u64 base, size;
-};
 
 struct khv_partition {
 	u32 count;

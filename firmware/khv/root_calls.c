@@ -18,7 +18,7 @@ static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 
 	if (!size || (base | size) % KHV_MEMORY_GRAIN || !khv_partition_contains(&khv.pool, base, size))
 		return KHV_REFUSED_RANGE;
-	for (u32 i = 0; i < KHV_MAX_GUESTS; i++) {
+	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
 		if (khv_partition_overlaps(&khv.partitions[i], base, size))
 			return KHV_REFUSED_RANGE;
 	}
@@ -37,7 +37,7 @@ static u64 partition_call(u64 function, const u64 *args)
 {
 	struct khv_partition *partition;
 
-	if (args[0] - 1 >= KHV_MAX_GUESTS)
+	if (args[0] - 1 >= KHV_MAX_PARTITIONS)
 		return KHV_REFUSED_ARGUMENT;
 	partition = &khv.partitions[args[0] - 1];
 	if (partition_in_use(partition))
@@ -66,7 +66,9 @@ static u64 guest_create(struct khv_guest *guest, u64 partition)
 {
 	if (guest->state != KHV_STATE_NONE)
 		return KHV_REFUSED_GUEST_EXISTS;
-	if (partition - 1 >= KHV_MAX_GUESTS || !khv.partitions[partition - 1].count)
+	/* Guests share a partition only where a hypervisor keeps them apart. */
+	if ((partition != khv_guest_number(guest) && partition <= KHV_MAX_GUESTS) ||
+	    partition > KHV_MAX_PARTITIONS || !khv.partitions[partition - 1].count)
 		return KHV_REFUSED_ARGUMENT;
 	khv_guest_create(guest, &khv.partitions[partition - 1]);
 	return 0;
@@ -102,6 +104,11 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 		return khv_guest_start(guest, args[1], args[2]);
 	case KHV_SBI_GUEST_STOP:
 		khv_guest_stop(guest, KHV_STOP_FORCED);
+		return 0;
+	case KHV_SBI_GUEST_KICK:
+		if (!khv_is_vm(guest))
+			return KHV_REFUSED_NO_CLUSTER;
+		khv_send_ipi(NULL, guest, -1u);
 		return 0;
 	case KHV_SBI_GUEST_DESTROY:
 		if (guest->running)
@@ -156,9 +163,10 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 	case KHV_SBI_HART_MOVE ... KHV_SBI_HART_STATE:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
+	case KHV_SBI_GUEST_KICK:
 		refusal = khv.problem ?: locked_call(function, args, &value);
 		break;
-	case KHV_SBI_IO_READ ... KHV_SBI_IO_WRITE:
+	case KHV_SBI_IO_READ ... KHV_SBI_WANT_PAGES:
 		return (struct khv_result){ KHV_DENIED, KHV_REFUSED_CALLER };
 	default:
 		return (struct khv_result){ KHV_NOT_SUPPORTED, 0 };

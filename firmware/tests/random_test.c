@@ -81,7 +81,7 @@ static void check_invariants(void)
 		      guest->state == KHV_STATE_RUNNING || guest->state == KHV_STATE_STOPPING);
 		CHECK(khv_harts_running(guest) <= guest->max_harts);
 	}
-	for (u32 i = 0; i < KHV_MAX_GUESTS; i++) {
+	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
 		for (u32 r = 0; r < khv.partitions[i].count; r++) {
 			struct khv_range range = khv.partitions[i].ranges[r];
 

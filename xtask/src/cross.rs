@@ -34,6 +34,26 @@ pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
+/// Builds the hypervisor's image, under the name that the module asks for, and returns its path.
+pub fn hypervisor(workspace: &Workspace) -> Result<PathBuf> {
+    step("building the hypervisor", || {
+        hypervisor_cargo(workspace, "build")?.capture()
+    })?;
+    let built = workspace.work("hypervisor").join(BARE).join("release");
+    let image = built.join("khv-hypervisor.bin");
+    files::write(&image, files::read(&built.join("khv-hypervisor"))?)?;
+    Ok(image)
+}
+
+/// A Cargo subcommand on the hypervisor's image.
+pub fn hypervisor_cargo(workspace: &Workspace, subcommand: &str) -> Result<Command> {
+    let mut cargo = workspace::cargo(&[subcommand, "--release", "--package=khv-hypervisor"]);
+    cargo.arg("--features=image");
+    cargo.env("CARGO_TARGET_DIR", workspace.work("hypervisor"));
+    aim(&mut cargo, BARE, "core")?;
+    Ok(cargo)
+}
+
 /// Builds `tests/guests`, and returns the paths of its ELF files.
 pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let mut cargo = test_guests_cargo(workspace, "build")?;

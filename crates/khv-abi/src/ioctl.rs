@@ -6,7 +6,7 @@
 //! destroyed. From then on its mappings raise `SIGBUS`.
 
 use crate::refusal::Refusal;
-use crate::{MAX_HARTS, MAX_SLOTS};
+use crate::{MAX_CLUSTERS, MAX_HARTS, MAX_RANGES, MAX_SLOTS};
 
 /// `mmap` offset in `/dev/khvN` of the guest's memory. Seeking to the end gives its size.
 pub const MAP_MEMORY: u64 = 0;
@@ -36,7 +36,7 @@ pub struct Info {
     pub doorbell: u32,
     /// Out: bit N is set if guest N exists.
     pub guests: u32,
-    /// Out: address of the device window in every guest.
+    /// Out: address of the device window in every bare-metal guest.
     pub window_base: u64,
     /// Out: size of the pool.
     pub pool_size: u64,
@@ -103,6 +103,11 @@ pub struct Create {
     pub memory_base: u64,
     /// A multiple of `MEMORY_GRAIN`.
     pub memory_size: u64,
+    /// The cluster of a VM guest, or 0 for a bare-metal guest.
+    pub cluster: u64,
+    /// For a VM guest: the part of its memory that the cluster always keeps for it, or 0 for all.
+    /// With less than all, the guest gets frames as it first touches its pages.
+    pub min_memory: u64,
 }
 
 /// `/dev/khv`: stores the tools' note on a guest, and makes a new guest last.
@@ -246,6 +251,10 @@ pub struct Status {
     pub memory_base: u64,
     /// Out: size of its memory.
     pub memory_size: u64,
+    /// Out: its cluster, or 0.
+    pub cluster: u64,
+    /// Out: the address of its device window.
+    pub window_base: u64,
     /// Out: how often it has been started.
     pub starts: u64,
     /// Out.
@@ -294,6 +303,140 @@ pub struct Bind {
     pub fd: i32,
 }
 
+/// Size of a cluster's name, with its closing NUL.
+pub const CLUSTER_NAME_SIZE: usize = 40;
+
+/// A range of physical addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Range {
+    /// The first address.
+    pub base: u64,
+    /// The size, or 0 for no range.
+    pub size: u64,
+}
+
+/// `/dev/khv`: makes a cluster, from one range of the pool if one is large enough, else from several.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CreateCluster {
+    /// Out.
+    pub refusal: Refusal,
+    /// Out: the cluster's number.
+    pub cluster: u64,
+    /// A multiple of `MEMORY_GRAIN`.
+    pub size: u64,
+    /// Its name.
+    pub name: [u8; CLUSTER_NAME_SIZE],
+}
+
+/// `/dev/khv`: scrubs a cluster that has no guest, and returns its memory to the pool.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct DestroyCluster {
+    /// Out.
+    pub refusal: Refusal,
+    /// The cluster.
+    pub cluster: u64,
+}
+
+/// One cluster. Sizes are in bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ClusterInfo {
+    /// Its name, or zeros if there is no such cluster.
+    pub name: [u8; CLUSTER_NAME_SIZE],
+    /// Its memory.
+    pub ranges: [Range; MAX_RANGES],
+    /// What is set aside for the hypervisor's code, stacks and tables.
+    pub hypervisor: u64,
+    /// What backs no guest's page.
+    pub free: u64,
+    /// What is part of no guest's allowance.
+    pub unpromised: u64,
+}
+
+/// `/dev/khv`: lists the clusters.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Clusters {
+    /// Out: cluster N is at N - 1.
+    pub clusters: [ClusterInfo; MAX_CLUSTERS],
+}
+
+/// `/dev/khvN`: how a VM guest's memory is backed. All counts are of 4 KiB pages.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Out.
+    pub refusal: Refusal,
+    /// Out: the least allowance.
+    pub minimum: u32,
+    /// Out: frames that the cluster keeps for the guest, whether or not it holds them.
+    pub allowance: u32,
+    /// Out: frames that it holds, those that are pinned included.
+    pub held: u32,
+    /// Out: frames of pages that it has given up, but which I/O still refers to.
+    pub pinned: u32,
+    /// Out: pages that it has given up.
+    pub holes: u32,
+    /// Out: pages that it has not touched yet, and that have no frame.
+    pub lazy: u32,
+    /// Out: frames of the cluster that are part of no allowance.
+    pub unpromised: u32,
+    /// Out: physically contiguous runs that its memory consists of.
+    pub extents: u32,
+    /// Out: exits to the hypervisor since the last start.
+    pub exits: u64,
+}
+
+/// `/dev/khvN`: brings a VM guest's allowance as near to `pages` as can be.
+///
+/// It is never less than the minimum or than what the guest holds, and never more than the guest's
+/// size or than the cluster can back. A guest can always take back pages up to its allowance.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Allow {
+    /// Out.
+    pub refusal: Refusal,
+    /// The allowance wanted. Out: the allowance now.
+    pub pages: u64,
+}
+
+/// Most runs in one [`MovePages`].
+pub const MAX_RUNS: usize = 256;
+
+/// Consecutive pages of a VM guest, counted from the start of its memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    /// The first.
+    pub first: u32,
+    /// How many.
+    pub count: u32,
+}
+
+/// `MovePages::action`: the pages become holes. Each frame returns to the cluster, zeroed, once it
+/// has left every G-stage table, mapping and I/O. In a mapping of the root, a hole is a dummy page.
+pub const PAGES_GIVE_UP: u32 = 1;
+/// `MovePages::action`: holes get zeroed frames. Where the allowance runs out it is raised; if the
+/// cluster cannot back that, the request stops there, with `REFUSED_CLUSTER_FULL`.
+pub const PAGES_TAKE_BACK: u32 = 2;
+
+/// `/dev/khvN`: inflates or deflates a VM guest's balloon. Repeating a request changes nothing.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct MovePages {
+    /// Out.
+    pub refusal: Refusal,
+    /// A `PAGES_` action.
+    pub action: u32,
+    /// How many of `runs` count. If one leaves the guest's memory, nothing is done.
+    pub count: u32,
+    /// The pages.
+    pub runs: [Run; MAX_RUNS],
+}
+
 /// The number for [`Info`].
 pub const IOCTL_INFO: u32 = 0xC040_BB00;
 /// The number for [`Harts`].
@@ -301,7 +444,7 @@ pub const IOCTL_HARTS: u32 = 0xC400_BB01;
 /// The number for [`SetPool`].
 pub const IOCTL_SET_POOL: u32 = 0xC018_BB02;
 /// The number for [`Create`].
-pub const IOCTL_CREATE: u32 = 0xC038_BB03;
+pub const IOCTL_CREATE: u32 = 0xC048_BB03;
 /// The number for [`Commit`].
 pub const IOCTL_COMMIT: u32 = 0xC020_BB04;
 /// The number for [`ReadNote`].
@@ -316,12 +459,24 @@ pub const IOCTL_STOP: u32 = 0xC018_BB08;
 pub const IOCTL_DESTROY: u32 = 0xC018_BB09;
 /// The number for [`Resize`].
 pub const IOCTL_RESIZE: u32 = 0xC020_BB0A;
+/// The number for [`CreateCluster`].
+pub const IOCTL_CREATE_CLUSTER: u32 = 0xC048_BB0B;
+/// The number for [`DestroyCluster`].
+pub const IOCTL_DESTROY_CLUSTER: u32 = 0xC018_BB0C;
+/// The number for [`Clusters`].
+pub const IOCTL_CLUSTERS: u32 = 0xC300_BB0D;
 /// The number for [`Status`].
-pub const IOCTL_STATUS: u32 = 0xD238_BB20;
+pub const IOCTL_STATUS: u32 = 0xD248_BB20;
 /// The number for [`Attach`].
 pub const IOCTL_ATTACH: u32 = 0xC118_BB21;
 /// The number for [`Bind`].
 pub const IOCTL_BIND: u32 = 0xC00C_BB22;
+/// The number for [`Usage`].
+pub const IOCTL_USAGE: u32 = 0xC038_BB23;
+/// The number for [`Allow`].
+pub const IOCTL_ALLOW: u32 = 0xC018_BB24;
+/// The number for [`MovePages`].
+pub const IOCTL_MOVE_PAGES: u32 = 0xC818_BB25;
 
 mod sealed {
     pub trait Sealed {}
@@ -369,6 +524,12 @@ requests! {
     Status = IOCTL_STATUS: Plain,
     Attach = IOCTL_ATTACH: Plain,
     Bind = IOCTL_BIND: Plain,
+    CreateCluster = IOCTL_CREATE_CLUSTER: Plain,
+    DestroyCluster = IOCTL_DESTROY_CLUSTER: Plain,
+    Clusters = IOCTL_CLUSTERS: Plain,
+    Usage = IOCTL_USAGE: Plain,
+    Allow = IOCTL_ALLOW: Plain,
+    MovePages = IOCTL_MOVE_PAGES: Plain,
 }
 
 /// Makes an ioctl. The module writes `request` back whether or not it succeeds.

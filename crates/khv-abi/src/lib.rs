@@ -9,6 +9,7 @@ pub mod ioctl;
 pub mod pages;
 pub mod refusal;
 pub mod sbi;
+pub mod vm;
 pub mod window;
 
 /// Firmware, module and tools work together when they report the same version.
@@ -16,6 +17,10 @@ pub const ABI_VERSION: u32 = 1;
 
 /// Guests are numbered from 1 to this.
 pub const MAX_GUESTS: u32 = 16;
+/// Clusters are numbered from 1 to this.
+pub const MAX_CLUSTERS: usize = 4;
+/// Separate ranges of the pool in one cluster.
+pub const MAX_RANGES: usize = 8;
 /// Device slots of one guest, numbered from 0.
 pub const MAX_SLOTS: usize = 16;
 /// Queues of one device.

@@ -56,6 +56,8 @@ pub struct GuestPage {
 
 /// Bit of `GuestPage::pending`: the guest has stopped.
 pub const PENDING_STATE: u64 = 0x8000_0000;
+/// Bit of `GuestPage::pending`: a hart of this VM guest waits for a lazy page.
+pub const PENDING_PAGES: u64 = 0x4000_0000;
 
 /// What the firmware and a slot's daemon share.
 #[repr(C)]

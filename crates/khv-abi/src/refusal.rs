@@ -59,3 +59,17 @@ pub const REFUSED_SLOT_OTHER: u64 = 21;
 pub const REFUSED_SLOT_UNSETTLED: u64 = 22;
 /// A destroyed guest with this number still has pages that a process or its I/O refers to.
 pub const REFUSED_GUEST_LINGERS: u64 = 23;
+/// The harts lack the H extension.
+pub const REFUSED_NO_H: u64 = 24;
+/// The kernel's firmware loader finds no `khv-hypervisor.bin` of this ABI version.
+pub const REFUSED_NO_HYPERVISOR: u64 = 25;
+/// There is no cluster with this number, or the guest is in none.
+pub const REFUSED_NO_CLUSTER: u64 = 26;
+/// A cluster has this name; or, with detail 0, there are as many as there can be.
+pub const REFUSED_CLUSTER_EXISTS: u64 = 27;
+/// The guest named by the detail lives in the cluster.
+pub const REFUSED_CLUSTER_IN_USE: u64 = 28;
+/// The cluster has promised too much to its other guests. The detail is what is left, in bytes.
+pub const REFUSED_CLUSTER_FULL: u64 = 29;
+/// The hypervisor's share of the cluster has no room for the tables of a guest this large.
+pub const REFUSED_CLUSTER_TABLES: u64 = 30;

@@ -16,7 +16,7 @@ pub const SBI_HART_MOVE: u32 = 0x11;
 pub const SBI_HART_STATE: u32 = 0x12;
 
 /// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
-/// Partitions are numbered like guests.
+/// Guest N's own partition is number N, and cluster N's is `MAX_GUESTS + N`.
 pub const SBI_PARTITION_ADD: u32 = 0x20;
 /// Root: `partition_clear(partition)` empties a partition that no guest lives in.
 pub const SBI_PARTITION_CLEAR: u32 = 0x21;
@@ -36,11 +36,15 @@ pub const SBI_GUEST_STATE: u32 = 0x35;
 /// Root: `guest_inject(guest, source, bits)` raises an interrupt. For a slot's source, `bits` are
 /// added to its InterruptStatus.
 pub const SBI_GUEST_INJECT: u32 = 0x36;
+/// Root: `guest_kick(guest)` raises the supervisor software interrupt on each hart of a VM guest.
+pub const SBI_GUEST_KICK: u32 = 0x37;
 
 /// Guest: `io_read(offset, width) -> value`, like a load from the device window.
 pub const SBI_IO_READ: u32 = 0x100;
 /// Guest: `io_write(offset, width, value)`, like a store to the device window.
 pub const SBI_IO_WRITE: u32 = 0x101;
+/// Hypervisor: `want_pages()` rings the doorbell, for a hart that waits for a lazy page.
+pub const SBI_WANT_PAGES: u32 = 0x102;
 
 /// Flag of `guest_limit`: keep the very same harts reserved, not merely as many.
 pub const LIMIT_PINNED: u32 = 1;

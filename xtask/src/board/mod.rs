@@ -101,7 +101,10 @@ impl Config {
         } else {
             firmware::patched(&workspace)?
         };
-        let module = [kernel.khv_module(&workspace)?];
+        let module = [
+            kernel.khv_module(&workspace)?,
+            cross::hypervisor(&workspace)?,
+        ];
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
         let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));

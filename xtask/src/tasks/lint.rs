@@ -38,6 +38,9 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
         ])
         .args(DENY_WARNINGS)
         .show()?;
+        cross::hypervisor_cargo(workspace, "clippy")?
+            .args(DENY_WARNINGS)
+            .show()?;
         cross::test_guests_cargo(workspace, "clippy")?
             .args(DENY_WARNINGS)
             .show()
