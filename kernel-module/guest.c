@@ -56,6 +56,7 @@ static struct khv_guest *guest_alloc(u32 number)
 		return NULL;
 	kref_init(&guest->ref);
 	mutex_init(&guest->mutex);
+	INIT_LIST_HEAD(&guest->devices);
 	init_rwsem(&guest->mapping_sem);
 	init_waitqueue_head(&guest->changed);
 	guest->number = number;
@@ -82,6 +83,7 @@ static void leave_firmware(struct khv_guest *guest)
 	khv_harts_release(guest, 0);
 	khv_sbi(KHV_SBI_GUEST_DESTROY, guest->number, 0, 0);
 	khv_sbi(KHV_SBI_PARTITION_CLEAR, guest->number, 0, 0);
+	khv_devices_return(guest);
 }
 
 static int check_create(struct khv_create *request)
@@ -91,7 +93,9 @@ static int check_create(struct khv_create *request)
 
 	if (request->hart_ids)
 		request->min_harts = hweight64(request->hart_ids);
-	if (request->guest > KHV_MAX_GUESTS || request->flags & ~KHV_CREATE_FIXED_BASE ||
+	if (request->guest > KHV_MAX_GUESTS ||
+	    request->flags & ~(KHV_CREATE_FIXED_BASE | KHV_CREATE_SEALED) ||
+	    (request->shared_size && !(request->flags & KHV_CREATE_SEALED)) ||
 	    !request->min_harts || request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS || !request->memory_size ||
 	    request->memory_size % KHV_MEMORY_GRAIN || (request->min_memory && !request->cluster))
@@ -167,6 +171,8 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	records->memory_base = request->memory_base;
 	records->memory_size = request->memory_size;
 	records->cluster = request->cluster;
+	if (request->flags & KHV_CREATE_SEALED)
+		records->private_size = request->memory_size - request->shared_size;
 	records->max_harts = request->max_harts;
 	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
 
@@ -174,6 +180,8 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 		      records->cluster ? KHV_MAX_GUESTS + records->cluster : number, 0) ?:
 	      khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts,
 		      records->limit_flags) ?:
+	      (request->flags & KHV_CREATE_SEALED ?
+	       khv_ask(refusal, 0, KHV_SBI_GUEST_SEAL, number, request->shared_size, 0) : 0) ?:
 	      khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal) ?:
 	      guest_publish(guest);
 	if (err) {
@@ -190,6 +198,8 @@ int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request)
 
 	if (request->length > KHV_NOTE_SIZE)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->length);
+	if (guest->spoilt)
+		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, KHV_STATE_CREATING);
 	note = vmemdup_user(u64_to_user_ptr(request->note), request->length);
 	if (IS_ERR(note))
 		return PTR_ERR(note);
@@ -214,6 +224,19 @@ int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request)
 	return copy_to_user(u64_to_user_ptr(request->note), guest->records->note, length) ? -EFAULT : 0;
 }
 
+/* A kernel that touches what its PMP denies oopses, so nothing may be left that leads there. */
+static int let_go_of_private(struct khv_guest *guest, struct khv_refusal *refusal)
+{
+	u64 size = guest->records->private_size;
+
+	if (!size)
+		return 0;
+	khv_node_unmap(guest, 0, size);
+	if (khv_memory_referenced(guest->records->memory_base, size))
+		return khv_refuse(refusal, KHV_REFUSED_PAGES_PINNED, 0);
+	return 0;
+}
+
 int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 {
 	u64 entry = request->entry, argument = request->argument;
@@ -225,7 +248,9 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	guard(mutex)(&guest->mutex);
 	if (!khv_guest_is_idle(guest))
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) : 0;
+	guard(rwsem_write)(&guest->mapping_sem);
+	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) :
+			  let_go_of_private(guest, &request->refusal);
 	err = err ?: khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START, guest->number, entry, argument);
 	if (err)
 		return err;

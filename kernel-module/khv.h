@@ -25,6 +25,7 @@
 /* What we know of a guest and the firmware does not. In the control region, to outlast a kexec. */
 struct khv_records {
 	u64 memory_base, memory_size;
+	u64 private_size;	/* not 0 if it is sealed */
 	u64 root_ids;		/* the harts that were taken from the root for this guest */
 	u32 from_root;		/* how many the root is still owed */
 	u64 starts;
@@ -60,6 +61,8 @@ struct khv_guest {
 	struct khv_records *records;
 	struct khv_vm *vm;		/* of a VM guest */
 	struct file *creator;		/* until it is committed */
+	bool spoilt;			/* a device was added half-way, so it cannot be committed */
+	struct list_head devices;
 	bool destroyed;			/* set under khv_mutex and its own */
 
 	struct mutex mutex;
@@ -86,6 +89,12 @@ struct khv_cluster {
 	unsigned long *used;
 	u32 lowest_free;		/* no guest's frame below this is free */
 	u32 free, unpromised;
+};
+
+struct khv_stage2 {
+	u64 *root;
+	/* A zeroed page, or NULL. */
+	void *(*new_table)(struct khv_stage2 *tables);
 };
 
 /* Indexed by number. A destroyed guest stays until its memory is back in the pool. */
@@ -159,8 +168,16 @@ int khv_cluster_create(struct device *device, struct khv_create_cluster *request
 int khv_cluster_destroy(struct khv_destroy_cluster *request);
 void khv_clusters_list(struct khv_clusters *list);
 
-/* vm.c. The first two need khv_mutex, and the last five the guest's. */
+/* device.c. Both need khv_mutex. */
+int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
+void khv_devices_return(struct khv_guest *guest);
+
+/* stage2.c */
+bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical, u64 size);
+
+/* vm.c. The first three need khv_mutex, and the last five the guest's. */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
+int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal);
 bool khv_vm_reclaim(struct khv_vm *vm);
 void khv_vm_wants_pages(struct khv_vm *vm);
 int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count);

@@ -33,6 +33,7 @@ union khv_request {
 	struct khv_stop stop;
 	struct khv_destroy destroy;
 	struct khv_resize resize;
+	struct khv_add_device add_device;
 	struct khv_create_cluster create_cluster;
 	struct khv_destroy_cluster destroy_cluster;
 	struct khv_clusters clusters;
@@ -51,6 +52,7 @@ int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
 		return -EINVAL;
 	case KHV_REFUSED_NO_GUEST:
 	case KHV_REFUSED_NO_CLUSTER:
+	case KHV_REFUSED_NO_DEVICE:
 		return -ENOENT;
 	case KHV_REFUSED_GUEST_EXISTS:
 	case KHV_REFUSED_CLUSTER_EXISTS:
@@ -58,9 +60,12 @@ int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
 	case KHV_REFUSED_NO_MEMORY:
 	case KHV_REFUSED_PMP_ENTRIES:
 	case KHV_REFUSED_NO_HARTS:
+	case KHV_REFUSED_ROOT_PMP:
 	case KHV_REFUSED_NO_SLOT:
 	case KHV_REFUSED_CLUSTER_FULL ... KHV_REFUSED_CLUSTER_TABLES:
 		return -ENOSPC;
+	case KHV_REFUSED_SEALED:
+		return -EPERM;
 	}
 	return -EBUSY;
 }
@@ -122,6 +127,8 @@ static int guest_request(struct file *file, unsigned int cmd, union khv_request 
 		return khv_guest_start(guest, &request->start);
 	case KHV_IOCTL_STOP:
 		return khv_guest_stop(guest, &request->stop);
+	case KHV_IOCTL_ADD_DEVICE:
+		return khv_device_add(guest, &request->add_device);
 	case KHV_IOCTL_RESIZE:
 		return khv_guest_resize(guest, &request->resize);
 	}
@@ -164,6 +171,7 @@ static int dispatch(struct file *file, unsigned int cmd, union khv_request *requ
 	case KHV_IOCTL_STOP:
 	case KHV_IOCTL_DESTROY:
 	case KHV_IOCTL_RESIZE:
+	case KHV_IOCTL_ADD_DEVICE:
 		return guest_request(file, cmd, request);
 	}
 	return -ENOTTY;

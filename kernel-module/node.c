@@ -8,6 +8,7 @@
 #include <linux/module.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
+#include <linux/unaligned.h>
 
 /* Pages mapped by one fault. Images and buffers are mostly touched in order. */
 #define FAULT_AHEAD 32
@@ -60,6 +61,18 @@ static int node_release(struct inode *inode, struct file *file)
 	return 0;
 }
 
+static bool read_digest(struct khv_guest *guest, u8 *digest)
+{
+	for (int word = 0; word < 8; word++) {
+		struct sbiret ret = khv_sbi(KHV_SBI_GUEST_DIGEST, guest->number, word, 0);
+
+		if (ret.error)
+			return false;
+		put_unaligned_be32(ret.value, digest + 4 * word);
+	}
+	return true;
+}
+
 static int status(struct file *file, struct khv_status *out)
 {
 	struct node_file *own = file->private_data;
@@ -76,6 +89,9 @@ static int status(struct file *file, struct khv_status *out)
 	out->max_harts = records->max_harts;
 	out->memory_base = records->memory_base;
 	out->memory_size = records->memory_size;
+	out->shared_size = records->memory_size - records->private_size;
+	out->sealed = !!records->private_size;
+	out->measured = out->sealed && read_digest(guest, out->digest);
 	out->cluster = records->cluster;
 	out->window_base = records->cluster ? KHV_VM_WINDOW_BASE : khv_control;
 	out->starts = records->starts;
@@ -172,7 +188,8 @@ static vm_fault_t node_fault(struct vm_fault *vmf)
 
 	/* Inserted under the lock, so that none appears after the mappings are revoked. */
 	guard(rwsem_read)(&guest->mapping_sem);
-	if (guest->revoked)
+	if (guest->revoked ||
+	    (PFN_PHYS(vmf->pgoff) < guest->records->private_size && !khv_guest_is_idle(guest)))
 		return VM_FAULT_SIGBUS;
 	if (guest->vm && PFN_PHYS(vmf->pgoff) < KHV_MAP_GUEST_PAGE) {
 		err = khv_vm_insert(guest->vm, vmf, pages, count);

@@ -11,9 +11,12 @@
 #include <linux/io.h>
 #include <linux/iopoll.h>
 #include <linux/mm.h>
+#include <linux/sizes.h>
 #include <linux/slab.h>
 
 #define CHUNK KHV_VM_CHUNK_PAGES
+/* For the registers of devices that the guest owns. */
+#define DEVICE_TABLES 8
 
 struct khv_vm {
 	struct khv_guest *guest;
@@ -26,6 +29,9 @@ struct khv_vm {
 	u32 *leaving, leaving_count;
 	struct page *dummy;
 	struct work_struct want;
+
+	struct khv_range registers[KHV_MAX_RANGES];
+	u32 register_count;
 
 	u64 generation;
 	void *tables;
@@ -287,6 +293,55 @@ void khv_vm_prepare(struct khv_vm *vm)
 	khv_node_unmap(vm->guest, 0, PFN_PHYS(vm->pages));
 }
 
+struct device_tables {
+	struct khv_stage2 stage2;
+	void *next, *end;
+};
+
+static void *next_device_table(struct khv_stage2 *stage2)
+{
+	struct device_tables *tables = container_of(stage2, struct device_tables, stage2);
+
+	return tables->next == tables->end ? NULL : (tables->next += PAGE_SIZE) - PAGE_SIZE;
+}
+
+/*
+ * The hypervisor maps only memory. Devices' registers are mapped here, once for each start. The
+ * tables are built apart and then copied in, as building reads back what it wrote.
+ */
+static bool map_registers(struct khv_vm *vm)
+{
+	size_t size = KHV_VM_ROOT_SIZE + DEVICE_TABLES * PAGE_SIZE;
+	u64 *copy __free(kfree) = vm->register_count ? kzalloc(size, GFP_KERNEL) : NULL;
+	struct device_tables tables = {
+		{ copy, next_device_table }, (void *)copy + KHV_VM_ROOT_SIZE, (void *)copy + size,
+	};
+	u64 moved = (virt_to_pfn(vm->tables) - virt_to_pfn(copy)) << 10;
+
+	if (!copy)
+		return !vm->register_count;
+	for (struct khv_range *range = vm->registers; range < vm->registers + vm->register_count; range++) {
+		if (!khv_stage2_map(&tables.stage2, range->base, range->base, range->size))
+			return false;
+	}
+	/* An entry with no permission bit points to a table. */
+	for (size_t i = 0; i < size / sizeof(u64); i++)
+		((u64 *)vm->tables)[i] = copy[i] + ((copy[i] & 0xf) == 1 ? moved : 0);
+	return true;
+}
+
+int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal)
+{
+	/* The hypervisor owns the root table's entries for the guest's memory. */
+	u64 end = round_up(KHV_VM_MEMORY_BASE + PFN_PHYS(vm->pages), SZ_1G);
+
+	if ((range.base < end && range.base + range.size > KHV_VM_WINDOW_BASE) ||
+	    vm->register_count == KHV_MAX_RANGES)
+		return khv_refuse(refusal, KHV_REFUSED_RANGE, range.base);
+	vm->registers[vm->register_count++] = range;
+	return map_registers(vm) ? 0 : khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, 0);
+}
+
 /* Turns a start of the guest into a start of the hypervisor. */
 int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal *refusal)
 {
@@ -295,6 +350,8 @@ int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal 
 
 	guard(mutex)(&vm->cluster->mutex);
 	memset(vm->tables, 0, vm->tables_size);
+	if (!map_registers(vm))
+		return -ENOMEM;
 	memcpy(phys_to_virt(vm->layout.map), vm->map, vm->pages * sizeof(u32));
 	memset32(phys_to_virt(vm->layout.stale), 1, vm->pages / CHUNK);
 	*vm->shared = vm->layout;
@@ -314,7 +371,7 @@ static size_t lay_out(struct khv_vm *vm, phys_addr_t base)
 	layout->pages = vm->pages;
 	layout->hart_count = min_t(u32, num_possible_cpus(), KHV_MAX_GUEST_HARTS);
 	layout->root = base;
-	layout->stacks = base + KHV_VM_ROOT_SIZE + PAGE_SIZE;
+	layout->stacks = base + KHV_VM_ROOT_SIZE + (DEVICE_TABLES + 1) * PAGE_SIZE;
 	layout->middle = layout->stacks + layout->hart_count * KHV_VM_STACK_SIZE;
 	layout->leaves = layout->middle + PAGE_ALIGN(chunks * sizeof(u64));
 	layout->map = layout->leaves + vm->pages * sizeof(u64);
@@ -331,34 +388,34 @@ static void vm_free(struct khv_vm *vm)
 	kfree(vm);
 }
 
-static int reserve(struct khv_vm *vm, struct khv_refusal *refusal)
+static int reserve(struct khv_vm *vm, u32 allowance, struct khv_refusal *refusal)
 {
 	struct khv_cluster *cluster = vm->cluster;
 
 	guard(mutex)(&cluster->mutex);
-	if (vm->minimum > cluster->unpromised)
+	if (allowance > cluster->unpromised)
 		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL, PFN_PHYS(cluster->unpromised));
 	vm->tables_size = lay_out(vm, 0);
 	vm->tables = khv_tables_take(cluster, vm->tables_size);
 	if (!vm->tables)
 		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, vm->tables_size);
 	lay_out(vm, virt_to_phys(vm->tables));
-	vm->shared = vm->tables + KHV_VM_ROOT_SIZE;
-	set_allowance(vm, vm->minimum);
+	vm->shared = phys_to_virt(vm->layout.stacks) - PAGE_SIZE;
+	set_allowance(vm, allowance);
 	return 0;
 }
 
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 {
 	struct khv_cluster *cluster = khv_cluster(request->cluster);
-	u64 minimum = request->min_memory ?: request->memory_size;
+	u64 at_first = request->min_memory ?: request->memory_size;
 	struct khv_vm *vm;
 	int err;
 
 	if (!cluster)
 		return khv_refuse(&request->refusal, KHV_REFUSED_NO_CLUSTER, request->cluster);
-	if (request->memory_size > KHV_VM_MEMORY_MAX || minimum > request->memory_size ||
-	    !PAGE_ALIGNED(minimum) ||
+	if (request->memory_size > KHV_VM_MEMORY_MAX || at_first > request->memory_size ||
+	    !PAGE_ALIGNED(at_first) ||
 	    (request->flags & KHV_CREATE_FIXED_BASE && request->memory_base != KHV_VM_MEMORY_BASE))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 	vm = kzalloc(sizeof(*vm), GFP_KERNEL);
@@ -369,11 +426,12 @@ int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 	vm->guest = guest;
 	vm->cluster = cluster;
 	vm->pages = vm->holes = PFN_DOWN(request->memory_size);
-	vm->minimum = PFN_DOWN(minimum);
+	vm->minimum = PFN_DOWN(request->min_memory);
 	vm->map = kvcalloc(vm->pages, sizeof(u32), GFP_KERNEL);
 	vm->leaving = kvcalloc(vm->pages, sizeof(u32), GFP_KERNEL);
 	vm->dummy = alloc_page(GFP_KERNEL | __GFP_ZERO);
-	err = vm->map && vm->leaving && vm->dummy ? reserve(vm, &request->refusal) : -ENOMEM;
+	err = vm->map && vm->leaving && vm->dummy ? 0 : -ENOMEM;
+	err = err ?: reserve(vm, PFN_DOWN(at_first), &request->refusal);
 	if (err) {
 		vm_free(vm);
 		return err;

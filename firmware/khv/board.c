@@ -17,8 +17,12 @@ static bool read_region(const void *fdt, fdt32_t phandle, struct khv_range *rang
 	return node >= 0 && !fdt_get_node_addr_size(fdt, node, 0, &range->base, &range->size) &&
 	       range->base + range->size > range->base &&
 	       !((range->base | range->size) % KHV_MEMORY_GRAIN) &&
-	       sbi_domain_check_addr_range(&root, range->base, range->size, PRV_S,
-					   SBI_DOMAIN_READ | SBI_DOMAIN_WRITE);
+	       khv_machine_is_roots(range->base, range->size);
+}
+
+static u64 read_u64(const fdt32_t *cells)
+{
+	return (u64)fdt32_to_cpu(cells[0]) << 32 | fdt32_to_cpu(cells[1]);
 }
 
 static bool read_tree(const void *fdt)
@@ -40,8 +44,17 @@ static bool read_tree(const void *fdt)
 
 	cells = fdt_getprop(fdt, node, "khv,doorbell", &size);
 	if (cells && size == 12) {
-		khv_doorbell.address = (u64)fdt32_to_cpu(cells[0]) << 32 | fdt32_to_cpu(cells[1]);
+		khv_doorbell.address = read_u64(cells);
 		khv_doorbell.value = fdt32_to_cpu(cells[2]);
+	}
+	cells = fdt_getprop(fdt, node, "khv,guarded", &size);
+	for (; cells && size > 0; size -= 16, cells += 4) {
+		if (size < 16 || khv.guarded.count == KHV_MAX_RANGES)
+			return false;
+		range = (struct khv_range){ read_u64(cells), read_u64(cells + 2) };
+		if (!range.size || (range.base | range.size) % PAGE_SIZE)
+			return false;
+		khv.guarded.ranges[khv.guarded.count++] = range;
 	}
 	return !khv_partition_overlaps(&khv.pool, control.base, control.size);
 }
@@ -50,14 +63,16 @@ static bool read_tree(const void *fdt)
 static bool pmp_works(struct sbi_scratch *scratch)
 {
 	struct khv_partition trial = { 1, { { khv.control, 3 * KHV_MEMORY_GRAIN } } };
+	struct khv_pmp plan = { 0 };
 	bool works;
 
 	if (sbi_hart_has_extension(scratch, SBI_HART_EXT_SMEPMP) &&
 	    csr_read(CSR_MSECCFG) & (MSECCFG_MML | MSECCFG_MMWP))
 		return false;
-	works = khv_pmp_load(&trial);
-	trial.count = 0;
-	return khv_pmp_load(&trial) && works;
+	khv_pmp_add(&plan, &trial, KHV_PMP_RWX);
+	works = khv_pmp_load(&plan);
+	plan.count = 0;
+	return khv_pmp_load(&plan) && works;
 }
 
 static void probe(struct sbi_scratch *scratch)
@@ -74,16 +89,11 @@ static void probe(struct sbi_scratch *scratch)
 			khv.harts[id].place = sbi_domain_is_assigned_hart(&root, index) ?
 						      KHV_HART_ROOT : KHV_HART_UNUSABLE;
 	}
-}
-
-/*
- * Smepmp's lockdown would shut M-mode out of guests' page tables and the control region, which it
- * reads on every device access. Without it, such a hart has an ordinary PMP.
- */
-void khv_before_root_pmp(struct sbi_scratch *scratch)
-{
-	if (!khv.problem)
-		sbi_hart_update_extension(scratch, SBI_HART_EXT_SMEPMP, false);
+	if (khv.problem)
+		return;
+	khv.pmp_grain = MAX(PAGE_SIZE, KHV_BIT(sbi_hart_pmp_log2gran(scratch)));
+	khv_root_probe(scratch);
+	khv_irqchip_probe(fdt_get_address());
 }
 
 static int handle(unsigned long extension, unsigned long function, struct sbi_trap_regs *regs,

@@ -42,10 +42,14 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 		guest->slots[slot] = (struct khv_slot){ .tag = request >> KHV_ACCESS_TAG_SHIFT };
 	}
 	set_state(guest, KHV_STATE_RUNNING, KHV_STOP_NONE);
-	if (khv_hart_start(guest, 0, entry, argument))
-		return 0;
-	set_state(guest, state, stop_reason);
-	return KHV_REFUSED_NO_HARTS;
+	if (!khv_hart_start(guest, 0, entry, argument)) {
+		set_state(guest, state, stop_reason);
+		return KHV_REFUSED_NO_HARTS;
+	}
+	/* The hart does nothing until it has had the lock that we hold. */
+	if (guest->private_size)
+		khv_set_shut(guest, true);
+	return 0;
 }
 
 /*
@@ -89,6 +93,9 @@ void khv_guest_destroy(struct khv_guest *guest)
 		if (hart->reserved_for == guest)
 			hart->reserved_for = NULL;
 	}
+	khv_release_devices(guest);
 	set_state(guest, KHV_STATE_NONE, KHV_STOP_NONE);
+	guest->private_size = 0;
+	guest->measured = false;
 	guest->partition = NULL;
 }

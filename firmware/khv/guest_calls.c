@@ -56,6 +56,16 @@ static bool pmu_call_is_safe(u64 function, const u64 *args)
 	       (function <= PMU_STOP && args[0] < 64 && (function == PMU_INFO || args[1]));
 }
 
+/* While a guest is shut, the root too is kept from every call that has M-mode touch memory for it. */
+bool khv_root_may_call(u64 extension, u64 function, const u64 *args)
+{
+	if (extension == EXT_PMU)
+		return pmu_call_is_safe(function, args);
+	if (extension == EXT_CONSOLE && function != CONSOLE_WRITE_BYTE)
+		return !khv_is_shut_off(args[1], args[0]);
+	return extension < EXT_BASE || allowed(extension);
+}
+
 static u32 hart_mask(u64 mask, u64 base)
 {
 	return base == -1ULL ? -1u : base < KHV_MAX_GUEST_HARTS ? mask << base : 0;
@@ -141,6 +151,8 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *
 		khv_ring(self->runs, KHV_PENDING_PAGES);
 		return 0;
 	}
+	if (function == KHV_SBI_OWN_DIGEST)
+		return khv_digest(self->runs, args[0], value) ? KHV_INVALID_PARAM : 0;
 	if (function != KHV_SBI_IO_READ && function != KHV_SBI_IO_WRITE) {
 		*value = KHV_REFUSED_CALLER;
 		return KHV_DENIED;

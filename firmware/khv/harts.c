@@ -20,6 +20,8 @@ u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to)
 	}
 	if (hart->place < KHV_HART_ROOT)
 		return KHV_REFUSED_HART_UNUSABLE;
+	if (hart->reserved_for && hart->reserved_for->shut)
+		return KHV_REFUSED_SEALED;
 	if (keeper(hart) != from || (hart->runs && to != KHV_KEEPER_POOL && hart->runs != guest))
 		return KHV_REFUSED_HART_IN_USE;
 	if (from == to)
@@ -83,6 +85,7 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 	hart->argument = argument;
 	guest->harts[index] = hart;
 	guest->running |= KHV_BIT(index);
+	khv_routes_follow(guest);
 	khv_plic_changed(NULL, guest);
 	khv_unlock(&guest->lock);
 
@@ -107,9 +110,12 @@ void khv_hart_leave(struct khv_hart *self)
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&khv.lock);
+	if (guest->shut && khv_harts_running(guest) == 1)
+		khv_unseal(guest);
 	khv_lock(&guest->lock);
 	guest->harts[self->index] = NULL;
 	guest->running &= ~KHV_BIT(self->index);
+	khv_routes_follow(guest);
 	/* Events are posted under the guest's lock, so none of this guest's reaches the next. */
 	khv_release(&self->events, 0);
 	self->plic_line = false;

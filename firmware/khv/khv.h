@@ -46,6 +46,7 @@ struct khv_hart {
 	bool entered;			/* it is in the guest; only the hart itself uses this */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
+	u64 root_generation;		/* what its PMP is good for, as a hart of the root */
 	u64 fences_asked;		/* IDs of the harts whose fence this one has yet to do */
 	struct khv_fence fence;		/* the fence that this one waits for */
 } __attribute__((aligned(64)));
@@ -55,6 +56,12 @@ struct khv_slot {
 	u32 busy;			/* a hart is in a synchronous access */
 	u16 tag;			/* of the latest such access */
 	bool overdue;			/* that access missed its deadline */
+};
+
+/* One of the board's interrupts, which a guest owns. */
+struct khv_route {
+	u32 irq;
+	u32 roots;			/* how the controller had it for the root */
 };
 
 struct khv_guest {
@@ -70,6 +77,15 @@ struct khv_guest {
 	u64 log_head;
 	struct khv_plic plic;
 	struct khv_slot slots[KHV_MAX_SLOTS];
+
+	struct khv_partition devices;	/* the registers that it owns */
+	struct khv_route routes[KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES];
+	u32 routed, masked;		/* sets of sources */
+	struct khv_hart *target;	/* the hart that takes them */
+
+	u64 private_size;		/* not 0 if it is sealed */
+	bool shut, measured;
+	u32 digest[8];
 } __attribute__((aligned(64)));
 
 /* One for each bare-metal guest, then the clusters. */
@@ -81,7 +97,13 @@ struct khv_state {
 	u64 problem;			/* why no guest can run, or 0 */
 	u64 control;
 	u32 pmp_entries;
+	u64 pmp_grain;
 	struct khv_partition pool;
+	struct khv_partition guarded;	/* registers that could undo a seal, such as the reset's */
+	struct khv_pmp root_pmp;	/* what OpenSBI wants for the root */
+
+	u32 shut_guests;
+	u64 root_generation;		/* counts the changes of that number */
 
 	struct khv_partition partitions[KHV_MAX_PARTITIONS];
 	struct khv_guest guests[KHV_MAX_GUESTS];
@@ -110,6 +132,7 @@ static inline bool khv_is_vm(const struct khv_guest *guest)
 
 /* root_calls.c and guest_calls.c */
 struct khv_result khv_root_call(u64 function, const u64 *args);
+bool khv_root_may_call(u64 extension, u64 function, const u64 *args);
 enum khv_verdict { KHV_ANSWERED, KHV_FOR_OPENSBI, KHV_HART_STOPS };
 enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
 				const u64 *args, struct khv_result *result);
@@ -148,6 +171,25 @@ bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, boo
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value);
 bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 address, u32 tinst);
 void khv_inject(struct khv_guest *guest, u32 source, u32 bits);
+
+/* devices.c. The second to fourth need khv.lock, and the next two the guest's. */
+void khv_guest_plan(const struct khv_guest *guest, struct khv_pmp *plan);
+u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size);
+u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source);
+void khv_release_devices(struct khv_guest *guest);
+void khv_routes_follow(struct khv_guest *guest);
+void khv_routes_rearm(struct khv_guest *guest);
+bool khv_device_interrupt(struct khv_hart *self, u32 irq);
+
+/* seal.c. All but the last two need khv.lock. */
+void khv_root_plan(struct khv_pmp *plan, bool worst_case);
+bool khv_root_plan_fits(void);
+u64 khv_seal(struct khv_guest *guest, u64 shared_size);
+void khv_set_shut(struct khv_guest *guest, bool shut);
+u64 khv_digest(const struct khv_guest *guest, u64 word, u64 *value);
+void khv_unseal(struct khv_guest *guest);
+bool khv_is_shut_off(u64 base, u64 size);
+void khv_measure(struct khv_hart *self);
 
 /* log.c */
 u64 khv_log(struct khv_guest *guest, const void *text, u64 size);

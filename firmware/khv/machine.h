@@ -14,6 +14,18 @@ void khv_machine_kick(struct khv_hart *hart);
 void khv_machine_doorbell(void);
 u64 khv_machine_milliseconds(void);
 
+/* Whether the root itself may read and write the range. */
+bool khv_machine_is_roots(u64 base, u64 size);
+/* Returns once no hart of the root runs with a PMP from before now. */
+void khv_machine_await_root_pmp(void);
+
+/* The board's interrupt controller. An interrupt that is aimed at no hart is off. */
+bool khv_machine_take_irq(struct khv_route *route, u64 trigger);
+void khv_machine_return_irq(const struct khv_route *route);
+void khv_machine_aim_irq(u32 irq, const struct khv_hart *from, const struct khv_hart *to);
+void khv_machine_mask_irq(u32 irq);
+void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target);
+
 /* These act on the calling hart. */
 void khv_machine_raise_ipi(void);
 void khv_machine_set_plic_line(bool high);

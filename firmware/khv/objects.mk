@@ -3,9 +3,10 @@
 # This folder is copied to lib/sbi/khv in OpenSBI's tree, whose Makefile finds this file.
 
 # Portable, and also built by firmware/tests.
-khv-objs := decode events fifo guest guest_calls harts log partition plic root_calls walk window
+khv-objs := decode devices events fifo guest guest_calls harts log partition plic root_calls seal
+khv-objs += sha256 walk window
 # The machine and OpenSBI.
-khv-objs += board entry machine park scrub trap
+khv-objs += board entry irqchip machine park root scrub trap
 
 libsbi-objs-y += $(khv-objs:%=khv/%.o)
 carray-sbi_ecall_exts-y += ecall_khv

@@ -23,12 +23,20 @@ struct khv_doorbell {
 
 extern struct khv_doorbell khv_doorbell;
 
+/* irqchip.c */
+void khv_irqchip_probe(const void *fdt);
+
+/* root.c */
+void khv_root_probe(struct sbi_scratch *scratch);
+bool khv_root_catch_up(void);
+bool khv_root_trap(struct sbi_trap_context *context);
+
 /* park.c */
 void __noreturn khv_park(struct khv_hart *self);
 
 /* scrub.c */
 void khv_scrub(void);
-bool khv_pmp_load(const struct khv_partition *partition);
+bool khv_pmp_load(const struct khv_pmp *plan);
 
 /* entry.S */
 void khv_zero_vectors(void);

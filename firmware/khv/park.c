@@ -58,7 +58,7 @@ void khv_hart_started(unsigned long next_addr)
 
 static void __noreturn return_to_root(struct sbi_scratch *scratch)
 {
-	static const struct khv_partition nothing;
+	static const struct khv_pmp nothing;
 
 	khv_scrub();
 	/* OpenSBI's warm start leaves alone the entries that the root does not need. */
@@ -72,9 +72,13 @@ static void __noreturn return_to_root(struct sbi_scratch *scratch)
 static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 {
 	static const char unfenced[] = "khv: this hart's PMP does not take the guest's ranges\n";
+	struct khv_pmp plan;
 
+	if (self->runs->shut && !self->runs->measured)
+		khv_measure(self);
 	khv_scrub();
-	if (!khv_pmp_load(self->runs->partition)) {
+	khv_guest_plan(self->runs, &plan);
+	if (!khv_pmp_load(&plan)) {
 		khv_log(self->runs, unfenced, sizeof(unfenced) - 1);
 		khv_guest_end(self, KHV_STOP_CRASH);
 	}

@@ -4,7 +4,6 @@
 #include "partition.h"
 
 /* Privileged specification, "Physical Memory Protection CSRs". */
-#define PMP_RWX		0x07
 #define PMP_TOR		0x08
 #define PMP_NAPOT	0x18
 
@@ -32,24 +31,31 @@ bool khv_partition_overlaps(const struct khv_partition *partition, u64 base, u64
 	return false;
 }
 
-static void plan_entry(struct khv_pmp *plan, u8 config, u64 address)
+void khv_pmp_entry(struct khv_pmp *plan, u8 config, u64 address)
 {
-	plan->config[plan->count] = config;
-	plan->address[plan->count++] = address >> 2;
+	if (plan->count < KHV_PMP_PLAN) {
+		plan->config[plan->count] = config;
+		plan->address[plan->count] = address;
+	}
+	plan->count++;
 }
 
-/* S-mode is denied whatever no entry matches, so a plan holds only what is allowed. */
-void khv_pmp_plan(const struct khv_partition *partition, struct khv_pmp *plan)
+void khv_pmp_append(struct khv_pmp *plan, const struct khv_pmp *more)
 {
-	plan->count = 0;
-	for (u32 i = 0; i < partition->count; i++) {
-		u64 base = partition->ranges[i].base, size = partition->ranges[i].size;
+	for (u32 i = 0; i < more->count; i++)
+		khv_pmp_entry(plan, more->config[i % KHV_PMP_PLAN], more->address[i % KHV_PMP_PLAN]);
+}
+
+void khv_pmp_add(struct khv_pmp *plan, const struct khv_partition *ranges, u8 access)
+{
+	for (u32 i = 0; i < ranges->count; i++) {
+		u64 base = ranges->ranges[i].base, size = ranges->ranges[i].size;
 
 		if (!(size & (size - 1)) && !(base & (size - 1))) {
-			plan_entry(plan, PMP_NAPOT | PMP_RWX, base | (size / 2 - 1));
+			khv_pmp_entry(plan, PMP_NAPOT | access, (base | (size / 2 - 1)) >> 2);
 		} else {
-			plan_entry(plan, 0, base);
-			plan_entry(plan, PMP_TOR | PMP_RWX, base + size);
+			khv_pmp_entry(plan, 0, base >> 2);
+			khv_pmp_entry(plan, PMP_TOR | access, (base + size) >> 2);
 		}
 	}
 }

@@ -14,7 +14,7 @@ static bool partition_in_use(const struct khv_partition *partition)
 
 static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 {
-	struct khv_pmp plan;
+	struct khv_pmp plan = { 0 };
 
 	if (!size || (base | size) % KHV_MEMORY_GRAIN || !khv_partition_contains(&khv.pool, base, size))
 		return KHV_REFUSED_RANGE;
@@ -26,7 +26,7 @@ static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 		return KHV_REFUSED_PMP_ENTRIES;
 
 	partition->ranges[partition->count++] = (struct khv_range){ base, size };
-	khv_pmp_plan(partition, &plan);
+	khv_pmp_add(&plan, partition, KHV_PMP_RWX);
 	if (plan.count <= khv.pmp_entries)
 		return 0;
 	partition->count--;
@@ -96,6 +96,14 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 		return guest_create(guest, args[1]);
 	if (guest->state == KHV_STATE_NONE)
 		return KHV_REFUSED_NO_GUEST;
+	if (function == KHV_SBI_GUEST_STATE) {
+		*value = guest->state | guest->stop_reason << 8;
+		return 0;
+	}
+	if (function == KHV_SBI_GUEST_DIGEST)
+		return khv_digest(guest, args[1], value);
+	if (guest->shut)
+		return KHV_REFUSED_SEALED;
 
 	switch (function) {
 	case KHV_SBI_GUEST_LIMIT:
@@ -110,13 +118,17 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 			return KHV_REFUSED_NO_CLUSTER;
 		khv_send_ipi(NULL, guest, -1u);
 		return 0;
-	case KHV_SBI_GUEST_DESTROY:
-		if (guest->running)
-			return KHV_REFUSED_STATE;
-		khv_guest_destroy(guest);
-		return 0;
+	case KHV_SBI_GUEST_SEAL:
+		return khv_seal(guest, args[1]);
 	}
-	*value = guest->state | guest->stop_reason << 8;
+
+	if (guest->running)
+		return KHV_REFUSED_STATE;
+	if (function == KHV_SBI_GUEST_ADD_REGISTERS)
+		return khv_add_registers(guest, args[1], args[2]);
+	if (function == KHV_SBI_GUEST_ADD_INTERRUPT)
+		return khv_add_interrupt(guest, args[1], args[2], value);
+	khv_guest_destroy(guest);
 	return 0;
 }
 
@@ -125,7 +137,8 @@ static u64 inject(const u64 *args)
 {
 	if (args[0] - 1 >= KHV_MAX_GUESTS)
 		return KHV_REFUSED_NO_GUEST;
-	if (args[1] - 1 >= KHV_SOURCE_LAST)
+	/* The root cannot pose as a device that the guest owns. */
+	if (args[1] - 1 >= KHV_SOURCE_DEVICES - 1)
 		return KHV_REFUSED_ARGUMENT;
 	khv_inject(&khv.guests[args[0] - 1], args[1], args[2]);
 	return 0;
@@ -163,10 +176,10 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 	case KHV_SBI_HART_MOVE ... KHV_SBI_HART_STATE:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
-	case KHV_SBI_GUEST_KICK:
+	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_ADD_INTERRUPT:
 		refusal = khv.problem ?: locked_call(function, args, &value);
 		break;
-	case KHV_SBI_IO_READ ... KHV_SBI_WANT_PAGES:
+	case KHV_SBI_IO_READ ... KHV_SBI_OWN_DIGEST:
 		return (struct khv_result){ KHV_DENIED, KHV_REFUSED_CALLER };
 	default:
 		return (struct khv_result){ KHV_NOT_SUPPORTED, 0 };

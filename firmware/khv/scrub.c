@@ -146,30 +146,29 @@ void khv_scrub(void)
 }
 
 /*
- * Makes the partition all that S-mode can reach. Every entry is written, the root's allow-all
+ * Makes the plan all that S-mode can reach. Every entry is written, the root's allow-all
  * among them, and read back: a hart may ignore a write, or lack a mode.
  */
-bool khv_pmp_load(const struct khv_partition *partition)
+bool khv_pmp_load(const struct khv_pmp *plan)
 {
 	u32 entries = sbi_hart_pmp_count(sbi_scratch_thishart_ptr());
-	struct khv_pmp plan;
-	bool loaded;
+	bool loaded = true;
 
-	khv_pmp_plan(partition, &plan);
-	loaded = plan.count <= entries;
+	if (plan->count > MIN(entries, KHV_PMP_PLAN))
+		return false;
 	for (u32 first = 0; first < entries; first += 8) {
 		u64 config = 0;
 
 		for (u32 i = first; i < first + 8 && i < entries; i++) {
-			csr_write_num(CSR_PMPADDR0 + i, i < plan.count ? plan.address[i] : 0);
-			if (i < plan.count)
-				config |= (u64)plan.config[i] << i % 8 * 8;
+			csr_write_num(CSR_PMPADDR0 + i, i < plan->count ? plan->address[i] : 0);
+			if (i < plan->count)
+				config |= (u64)plan->config[i] << i % 8 * 8;
 		}
 		csr_write_num(CSR_PMPCFG0 + first / 4, config);
 		loaded &= csr_read_num(CSR_PMPCFG0 + first / 4) == config;
 	}
-	for (u32 i = 0; loaded && i < plan.count; i++)
-		loaded = csr_read_num(CSR_PMPADDR0 + i) == plan.address[i];
+	for (u32 i = 0; loaded && i < plan->count; i++)
+		loaded = csr_read_num(CSR_PMPADDR0 + i) == plan->address[i];
 
 	/* Translations are cached with their PMP verdicts ("Physical Memory Protection and Paging"). */
 	asm volatile("sfence.vma" : : : "memory");

@@ -14,17 +14,17 @@ static struct khv_hart *guest_hart(void)
 	return id < KHV_MAX_HARTS && khv.harts[id].entered ? &khv.harts[id] : NULL;
 }
 
-bool khv_in_guest(void)
+bool khv_confined(void)
 {
-	return guest_hart();
+	return guest_hart() || khv_peek(&khv.shut_guests);
 }
 
 static void __noreturn leave(struct khv_hart *self, const struct sbi_trap_regs *regs)
 {
 	struct khv_guest_page *page = self->runs->page;
 
-	/* For a core file. */
-	if (self->index == khv_peek(&self->runs->witness)) {
+	/* For a core file. A sealed guest's registers are its secret. */
+	if (self->index == khv_peek(&self->runs->witness) && !self->runs->shut) {
 		for (u32 i = 0; i < 32; i++)
 			page->last_registers[i] = i ? (&regs->zero)[i] : regs->mepc;
 		page->last_satp = csr_read(CSR_SATP);
@@ -72,8 +72,10 @@ bool khv_trap(struct sbi_trap_context *context)
 	struct sbi_trap_regs *regs = &context->regs;
 	struct sbi_trap_info *trap = &context->trap;
 
-	if (!self || sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
+	if (sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
 		return false;
+	if (!self)
+		return khv_root_trap(context);
 
 	switch (trap->cause) {
 	case CAUSE_SUPERVISOR_ECALL:
@@ -100,11 +102,13 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 {
 	struct khv_hart *self = guest_hart();
 
-	if (!self)
-		return false;
 	/* Clear the kick before looking at why it came; pairs with the fence in sbi_ipi_raw_send. */
 	if (context->trap.cause & MCAUSE_IRQ_MASK)
 		mb();
+	if (!self) {
+		khv_root_catch_up();
+		return false;
+	}
 	if (!khv_serve(self))
 		leave(self, &context->regs);
 	return true;

@@ -64,6 +64,8 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 		khv_plic_write(&guest->plic, offset, value);
 	else
 		value = khv_plic_read(&guest->plic, offset);
+	if (guest->masked)
+		khv_routes_rearm(guest);
 	khv_plic_changed(self, guest);
 	khv_unlock(&guest->lock);
 	return value;

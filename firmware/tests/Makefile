@@ -3,7 +3,8 @@
 # Builds the firmware's portable files for the host, and runs their tests.
 #     make O=<build folder> ABI=<folder with khv_abi.h>
 
-portable := decode events fifo guest guest_calls harts log partition plic root_calls walk window
+portable := decode devices events fifo guest guest_calls harts log partition plic root_calls seal
+portable += sha256 walk window
 sources := $(portable:%=../khv/%.c) $(wildcard *.c)
 
 CFLAGS := -std=gnu11 -g -O1 -Wall -Wextra -Werror -pthread -I../khv -I$(ABI)

@@ -3,32 +3,18 @@
 
 #include "test.h"
 
-/* What a hart makes of the plan, by the privileged specification's matching rules. */
-static bool pmp_allows(const struct khv_pmp *plan, u64 address)
-{
-	for (u32 i = 0; i < plan->count; i++) {
-		u64 word = address >> 2, own = plan->address[i], low_bits = own ^ (own + 1);
-		u32 mode = plan->config[i] >> 3;
-
-		if ((mode == 1 && word >= (i ? plan->address[i - 1] : 0) && word < own) ||
-		    (mode == 3 && (word | low_bits) == (own | low_bits)))
-			return (plan->config[i] & 7) == 7;
-	}
-	return false;
-}
-
 TEST(a_pmp_plan_allows_exactly_the_partition)
 {
 	for (int round = 0; round < 2000; round++) {
 		struct khv_partition partition = { .count = 1 + roll() % KHV_MAX_RANGES };
-		struct khv_pmp plan;
+		struct khv_pmp plan = { 0 };
 
 		for (u32 i = 0; i < partition.count; i++)
 			partition.ranges[i] = (struct khv_range){
 				(i * 4096ULL + roll() % 16) * KHV_MEMORY_GRAIN,
 				(1 + roll() % 8) * KHV_MEMORY_GRAIN,
 			};
-		khv_pmp_plan(&partition, &plan);
+		khv_pmp_add(&plan, &partition, KHV_PMP_RWX);
 		for (u32 i = 0; i < partition.count; i++) {
 			struct khv_range range = partition.ranges[i];
 

@@ -56,6 +56,43 @@ void khv_machine_wait_for_interrupt(void)
 {
 }
 
+bool khv_machine_is_roots(u64 base, u64 size)
+{
+	return base >= FIRMWARE + MIB || base + size <= FIRMWARE;
+}
+
+void khv_machine_await_root_pmp(void)
+{
+}
+
+bool khv_machine_take_irq(struct khv_route *route, u64 trigger)
+{
+	return route->irq < 64 && trigger && (mock.irqs[route->irq].taken = true);
+}
+
+void khv_machine_return_irq(const struct khv_route *route)
+{
+	CHECK(!mock.irqs[route->irq].target && !mock.irqs[route->irq].masked);
+	mock.irqs[route->irq].taken = false;
+}
+
+void khv_machine_aim_irq(u32 irq, const struct khv_hart *from, const struct khv_hart *to)
+{
+	CHECK(mock.irqs[irq].taken && mock.irqs[irq].target == from);
+	mock.irqs[irq].target = to;
+}
+
+void khv_machine_mask_irq(u32 irq)
+{
+	mock.irqs[irq].masked = true;
+}
+
+void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target)
+{
+	CHECK(target && mock.irqs[irq].target == target);
+	mock.irqs[irq].masked = false;
+}
+
 /* Aligned memory with nothing accessible around it, so that a stray access is a crash. */
 static u64 map(u64 size)
 {
@@ -72,9 +109,23 @@ void mock_reset(void)
 	khv.control = map(KHV_CONTROL_SIZE);
 	khv.pool = (struct khv_partition){ 1, { { mock.pool, POOL_SIZE } } };
 	khv.pmp_entries = 8;
+	khv.pmp_grain = 4096;
 	khv.problem = 0;
 	for (u32 id = 0; id < HARTS; id++)
 		khv.harts[id].place = KHV_HART_ROOT;
+}
+
+bool pmp_allows(const struct khv_pmp *plan, u64 address)
+{
+	for (u32 i = 0; i < plan->count; i++) {
+		u64 word = address >> 2, own = plan->address[i], low_bits = own ^ (own + 1);
+		u32 mode = plan->config[i] >> 3;
+
+		if ((mode == 1 && word >= (i ? plan->address[i - 1] : 0) && word < own) ||
+		    (mode == 3 && (word | low_bits) == (own | low_bits)))
+			return (plan->config[i] & KHV_PMP_RW) == KHV_PMP_RW;
+	}
+	return false;
 }
 
 u64 roll(void)

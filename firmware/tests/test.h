@@ -30,6 +30,7 @@ void add_test(const char *name, void (*run)(void));
 #define MIB		(1ULL << 20)
 #define POOL_SIZE	(64 * MIB)
 #define HARTS		6
+#define FIRMWARE	0x80000000ULL
 
 /* The pretended machine: harts 0 to 5, with 8 PMP entries, and a pool of real host memory. */
 extern struct mock {
@@ -38,11 +39,18 @@ extern struct mock {
 	u64 kicks[KHV_MAX_HARTS];
 	u64 fences, ipis;
 	bool plic_line;
+	/* The board's interrupts. */
+	struct {
+		bool taken, masked;
+		const struct khv_hart *target;
+	} irqs[64];
 	/* Runs whenever the firmware looks at the clock, as a daemon would while a hart waits. */
 	void (*meanwhile)(void);
 } mock;
 
 void mock_reset(void);
+/* Whether S-mode may read and write there, by the privileged specification's matching rules. */
+bool pmp_allows(const struct khv_pmp *plan, u64 address);
 /* Seeded anew for each test. */
 u64 roll(void);
 /* Makes a root call, and returns its refusal or 0. */

@@ -80,6 +80,9 @@ pub struct SetPool {
 
 /// Flag of [`Create`]: the memory must start at `memory_base`.
 pub const CREATE_FIXED_BASE: u32 = 1;
+/// Flag of [`Create`]: while the guest runs, the root reaches only its shared memory, and cannot
+/// stop it, take its harts or reset the machine.
+pub const CREATE_SEALED: u32 = 2;
 
 /// `/dev/khv`: makes a guest with zeroed memory and reserved harts, spare ones before the root's.
 ///
@@ -105,9 +108,13 @@ pub struct Create {
     pub memory_size: u64,
     /// The cluster of a VM guest, or 0 for a bare-metal guest.
     pub cluster: u64,
-    /// For a VM guest: the part of its memory that the cluster always keeps for it, or 0 for all.
-    /// With less than all, the guest gets frames as it first touches its pages.
+    /// For a VM guest: the part of its memory that the cluster always keeps for it, which is also
+    /// its first allowance; it gets frames as it first touches its pages. With 0 there is no such
+    /// part, and it starts with all its memory.
     pub min_memory: u64,
+    /// For a sealed guest: how much at the end of its memory it shares with the root, for I/O. A
+    /// multiple of `MEMORY_GRAIN`, which may be 0.
+    pub shared_size: u64,
 }
 
 /// `/dev/khv`: stores the tools' note on a guest, and makes a new guest last.
@@ -251,6 +258,15 @@ pub struct Status {
     pub memory_base: u64,
     /// Out: size of its memory.
     pub memory_size: u64,
+    /// Out: how much at the end of its memory daemons may map: all of it, unless it is sealed. While
+    /// a sealed guest runs, the rest raises `SIGBUS`.
+    pub shared_size: u64,
+    /// Out: 1 if it is sealed.
+    pub sealed: u32,
+    /// Out: 1 if `digest` is valid, which it is from shortly after a sealed guest's start.
+    pub measured: u32,
+    /// Out: the SHA-256 of what was last started.
+    pub digest: [u8; 32],
     /// Out: its cluster, or 0.
     pub cluster: u64,
     /// Out: the address of its device window.
@@ -437,6 +453,36 @@ pub struct MovePages {
     pub runs: [Run; MAX_RUNS],
 }
 
+/// Flag of [`AddDevice`]: the device is on the PCI bus, not the platform bus.
+pub const DEVICE_PCI: u32 = 1;
+/// Flag of [`AddDevice`]: leave the interrupt alone. The guest polls.
+pub const DEVICE_NO_INTERRUPT: u32 = 2;
+/// Most ranges of registers that a device can have.
+pub const DEVICE_RANGES: usize = 6;
+/// Size of a device's name, with its closing NUL.
+pub const DEVICE_NAME_SIZE: usize = 64;
+
+/// `/dev/khv`: unbinds the root's driver from a device, and gives the device to a guest that is not
+/// committed yet. The driver gets it back when the guest is destroyed. If this fails after the
+/// device was found free, the guest can no longer be committed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AddDevice {
+    /// Out.
+    pub refusal: Refusal,
+    /// The guest.
+    pub guest: u32,
+    /// `DEVICE_` flags.
+    pub flags: u32,
+    /// The device's name on its bus, as in `/sys/bus/*/devices`.
+    pub name: [u8; DEVICE_NAME_SIZE],
+    /// Out: the source of its first interrupt in the guest's PLIC, or 0.
+    pub source: u64,
+    /// Out: its registers, by `reg` entry or BAR. The guest has them at the same addresses, rounded
+    /// out to pages.
+    pub ranges: [Range; DEVICE_RANGES],
+}
+
 /// The number for [`Info`].
 pub const IOCTL_INFO: u32 = 0xC040_BB00;
 /// The number for [`Harts`].
@@ -444,7 +490,7 @@ pub const IOCTL_HARTS: u32 = 0xC400_BB01;
 /// The number for [`SetPool`].
 pub const IOCTL_SET_POOL: u32 = 0xC018_BB02;
 /// The number for [`Create`].
-pub const IOCTL_CREATE: u32 = 0xC048_BB03;
+pub const IOCTL_CREATE: u32 = 0xC050_BB03;
 /// The number for [`Commit`].
 pub const IOCTL_COMMIT: u32 = 0xC020_BB04;
 /// The number for [`ReadNote`].
@@ -465,8 +511,10 @@ pub const IOCTL_CREATE_CLUSTER: u32 = 0xC048_BB0B;
 pub const IOCTL_DESTROY_CLUSTER: u32 = 0xC018_BB0C;
 /// The number for [`Clusters`].
 pub const IOCTL_CLUSTERS: u32 = 0xC300_BB0D;
+/// The number for [`AddDevice`].
+pub const IOCTL_ADD_DEVICE: u32 = 0xC0C0_BB0E;
 /// The number for [`Status`].
-pub const IOCTL_STATUS: u32 = 0xD248_BB20;
+pub const IOCTL_STATUS: u32 = 0xD278_BB20;
 /// The number for [`Attach`].
 pub const IOCTL_ATTACH: u32 = 0xC118_BB21;
 /// The number for [`Bind`].
@@ -527,6 +575,7 @@ requests! {
     CreateCluster = IOCTL_CREATE_CLUSTER: Plain,
     DestroyCluster = IOCTL_DESTROY_CLUSTER: Plain,
     Clusters = IOCTL_CLUSTERS: Plain,
+    AddDevice = IOCTL_ADD_DEVICE: Plain,
     Usage = IOCTL_USAGE: Plain,
     Allow = IOCTL_ALLOW: Plain,
     MovePages = IOCTL_MOVE_PAGES: Plain,

@@ -73,3 +73,17 @@ pub const REFUSED_CLUSTER_IN_USE: u64 = 28;
 pub const REFUSED_CLUSTER_FULL: u64 = 29;
 /// The hypervisor's share of the cluster has no room for the tables of a guest this large.
 pub const REFUSED_CLUSTER_TABLES: u64 = 30;
+/// The guest is sealed, and runs.
+pub const REFUSED_SEALED: u64 = 31;
+/// The root's harts have too few PMP entries left to shut them out of this as well.
+pub const REFUSED_ROOT_PMP: u64 = 32;
+/// The root's bus has no device of this name.
+pub const REFUSED_NO_DEVICE: u64 = 33;
+/// The device, or a page of its registers, is in use: by the guest named by the detail, if not 0.
+pub const REFUSED_DEVICE_OWNED: u64 = 34;
+/// The firmware cannot take the interrupt named by the detail from the board's controller.
+pub const REFUSED_NO_ROUTE: u64 = 35;
+/// Another device uses the interrupt named by the detail.
+pub const REFUSED_INTERRUPT_SHARED: u64 = 36;
+/// Something of the root still refers to memory that sealing would shut it out of.
+pub const REFUSED_PAGES_PINNED: u64 = 37;

@@ -38,6 +38,16 @@ pub const SBI_GUEST_STATE: u32 = 0x35;
 pub const SBI_GUEST_INJECT: u32 = 0x36;
 /// Root: `guest_kick(guest)` raises the supervisor software interrupt on each hart of a VM guest.
 pub const SBI_GUEST_KICK: u32 = 0x37;
+/// Root: `guest_seal(guest, shared_size)` has each start of a bare-metal guest shut the root out of
+/// all its memory but the last `shared_size` bytes.
+pub const SBI_GUEST_SEAL: u32 = 0x38;
+/// Root: `guest_digest(guest, word) -> 32 bits` of the SHA-256 of what a sealed guest last started as.
+pub const SBI_GUEST_DIGEST: u32 = 0x39;
+/// Root: `guest_add_registers(guest, base, size)` opens a device's registers to the guest.
+pub const SBI_GUEST_ADD_REGISTERS: u32 = 0x3a;
+/// Root: `guest_add_interrupt(guest, irq, trigger) -> source` takes an interrupt of the board's
+/// controller for the guest. `trigger` is as in the device tree.
+pub const SBI_GUEST_ADD_INTERRUPT: u32 = 0x3b;
 
 /// Guest: `io_read(offset, width) -> value`, like a load from the device window.
 pub const SBI_IO_READ: u32 = 0x100;
@@ -45,6 +55,8 @@ pub const SBI_IO_READ: u32 = 0x100;
 pub const SBI_IO_WRITE: u32 = 0x101;
 /// Hypervisor: `want_pages()` rings the doorbell, for a hart that waits for a lazy page.
 pub const SBI_WANT_PAGES: u32 = 0x102;
+/// Sealed guest: `own_digest(word) -> 32 bits`, as `guest_digest`.
+pub const SBI_OWN_DIGEST: u32 = 0x103;
 
 /// Flag of `guest_limit`: keep the very same harts reserved, not merely as many.
 pub const LIMIT_PINNED: u32 = 1;

@@ -22,3 +22,5 @@ pub const SOURCE_LAST: u32 = 31;
 pub const SOURCE_SLOTS: u32 = 1;
 /// The power button: one edge each time the root asks the guest to stop.
 pub const SOURCE_POWER_BUTTON: u32 = 17;
+/// The sources from this one on are for devices that the guest owns.
+pub const SOURCE_DEVICES: u32 = 18;
