@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
@@ -16,6 +17,16 @@ const AGENT: &str = "khv-board-agent";
 
 /// Builds every binary of `crates/*` and the agent, statically, and returns their paths.
 pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+    // Once for all the boards of one run, which then test the same programs.
+    static BUILT: OnceLock<Vec<PathBuf>> = OnceLock::new();
+    if let Some(built) = BUILT.get() {
+        return Ok(built.clone());
+    }
+    let built = build_programs(workspace)?;
+    Ok(BUILT.get_or_init(|| built).clone())
+}
+
+fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let crates = workspace::path("crates");
     let mut binaries = workspace.targets("bin");
     binaries.retain(|binary| binary.manifest.starts_with(&crates) || binary.package == AGENT);

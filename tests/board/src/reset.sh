@@ -8,6 +8,9 @@ if [ -e /dev/khv ]; then
 	for guest in $(khv list | awk '$1 ~ /^[0-9]+$/ { print $1 }'); do
 		khv destroy "$guest"
 	done
+	for cluster in $(khv cluster list 2>/dev/null | awk 'NR > 1 { print $1 }'); do
+		khv cluster destroy "$cluster"
+	done
 	[ "$(nproc)" = "${harts:?}" ] || khv harts --pool 0
 fi
 [ "$(nproc)" = "${harts:?}" ]

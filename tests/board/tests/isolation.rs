@@ -70,7 +70,7 @@ fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts() {
     let others = [base, block, block + BLOCK_LOG, block + BLOCK_SLOTS];
     assert_out_of_reach(&board, 1, "", &others);
     // Its own window shows no device, and what it writes there goes nowhere.
-    let log = board.probe("--max-harts 2", "slots burst,100 signals,10 calls");
+    let log = board.probe("--harts 2", "slots burst,100 signals,10 calls");
     assert!(!log.contains("device"), "{log}");
     assert_eq!(board.total(9, "doorbells"), 0);
 

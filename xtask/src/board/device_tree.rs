@@ -91,6 +91,7 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
             }};
             khv {{
                 compatible = "khv,root";
+                khv,guarded = <0 0x100000 0 0x1000>;
                 memory-region = <&khv_control>, <&khv_pool>;
                 {doorbell}
             }};
