@@ -133,7 +133,9 @@ int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, 
 
 	/* Held to the end: a page that changes is unmapped afterwards, and must be found mapped. */
 	guard(mutex)(&vm->cluster->mutex);
-	touch(vm, vmf->pgoff);
+	/* Reading alone, as for a core file, costs the cluster no frame. */
+	if (vmf->vma->vm_flags & VM_WRITE)
+		touch(vm, vmf->pgoff);
 	for (; n < count && has_frame(entries[n]); n++)
 		pages[n] = pfn_to_page(entries[n]);
 	if (!n)
