@@ -15,6 +15,9 @@ pub(crate) fn install() {
         handle(signal, end_now);
     }
     handle(libc::SIGSYS, report_refused_call);
+    // A write past `ulimit -f` is the guest's I/O error, not the daemon's end.
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 
     // A daemon with a dead worker would look alive and serve nothing.
     let report = std::panic::take_hook();

@@ -97,6 +97,16 @@ fn a_daemon_that_is_stopped_and_continued_serves_on() {
 }
 
 #[test]
+fn a_write_past_the_file_size_limit_fails_and_the_daemon_lives() {
+    let site = Site::new(PROBE);
+    let flags = ["--socket-path", SOCKET, "--sandbox", "off"];
+    let mut daemon = Process::spawn(&mut site.wrapped(&["prlimit", "--fsize=1"], flags));
+    daemon.wait_for_socket(site.path(SOCKET));
+    let error = site.set("try", "write file").unwrap_err();
+    assert!(error.contains("File too large"), "{error}");
+}
+
+#[test]
 fn a_panic_is_reported_and_ends_the_daemon_with_no_socket_left() {
     let site = Site::new(PROBE);
     let mut command = site.wrapped(&["prlimit", "--core=0"], ["--socket-path", SOCKET]);

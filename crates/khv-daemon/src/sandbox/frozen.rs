@@ -29,3 +29,23 @@ pub(crate) fn freeze(bytes: &[u8]) -> io::Result<&'static [u8]> {
         Ok(std::slice::from_raw_parts(pages.cast(), bytes.len()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frozen_bytes_stay_read_only_wherever_the_kernel_can_seal() {
+        let frozen = freeze(b"path").unwrap();
+        // SAFETY: sealing no pages does nothing, and nothing writes to the page if it thaws.
+        let (can_seal, thawed) = unsafe {
+            let page = frozen.as_ptr().cast_mut().cast();
+            let writable = MprotectFlags::READ | MprotectFlags::WRITE;
+            (
+                libc::syscall(SYS_MSEAL, page, 0usize, 0usize) == 0,
+                mprotect(page, 4, writable).is_ok(),
+            )
+        };
+        assert_eq!((frozen, thawed), (&b"path"[..], !can_seal));
+    }
+}
