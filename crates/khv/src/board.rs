@@ -17,27 +17,25 @@ const DEVICE: &str = "/dev/khv";
 #[derive(Debug)]
 pub struct Board {
     pub(crate) file: File,
-    /// Address of the device window in every guest.
-    pub(crate) window: u64,
 }
 
 impl Board {
     /// Opens the board, or says why it cannot run guests.
     pub fn open() -> Result<Self> {
-        let mut board = Self::open_unchecked()?;
+        let board = Self::open_unchecked()?;
         let info = board.info()?;
         check_abi(&info)?;
         if let Some(problem) = refusal::explain(&board, info.problem, None) {
             return Err(problem);
         }
-        board.window = info.window_base;
+
         Ok(board)
     }
 
     /// Opens the module's device, whatever the state of the firmware.
     pub(crate) fn open_unchecked() -> Result<Self> {
         let error = match File::options().read(true).write(true).open(DEVICE) {
-            Ok(file) => return Ok(Self { file, window: 0 }),
+            Ok(file) => return Ok(Self { file }),
             Err(error) => error,
         };
         let absent = error.kind() == ErrorKind::NotFound

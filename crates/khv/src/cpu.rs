@@ -103,6 +103,13 @@ impl Cpus {
         self
     }
 
+    /// What is left for a VM guest: no nesting, and no interrupt from its counters.
+    pub fn in_vm(mut self) -> Self {
+        self.extensions
+            .retain(|name| !(name == "h" || name.starts_with("sh") || name == "sscofpmf"));
+        self
+    }
+
     /// The extensions in the older form, such as `rv64imac_zicsr`.
     pub fn isa(&self) -> String {
         self.extensions

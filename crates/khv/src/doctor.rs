@@ -1,12 +1,19 @@
 //! Examines the board from the module down, and says how to fix what is wrong.
 
+use std::fs;
+use std::path::Path;
+
 use khv_abi::ABI_VERSION;
 use khv_abi::ioctl::Info;
-use khv_abi::refusal::{REFUSED_ABI_VERSION, REFUSED_NO_FIRMWARE, REFUSED_NO_PMP};
+use khv_abi::refusal::{
+    REFUSED_ABI_VERSION, REFUSED_NO_FIRMWARE, REFUSED_NO_H, REFUSED_NO_HYPERVISOR, REFUSED_NO_PMP,
+    Refusal,
+};
 use khv_units::Size;
 use serde::Serialize;
 
 use crate::config::DEVICES;
+use crate::cpu::{Cpus, ROOT_TREE};
 use crate::run::find_program;
 use crate::{Board, Error, Result, board, harts, refusal};
 
@@ -89,13 +96,19 @@ impl Findings {
             _ => self.add("doorbell", Verdict::Ok, "an interrupt"),
         }
         self.daemons();
-        self.harts(&board).map_err(|error| ("harts", error))
+        self.harts(&board).map_err(|error| ("harts", error))?;
+        self.clusters(&board).map_err(|error| ("clusters", error))
     }
 
     fn pool(&mut self, board: &Board, info: &Info) -> Result<()> {
-        let mut held = 0;
+        let mut held: u64 = board.clusters()?.iter().map(|cluster| cluster.memory).sum();
         for guest in board.guests()? {
-            held += guest.status()?.memory_size;
+            let status = guest.status()?;
+            held += if status.cluster == 0 {
+                status.memory_size
+            } else {
+                0
+            };
         }
         let [size, free, largest] = [info.pool_size, info.pool_free, info.largest_free].map(Size);
         let text = format!("{size}, with {free} free and {largest} in one range");
@@ -126,6 +139,30 @@ impl Findings {
             Verdict::Ok,
             format!("any {lendable} of {} can be lent", harts::list(usable)),
         );
+        Ok(())
+    }
+
+    fn clusters(&mut self, board: &Board) -> Result<()> {
+        let cpus = Cpus::read(Path::new(ROOT_TREE), board.usable_harts()?)?;
+        let own =
+            fs::read_to_string("/sys/module/firmware_class/parameters/path").unwrap_or_default();
+        let folders = [own.trim(), "/lib/firmware", "/lib/firmware/updates"];
+        let installed = folders
+            .iter()
+            .any(|folder| Path::new(&format!("{folder}/khv-hypervisor.bin")).exists());
+        let reason = match (cpus.extensions.iter().any(|name| name == "h"), installed) {
+            (false, _) => REFUSED_NO_H,
+            (true, false) => REFUSED_NO_HYPERVISOR,
+            (true, true) => 0,
+        };
+        match refusal::explain(board, Refusal { reason, detail: 0 }, None) {
+            Some(lack) => self.add("clusters", Verdict::Warning, lack),
+            None => self.add(
+                "clusters",
+                Verdict::Ok,
+                "the harts have H, and the hypervisor is installed",
+            ),
+        }
         Ok(())
     }
 

@@ -31,18 +31,22 @@ struct View {
 }
 
 impl Guest {
-    /// Writes the guest to `out`. One that runs has no registers, and changes as it is written.
+    /// Writes the guest to `out`. Only a stopped bare-metal guest has registers.
     pub fn dump(&self, out: &File) -> Result<()> {
         let (_pinned, status) = self.pin()?;
         let map = GuestPageMap::new(&self.file)?;
-        let hart = matches!(State::of(&status), State::Stopped(_)).then(|| Hart {
-            registers: map
-                .page()
-                .last_registers
-                .each_ref()
-                .map(|word| word.load(Ordering::Relaxed)),
-            satp: map.page().last_satp.load(Ordering::Relaxed),
-        });
+        // What the firmware saw last of a VM guest is its hypervisor.
+        let hart =
+            (matches!(State::of(&status), State::Stopped(_)) && status.cluster == 0).then(|| {
+                Hart {
+                    registers: map
+                        .page()
+                        .last_registers
+                        .each_ref()
+                        .map(|word| word.load(Ordering::Relaxed)),
+                    satp: map.page().last_satp.load(Ordering::Relaxed),
+                }
+            });
         write_core(
             &self.file,
             status.memory_base..status.memory_base + status.memory_size,

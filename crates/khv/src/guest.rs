@@ -115,6 +115,9 @@ pub struct Counters {
     pub sync_accesses: u64,
     /// Those that no daemon answered in time.
     pub sync_timeouts: u64,
+    /// For a VM guest: exits to the hypervisor, since its last start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exits: Option<u64>,
 }
 
 /// A slot that holds a device, or that a daemon has taken.
@@ -142,29 +145,22 @@ impl Slot {
     pub fn all(status: &Status) -> Vec<Self> {
         let slots = (0..).zip(&status.slots);
         let used = slots.filter(|(_, info)| info.kind != SLOT_EMPTY || info.held != 0);
-        used.map(|(slot, info)| {
-            let identity = info
-                .identity
-                .split(|&byte| byte == 0)
-                .next()
-                .unwrap_or_default();
-            Self {
-                slot,
-                kind: match (info.kind, info.device_id) {
-                    (SLOT_EMPTY, _) => "-".into(),
-                    (SLOT_UART, _) => "uart".into(),
-                    (_, id) => virtio::name(id),
-                },
-                identity: String::from_utf8_lossy(identity).into(),
-                state: match (info.held, info.kind) {
-                    (0, _) => "no-daemon",
-                    (_, SLOT_EMPTY) => "attaching",
-                    _ => "ready",
-                },
-                pid: (info.pid != 0).then_some(info.pid),
-                notifies: info.notifies,
-                interrupts: info.interrupts,
-            }
+        used.map(|(slot, info)| Self {
+            slot,
+            kind: match (info.kind, info.device_id) {
+                (SLOT_EMPTY, _) => "-".into(),
+                (SLOT_UART, _) => "uart".into(),
+                (_, id) => virtio::name(id),
+            },
+            identity: sys::text(&info.identity),
+            state: match (info.held, info.kind) {
+                (0, _) => "no-daemon",
+                (_, SLOT_EMPTY) => "attaching",
+                _ => "ready",
+            },
+            pid: (info.pid != 0).then_some(info.pid),
+            notifies: info.notifies,
+            interrupts: info.interrupts,
         })
         .collect()
     }
@@ -275,6 +271,7 @@ impl Guest {
             interrupts: page.interrupts.load(Ordering::Relaxed),
             sync_accesses: page.sync_accesses.load(Ordering::Relaxed),
             sync_timeouts: page.sync_timeouts.load(Ordering::Relaxed),
+            exits: self.backing().map(|backing| backing.exits),
         })
     }
 

@@ -15,6 +15,7 @@
 //! ```
 
 mod board;
+pub mod cluster;
 pub mod cmdline;
 pub mod config;
 pub mod cpu;

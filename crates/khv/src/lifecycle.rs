@@ -63,16 +63,22 @@ impl Board {
 
     fn create_on_own_file(&self, spec: &Spec) -> Result<Guest> {
         let images = spec.validate().map_err(|mut problems| problems.remove(0))?;
+        let wanted_base = images.wanted_base().filter(|_| spec.cluster.is_none());
         let spec = Spec {
-            memory_base: spec.memory_base.or(images.wanted_base()),
+            memory_base: spec.memory_base.or(wanted_base),
             ..spec.clone()
         };
+        let cpus = Cpus::read(Path::new(ROOT_TREE), self.usable_harts()?)?;
         let mut record = Record {
             name: spec.name.clone(),
             boot: spec.boot.absolute()?,
             on_reboot: spec.on_reboot,
             on_crash: spec.on_crash,
-            cpus: Cpus::read(Path::new(ROOT_TREE), self.usable_harts()?)?,
+            cpus: if spec.cluster.is_some() {
+                cpus.in_vm()
+            } else {
+                cpus
+            },
             creator: std::process::id(),
             loaded: None,
         };
@@ -109,6 +115,11 @@ impl Board {
     }
 
     fn reserve(&self, spec: &Spec) -> Result<Create> {
+        let cluster = spec
+            .cluster
+            .as_ref()
+            .map(|name| self.cluster(name))
+            .transpose()?;
         let began = Instant::now();
         loop {
             let mut request = Create {
@@ -119,6 +130,8 @@ impl Board {
                 hart_ids: spec.hart_ids,
                 memory_base: spec.memory_base.unwrap_or(0),
                 memory_size: spec.memory,
+                cluster: cluster.as_ref().map_or(0, |cluster| cluster.number),
+                min_memory: spec.min_memory.unwrap_or(0),
                 ..Default::default()
             };
             let Err(error) = ioctl::call(&self.file, &mut request) else {
@@ -212,9 +225,7 @@ impl Guest {
 
         // Preparing has emptied the slots that have no daemon.
         let status = self.status()?;
-        let tree = self
-            .machine(board, &status, &record, loaded.initrd)?
-            .flatten()?;
+        let tree = self.machine(&status, &record, loaded.initrd)?.flatten()?;
         let offset = status.memory_size - TREE_SIZE;
         sys::fill_memory(&self.file, offset, tree.len() as u64, |bytes| {
             bytes.copy_from_slice(&tree);
@@ -232,7 +243,6 @@ impl Guest {
 
     fn machine<'a>(
         &self,
-        board: &Board,
         status: &Status,
         record: &'a Record,
         initrd: Option<std::ops::Range<u64>>,
@@ -249,7 +259,7 @@ impl Guest {
             },
             cpus: &record.cpus,
             memory: status.memory_base..status.memory_base + status.memory_size,
-            window: board.window,
+            window: status.window_base,
             uarts: uarts.fold(0, |mask, (slot, _): (u16, _)| mask | 1 << slot),
             command_line: CommandLine::new(&record.boot.append, status.min_harts)?,
             initrd,
@@ -343,9 +353,9 @@ impl Guest {
             })
             .collect();
 
-        // While the guest exists its number is its own, and so is the link to it.
-        let name = board.record(number).ok().and_then(|record| record.name);
-        names::link(number, None)?;
+        // No new guest can take the number until its link is gone. Should this command die before
+        // that, the link leads nowhere, and the next guest with that number or name removes it.
+        let names = Lock::exclusive(&board.file)?;
         let mut request = Destroy {
             guest: number,
             ..Default::default()
@@ -353,11 +363,9 @@ impl Guest {
         let outcome = ioctl::call(&board.file, &mut request);
         board
             .check(outcome, request.refusal)
-            .context(self.failed("destroy"))
-            .inspect_err(|_| {
-                let _ = names::link(number, name.as_ref());
-            })?;
-        drop(lock);
+            .context(self.failed("destroy"))?;
+        names::link(number, None)?;
+        drop((names, lock));
         drop(self);
 
         // Whoever comes next expects their disks unlocked.

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, console, create, doctor, dump, harts, life, list, logs, run, stats, top,
+    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, run, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -56,6 +56,11 @@ enum Command {
     Dump(dump::Dump),
     /// List the harts, or move some between the root and the pool
     Harts(harts::Harts),
+    /// Manage clusters, whose memory VM guests share
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+    /// Set how much memory a VM guest has
+    Balloon(cluster::Balloon),
     /// Show live which guest holds which hart, and each device's rates
     Top(top::Top),
     /// Check the board's firmware, module and set-up, and say how to fix them
@@ -81,6 +86,8 @@ fn main() -> ExitCode {
         Command::Console(command) => command.run(),
         Command::Dump(command) => command.run(),
         Command::Harts(command) => command.run(),
+        Command::Cluster(command) => command.run(),
+        Command::Balloon(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Doctor(command) => command.run(),
     };

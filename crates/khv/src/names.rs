@@ -12,7 +12,7 @@ use crate::{Context, Error, Result};
 
 const NAMES: &str = "/run/khv/names";
 
-/// A guest's name. It is safe in a path, a unit's name and a command line.
+/// A guest's or a cluster's name. It is safe in a path, a unit's name and a command line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
@@ -35,11 +35,9 @@ impl FromStr for Name {
         {
             return Ok(Self(text.into()));
         }
-        Err(
-            Error::new(format!("{text:?} cannot be a guest's name")).remedy(
-                "start with a letter, and use at most 32 ASCII letters, digits, '-', '_' and '.'",
-            ),
-        )
+        Err(Error::new(format!("{text:?} cannot be a name")).remedy(
+            "start with a letter, and use at most 32 ASCII letters, digits, '-', '_' and '.'",
+        ))
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::Path;
 const PF_FORKNOEXEC: u64 = 0x40;
 const PF_KTHREAD: u64 = 0x20_0000;
 /// A process that has computed for this many hundredths of a second is no mere launcher.
-const LAUNCH_TICKS: u64 = 50;
+const LAUNCH_TICKS: u64 = 200;
 
 /// What to look for.
 #[derive(Clone, Copy, Debug)]

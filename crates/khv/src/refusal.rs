@@ -1,7 +1,7 @@
 //! Puts the module's refusals into words, with who holds what was asked for.
 
 use khv_abi::refusal::*;
-use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_SLOTS};
+use khv_abi::{ABI_VERSION, MAX_CLUSTERS, MAX_GUESTS, MAX_SLOTS};
 use khv_units::Size;
 
 use crate::{Board, Error, Spec, State, harts};
@@ -120,6 +120,35 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             "a process still refers to the memory of the last guest with this number".into(),
             "end that guest's daemons and their vhost-user backends, or pick another number".into(),
         ),
+        REFUSED_NO_H => (
+            "VM guests need the H extension, and this board's harts lack it".into(),
+            "run bare-metal guests, which need no cluster".into(),
+        ),
+        REFUSED_NO_HYPERVISOR => (
+            format!("the kernel finds no khv-hypervisor.bin of ABI version {ABI_VERSION}"),
+            "install it in /lib/firmware, from the same release as the module".into(),
+        ),
+        REFUSED_NO_CLUSTER => ("its cluster does not exist".into(), "`khv cluster list` shows the clusters".into()),
+        REFUSED_CLUSTER_EXISTS if detail == 0 => {
+            (format!("there are {MAX_CLUSTERS} clusters, as many as there can be"), "destroy one".into())
+        }
+        REFUSED_CLUSTER_EXISTS => ("it exists".into(), "pick another name, or destroy it first".into()),
+        REFUSED_CLUSTER_IN_USE => (
+            format!("{} lives in it", board.title(detail as u32)),
+            format!("`khv destroy {detail}` first, and end any process that still maps its memory"),
+        ),
+        REFUSED_CLUSTER_FULL => (
+            format!(
+                "it needs {} of its cluster's memory, but only {} is not promised to other guests",
+                asked.map_or("more".into(), |spec| Size(spec.min_memory.unwrap_or(spec.memory)).to_string()),
+                Size(detail)
+            ),
+            "give it a lower minimum memory, or shrink another guest with `khv balloon`, or destroy one".into(),
+        ),
+        REFUSED_CLUSTER_TABLES => (
+            "its cluster has no room for the page tables of so much memory".into(),
+            "ask for less memory, destroy another of its guests, or make a larger cluster".into(),
+        ),
         reason => (
             format!("the module refused (reason {reason}, detail {detail})"),
             "docs/abi.md lists the reasons".into(),
@@ -129,19 +158,28 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
 }
 
 /// What each guest holds, by `describe`.
-fn holders(board: &Board, describe: impl Fn(&khv_abi::ioctl::Status) -> String) -> Vec<String> {
+fn holders(
+    board: &Board,
+    describe: impl Fn(&khv_abi::ioctl::Status) -> Option<String>,
+) -> Vec<String> {
     let guests = board.guests().unwrap_or_default();
     let holding = guests.iter().filter_map(|guest| {
-        let held = describe(&guest.status().ok()?);
+        let held = describe(&guest.status().ok()?)?;
         Some(format!("{} holds {held}", board.title(guest.number())))
     });
     holding.collect()
 }
 
-fn memory_holders(board: &Board, or: &str) -> String {
-    let held = holders(board, |it| {
-        format!("{} at {:#x}", Size(it.memory_size), it.memory_base)
+pub fn memory_holders(board: &Board, or: &str) -> String {
+    let mut held = holders(board, |it| {
+        (it.cluster == 0).then(|| format!("{} at {:#x}", Size(it.memory_size), it.memory_base))
     });
+    let clusters = board.clusters().unwrap_or_default();
+    held.extend(
+        clusters
+            .iter()
+            .map(|it| format!("cluster {} holds {}", it.name, Size(it.memory))),
+    );
     let pool = board.info().map_or(0, |info| info.pool_size);
     match held.is_empty() {
         true => format!(
@@ -157,7 +195,9 @@ fn memory_holders(board: &Board, or: &str) -> String {
 
 fn hart_holders(board: &Board) -> String {
     let held = holders(board, |it| {
-        harts::count((it.reserved_harts | it.running_harts).count_ones())
+        Some(harts::count(
+            (it.reserved_harts | it.running_harts).count_ones(),
+        ))
     });
     match held.is_empty() {
         true => "the root keeps one hart for itself; ask for fewer".into(),

@@ -1,5 +1,6 @@
 //! A guest to create, and what can be wrong with it.
 
+use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_abi::{MAX_GUEST_HARTS, MEMORY_GRAIN};
 use khv_units::Size;
 use serde::Serialize;
@@ -25,6 +26,10 @@ pub struct Spec {
     pub memory: u64,
     /// Where the memory must start.
     pub memory_base: Option<u64>,
+    /// The cluster in which it is a VM guest. Without one it runs on the bare metal.
+    pub cluster: Option<Name>,
+    /// For a VM guest: how much of its memory the cluster always keeps for it; by default all.
+    pub min_memory: Option<u64>,
     /// What it boots.
     pub boot: Boot,
     /// What follows a reboot.
@@ -44,6 +49,8 @@ impl Spec {
             max_harts: None,
             memory: 256 << 20,
             memory_base: None,
+            cluster: None,
+            min_memory: None,
             boot,
             on_reboot: Policy::Restart,
             on_crash: Policy::Stop,
@@ -56,10 +63,10 @@ impl Spec {
         // Where the size is at fault, that the images do not fit is no news.
         let room = if memory.is_ok() { self.memory } else { 1 << 30 };
         let images = Images::open(&self.boot, room).and_then(|images| {
-            let base = self.memory_base.filter(|_| memory.is_ok());
-            base.map(|base| images.offset_in(base))
-                .transpose()
-                .map(|_| images)
+            if memory.is_ok() {
+                self.check_place(&images)?;
+            }
+            Ok(images)
         });
         let line = CommandLine::new(&self.boot.append, self.harts);
         let problems = [self.check_harts().err(), memory.err(), line.err()];
@@ -84,20 +91,64 @@ impl Spec {
         check_limits(self.harts, self.max_harts.unwrap_or(self.harts))
     }
 
-    fn check_memory(&self) -> Result<()> {
-        if self.memory == 0 || !self.memory.is_multiple_of(MEMORY_GRAIN) {
-            let near = (self.memory / MEMORY_GRAIN).max(1) * MEMORY_GRAIN;
-            return Err(Error::new(format!(
-                "its memory must be a multiple of 2 MiB, and {} is not",
-                Size(self.memory)
-            ))
-            .remedy(match self.memory {
-                1..0x1_0000 => {
-                    format!("a bare number counts bytes: did you mean {}M?", self.memory)
-                }
-                _ => format!("ask for {}M", near >> 20),
-            }));
+    /// Whether the images fit where the memory will be, and into the part that is sure to be there.
+    fn check_place(&self, images: &Images) -> Result<()> {
+        if let Some(base) = self
+            .cluster
+            .as_ref()
+            .map(|_| VM_MEMORY_BASE)
+            .or(self.memory_base)
+        {
+            images.offset_in(base)?;
         }
+        match self.min_memory.filter(|&least| least < images.footprint()) {
+            Some(least) => Err(Error::new(format!(
+                "its images take {}, more than its minimum memory of {}",
+                Size(images.footprint()),
+                Size(least)
+            ))
+            .remedy("raise the minimum to what the guest needs to boot")),
+            None => Ok(()),
+        }
+    }
+
+    fn check_cluster(&self) -> Result<()> {
+        self.min_memory
+            .iter()
+            .try_for_each(|&least| check_size("minimum memory", least))?;
+        let (problem, remedy) = match (&self.cluster, self.min_memory, self.memory_base) {
+            (None, Some(_), _) => (
+                "only a VM guest can have a minimum memory".into(),
+                "name a cluster",
+            ),
+            (_, Some(least), _) if least > self.memory => (
+                format!(
+                    "its minimum of {} is above its memory of {}",
+                    Size(least),
+                    Size(self.memory)
+                ),
+                "lower the one, or raise the other",
+            ),
+            (Some(_), _, Some(base)) if base != VM_MEMORY_BASE => (
+                format!("a VM guest's memory starts at {VM_MEMORY_BASE:#x}, not at {base:#x}"),
+                "leave the memory base out",
+            ),
+            (Some(_), ..) if self.memory > VM_MEMORY_MAX => (
+                format!(
+                    "a VM guest can have {}, not {}",
+                    Size(VM_MEMORY_MAX),
+                    Size(self.memory)
+                ),
+                "ask for less",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::new(problem).remedy(remedy))
+    }
+
+    fn check_memory(&self) -> Result<()> {
+        check_size("memory", self.memory)?;
+        self.check_cluster()?;
         match self
             .memory_base
             .filter(|base| !base.is_multiple_of(MEMORY_GRAIN))
@@ -109,6 +160,23 @@ impl Spec {
             None => Ok(()),
         }
     }
+}
+
+pub(crate) fn check_size(what: &str, size: u64) -> Result<()> {
+    if size != 0 && size.is_multiple_of(MEMORY_GRAIN) {
+        return Ok(());
+    }
+    let problem = format!(
+        "its {what} must be a multiple of 2 MiB, and {} is not",
+        Size(size)
+    );
+    Err(Error::new(problem).remedy(match size {
+        1..0x1_0000 => format!("a bare number counts bytes: did you mean {size}M?"),
+        _ => format!(
+            "ask for {}M",
+            ((size / MEMORY_GRAIN).max(1) * MEMORY_GRAIN) >> 20
+        ),
+    }))
 }
 
 pub(crate) fn check_limits(min: u32, max: u32) -> Result<()> {

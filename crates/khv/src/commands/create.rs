@@ -48,6 +48,12 @@ pub struct GuestOptions {
     /// The physical address at which its memory starts [default: anywhere in the pool]
     #[arg(long, value_name = "ADDRESS", value_parser = parse_size)]
     memory_base: Option<u64>,
+    /// Make it a VM guest of this cluster, with scattered pages that it can share
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<Name>,
+    /// For a VM guest: the memory that is always there for it [default: --memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    min_memory: Option<u64>,
 }
 
 impl GuestOptions {
@@ -64,6 +70,8 @@ impl GuestOptions {
             spec.hart_ids = self.hart_ids.unwrap_or(0);
         }
         spec.max_harts = self.max_harts.or(spec.max_harts);
+        spec.cluster = self.cluster.or(spec.cluster.take());
+        spec.min_memory = self.min_memory.or(spec.min_memory);
         spec.memory = self.memory.unwrap_or(spec.memory);
         spec.memory_base = self.memory_base.or(spec.memory_base);
     }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use khv::cluster::Backing;
 use khv::cmdline::CommandLine;
 use khv::{Board, Guest, Name, Policy, Result, Slot, State, Stopped, harts};
 use khv_units::Size;
@@ -22,8 +23,11 @@ pub struct Description {
     max_harts: u32,
     reserved_harts: Vec<u32>,
     running_harts: Vec<u32>,
-    pub memory: u64,
+    memory: u64,
     memory_base: u64,
+    /// For a VM guest.
+    cluster: Option<String>,
+    backing: Option<Backing>,
     kernel: Option<PathBuf>,
     initrd: Option<PathBuf>,
     command_line: Option<String>,
@@ -38,6 +42,11 @@ impl Description {
         let record = record.as_ref();
         let status = guest.status()?;
         let state = State::of(&status);
+        let clusters = if status.cluster == 0 {
+            Vec::new()
+        } else {
+            board.clusters()?
+        };
         Ok(Self {
             guest: guest.number(),
             name: record.and_then(|record| record.name.clone()),
@@ -54,6 +63,11 @@ impl Description {
             running_harts: harts::ids(status.running_harts).collect(),
             memory: status.memory_size,
             memory_base: status.memory_base,
+            cluster: clusters
+                .into_iter()
+                .find(|it| it.number == status.cluster)
+                .map(|it| it.name),
+            backing: guest.backing(),
             kernel: record.map(|record| record.boot.kernel.clone()),
             initrd: record.and_then(|record| record.boot.initrd.clone()),
             command_line: record
@@ -86,6 +100,21 @@ impl Description {
             true => self.min_harts.to_string(),
             false => format!("{}-{}", self.min_harts, self.max_harts),
         }
+    }
+
+    /// Such as `256 MiB`, or `128 MiB of 256 MiB in pen` for a VM guest.
+    pub fn memory(&self) -> String {
+        let held = self
+            .backing
+            .filter(|it| it.held < self.memory)
+            .map(|it| format!("{} of ", Size(it.held)));
+        let cluster = self.cluster.as_ref().map(|name| format!(" in {name}"));
+        format!(
+            "{}{}{}",
+            held.unwrap_or_default(),
+            Size(self.memory),
+            cluster.unwrap_or_default()
+        )
     }
 
     pub fn running(&self) -> String {
@@ -123,7 +152,7 @@ impl List {
                 &guest.state(),
                 &guest.limits(),
                 &guest.running(),
-                &Size(guest.memory),
+                &guest.memory(),
                 &or_dash(devices.reduce(|all, next| all + " " + &next)),
             ]);
         }
@@ -164,7 +193,7 @@ impl Show {
             ),
             (
                 "memory",
-                format!("{} at {:#x}", Size(guest.memory), guest.memory_base),
+                format!("{} at {:#x}", guest.memory(), guest.memory_base),
             ),
             ("kernel", path(&guest.kernel)),
             ("initrd", path(&guest.initrd)),
@@ -173,6 +202,19 @@ impl Show {
             ("on crash", word(guest.on_crash)),
         ] {
             facts.row(&[&label, &value]);
+        }
+        if let Some(Backing {
+            minimum,
+            allowance,
+            extents,
+            ..
+        }) = guest.backing
+        {
+            let [minimum, allowance] = [minimum, allowance].map(Size);
+            facts.row(&[
+                &"backing",
+                &format!("minimum {minimum}, allowance {allowance}, {extents} extents"),
+            ]);
         }
         let mut text = facts.render();
         if !guest.slots.is_empty() {

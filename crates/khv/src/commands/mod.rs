@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod check;
+pub mod cluster;
 pub mod console;
 pub mod create;
 pub mod doctor;

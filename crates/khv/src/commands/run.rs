@@ -129,6 +129,7 @@ impl Run {
                 .try_for_each(|value| config.add(table, value))
                 .map_err(|error| vec![error])?;
         }
+        config.arrange().map_err(|error| vec![error])?;
         Ok(config)
     }
 }

@@ -1,5 +1,6 @@
 //! `khv stats` and `khv set`, which talk to the daemons' control sockets.
 
+use khv::cluster::Backing;
 use khv::{Counters, Error, Guest, Result, Slot};
 use khv_daemon::control;
 use serde::Serialize;
@@ -12,6 +13,8 @@ use super::{DONE, Outcome, Target};
 pub struct Report {
     #[serde(flatten)]
     pub totals: Counters,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    backing: Option<Backing>,
     pub slots: Vec<SlotReport>,
 }
 
@@ -56,7 +59,11 @@ impl Report {
                 .filter_map(|thread| thread.join().ok())
                 .collect()
         });
-        Ok(Self { totals, slots })
+        Ok(Self {
+            totals,
+            backing: guest.backing(),
+            slots,
+        })
     }
 }
 
@@ -78,6 +85,7 @@ impl Stats {
         }
         let mut totals = Table::default();
         flatten(&mut totals, "", &serde_json::json!(report.totals));
+        flatten(&mut totals, "backing.", &serde_json::json!(report.backing));
         let mut text = totals.render();
         for SlotReport {
             slot,

@@ -88,7 +88,7 @@ fn screen(board: &Board, rates: &mut Rates) -> Result<String> {
             &it.state(),
             &it.limits(),
             &it.running(),
-            &Size(it.memory),
+            &it.memory(),
             &or_dash(rate(None, "traps", Some(report.totals.traps))),
             &or_dash(rate(None, "doorbells", Some(report.totals.doorbells))),
         ]);

@@ -12,7 +12,7 @@ use rustix::fs::Access;
 
 use super::{Config, Device};
 use crate::run::find_program;
-use crate::{Board, Error, Result, Slot, Spec, harts, refusal};
+use crate::{Board, Error, Name, Result, Slot, Spec, harts, refusal};
 
 /// Something that only one device or guest may have, unless all who have it only read it.
 struct Claim {
@@ -30,6 +30,11 @@ pub fn check(guests: &[(String, Config)], board: Option<&Board>) -> Result<Vec<E
     let mut claims = board.map(running_claims).transpose()?.unwrap_or_default();
     for (index, (label, config)) in guests.iter().enumerate() {
         let mut own = config.guest().validate().err().unwrap_or_default();
+        if config.spec.cluster.is_none()
+            && config.devices.iter().any(|it| it.kind.table == "balloon")
+        {
+            own.push(Error::new("only a VM guest can have a balloon").remedy("name a cluster"));
+        }
         for device in &config.devices {
             own.extend(
                 check_device(device)
@@ -233,12 +238,19 @@ fn check_room(board: &Board, spec: &Spec) -> Result<Vec<Error>> {
     if spec.number.map_or((1..=MAX_GUESTS).all(taken), taken) {
         refusals.push((REFUSED_GUEST_EXISTS, 0));
     }
-    if spec.memory > info.largest_free {
-        refusals.push((REFUSED_NO_MEMORY, info.largest_free));
+    let cluster = spec.cluster.as_ref().map(|name| board.cluster(name));
+    match &cluster {
+        None if spec.memory > info.largest_free => {
+            refusals.push((REFUSED_NO_MEMORY, info.largest_free))
+        }
+        Some(Ok(cluster)) if assured(spec) > cluster.unpromised => {
+            refusals.push((REFUSED_CLUSTER_FULL, cluster.unpromised))
+        }
+        _ => {}
     }
     for guest in board.guests()? {
         let other = guest.status()?;
-        if overlaps(spec, other.memory_base, other.memory_size) {
+        if other.cluster == 0 && overlaps(spec, other.memory_base, other.memory_size) {
             refusals.push((REFUSED_RANGE, 0));
         }
     }
@@ -271,19 +283,30 @@ fn check_room(board: &Board, spec: &Spec) -> Result<Vec<Error>> {
         .check_name(spec)
         .err()
         .into_iter()
+        .chain(cluster.and_then(Result::err))
         .chain(refusals.into_iter().filter_map(explain))
         .collect())
 }
 
+/// The memory that must be there for a guest.
+fn assured(spec: &Spec) -> u64 {
+    spec.min_memory.unwrap_or(spec.memory)
+}
+
 fn overlaps(spec: &Spec, base: u64, size: u64) -> bool {
-    spec.memory_base.is_some_and(|own| {
-        own < base.saturating_add(size) && base < own.saturating_add(spec.memory)
-    })
+    spec.cluster.is_none()
+        && spec.memory_base.is_some_and(|own| {
+            own < base.saturating_add(size) && base < own.saturating_add(spec.memory)
+        })
 }
 
 fn check_totals(board: &Board, guests: &[(String, Config)]) -> Result<Vec<Error>> {
     let specs = || guests.iter().map(|(_, config)| &config.spec);
-    let memory = specs().fold(0, |sum: u64, spec| sum.saturating_add(spec.memory));
+    let memory_in = |cluster: Option<&str>| {
+        let there = specs().filter(|spec| spec.cluster.as_ref().map(Name::as_str) == cluster);
+        there.fold(0, |sum: u64, spec| sum.saturating_add(assured(spec)))
+    };
+    let memory = memory_in(None);
     let harts: u32 = specs().map(|spec| spec.harts).sum();
     let (info, to_be_had) = (board.info()?, harts_to_be_had(board)?);
     let numbers = (MAX_GUESTS - info.guests.count_ones()) as usize;
@@ -299,6 +322,15 @@ fn check_totals(board: &Board, guests: &[(String, Config)]) -> Result<Vec<Error>
             format!("{} of memory", Size(memory)),
             Size(info.pool_free).to_string(),
         );
+    }
+    for cluster in board.clusters()? {
+        let memory = memory_in(Some(&cluster.name));
+        if memory > cluster.unpromised {
+            lack(
+                format!("{} of cluster {}", Size(memory), cluster.name),
+                Size(cluster.unpromised).to_string(),
+            );
+        }
     }
     if harts > to_be_had {
         lack(harts::count(harts), to_be_had.to_string());

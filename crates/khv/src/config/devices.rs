@@ -6,7 +6,7 @@ use khv_abi::MAX_SLOTS;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::Config;
-use super::keys::{DEVICES, Key, Kind, Type};
+use super::keys::{BALLOON, DEVICES, Key, Kind, Type};
 use crate::{Error, Result, Spec};
 
 /// One device of a guest.
@@ -79,7 +79,17 @@ impl Serialize for Device {
 
 impl Config {
     /// Gives each device the slot that it asks for, or else the first free one, and each share a tag.
-    pub(crate) fn arrange(&mut self) -> Result<()> {
+    /// A guest with less than all its memory assured gets a balloon, without which it could not grow.
+    pub fn arrange(&mut self) -> Result<()> {
+        let grows = self
+            .spec
+            .min_memory
+            .is_some_and(|least| least < self.spec.memory);
+        if grows && !self.devices.iter().any(|device| *device.kind == BALLOON) {
+            let mut balloon = Device::new(&BALLOON);
+            balloon.settings.push((&BALLOON.keys[0], "on".into()));
+            self.devices.push(balloon);
+        }
         if self.devices.len() > MAX_SLOTS {
             return Err(Error::new(format!(
                 "it has {} devices, with its console, and a guest has {MAX_SLOTS} slots",

@@ -89,6 +89,8 @@ pub const GUEST_KEYS: &[&str] = &[
     "hart_ids",
     "memory",
     "memory_base",
+    "cluster",
+    "min_memory",
     "kernel",
     "flat",
     "initrd",
@@ -122,6 +124,7 @@ pub(crate) const SYNONYMS: &[(&str, &str)] = &[
 
 /// Pairs of keys that one device cannot have both of.
 pub(crate) const EXCLUSIVE: &[(&str, &str)] = &[
+    ("auto", "size"),
     ("user", "tap"),
     ("user", "bridge"),
     ("user", "queues"),
@@ -234,6 +237,19 @@ const RNG: Kind = Kind {
     ..CONSOLE
 };
 
+pub(crate) const BALLOON: Kind = Kind {
+    table: "balloon",
+    command: &["khv-balloon"],
+    keys: &[
+        key("auto", Flag),
+        key("size", Size),
+        key("headroom", Size),
+        key("deflate_on_oom", Switch),
+        key("stats_interval", Time),
+    ],
+    ..CONSOLE
+};
+
 const SHARE: Kind = Kind {
     table: "share",
     command: &["khv", "attach"],
@@ -265,4 +281,6 @@ const VHOST_USER: Kind = Kind {
 };
 
 /// The kinds of device, in the order in which they get their slots.
-pub const DEVICES: &[Kind] = &[DISK, NET, VSOCK, CONSOLE, UART, RNG, SHARE, VHOST_USER];
+pub const DEVICES: &[Kind] = &[
+    DISK, NET, VSOCK, CONSOLE, UART, RNG, BALLOON, SHARE, VHOST_USER,
+];

@@ -62,7 +62,10 @@ fn syntax(file: &Text, error: &toml::de::Error) -> Error {
             value.split('#').next().unwrap_or_default().trim(),
         )
     });
-    let odd = line.chars().find(|c| !c.is_ascii() && !c.is_alphanumeric());
+    let odd = file
+        .line(offset)
+        .chars()
+        .find(|c| !c.is_ascii() && !c.is_alphanumeric());
     let remedy: String = match (bare, odd) {
         _ if error.message().contains("duplicate") && line.starts_with('[') => {
             "for several devices of a kind, head each with double brackets, as in [[disk]]".into()
@@ -71,6 +74,11 @@ fn syntax(file: &Text, error: &toml::de::Error) -> Error {
         (_, Some('“' | '”' | '‘' | '’')) => {
             "use straight quotes (\"), not typographic ones".into()
         }
+        _ if line.starts_with("```") => "remove the Markdown fence".into(),
+        (_, Some(odd)) if odd.is_whitespace() => format!(
+            "replace the unusual space ({}) with a plain one",
+            odd.escape_unicode()
+        ),
         (_, Some(odd)) => format!(
             "the line holds the character {}: retype it",
             odd.escape_unicode()
@@ -165,6 +173,8 @@ impl Parser<'_> {
             "hart_ids" => spec.hart_ids = harts::parse(&value::scalars(value)?.join(","))?,
             "memory" => spec.memory = size()?,
             "memory_base" => spec.memory_base = Some(size()?),
+            "cluster" => spec.cluster = Some(scalar(value)?.trim().parse()?),
+            "min_memory" => spec.min_memory = Some(size()?),
             "kernel" => spec.boot.kernel = path()?.into(),
             "flat" => spec.boot.flat = value::truth(&scalar(value)?)?,
             "initrd" => spec.boot.initrd = Some(path()?.into()),

@@ -137,6 +137,11 @@ impl Images {
         self.kernel.base
     }
 
+    /// How many bytes of memory the images and the tree take.
+    pub fn footprint(&self) -> u64 {
+        self.kernel.extent + self.top()
+    }
+
     /// Bytes at the top of memory that the initrd and the tree take.
     fn top(&self) -> u64 {
         self.initrd

@@ -1,0 +1,278 @@
+//! A guest's file, through `khv check`.
+
+mod common;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use khv::config::{Config, DEVICES, GUEST_KEYS};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const TYPICAL: &str = r#"# A web server.
+harts = 2
+memory = "512M"
+kernel = "boot/Image"
+append = "root=/dev/vda"
+
+[[disk]]
+path = "a.img"
+read_only = true
+"#;
+
+/// A folder with a kernel and two disks.
+fn folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("boot")).unwrap();
+    for name in ["boot/Image", "a.img", "b.img"] {
+        fs::write(folder.path().join(name), common::image(4096, 4096)).unwrap();
+    }
+    folder
+}
+
+/// Checks the files from another folder. Gives the JSON or the errors, without the folder's name.
+fn check_in(folder: &Path, files: &[(&str, &[u8])]) -> Result<Value, String> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_khv"));
+    command
+        .args(["check", "--no-board", "--json"])
+        .current_dir("/");
+    for (name, contents) in files {
+        fs::write(folder.join(name), contents).unwrap();
+        command.arg(folder.join(name));
+    }
+    let output = command.output().unwrap();
+    let text = |bytes| {
+        String::from_utf8(bytes)
+            .unwrap()
+            .replace(&format!("{}/", folder.display()), "")
+    };
+    match output.status.code() {
+        Some(0) => Ok(serde_json::from_str(&text(output.stdout)).unwrap()),
+        Some(1) => Err(text(output.stderr)),
+        _ => panic!("{output:?}"),
+    }
+}
+
+fn check(contents: impl AsRef<[u8]>) -> Result<Value, String> {
+    check_in(folder().path(), &[("web.toml", contents.as_ref())]).map(|all| all[0].clone())
+}
+
+#[track_caller]
+fn assert_says(errors: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(errors.contains(phrase), "no {phrase:?} in:\n{errors}");
+    }
+}
+
+#[test]
+fn a_typical_file_names_its_guest_and_finds_its_files_beside_itself() {
+    let guest = check(TYPICAL).unwrap();
+    assert_eq!(
+        [&guest["name"], &guest["harts"], &guest["memory"]],
+        [&json!("web"), &json!(2), &json!(512 << 20)]
+    );
+    assert_eq!(guest["boot"]["kernel"], "boot/Image");
+    let disk = json!([
+        "khv-blk",
+        "--guest",
+        "GUEST",
+        "--slot=0",
+        "--disk=a.img",
+        "--read-only"
+    ]);
+    assert_eq!(guest["devices"][0]["command"], disk);
+    assert_eq!(guest["devices"][1]["kind"], "console");
+}
+
+#[test]
+fn a_file_means_the_same_however_it_is_saved_or_typed() {
+    let expected = check(TYPICAL);
+    let utf16 = format!("\u{feff}{TYPICAL}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect::<Vec<_>>();
+    assert_eq!(check(utf16), expected);
+    assert_eq!(check(format!("\u{feff}{TYPICAL}")), expected);
+    for (plain, other) in [
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        ("512M", "512m"),
+        ("512M", "512 MiB"),
+        ("512M", "0.5G"),
+        ("\"512M\"", "0x2000_0000"),
+        ("= 2", "= \"2\""),
+        ("read_only = true", "read-only = \"yes\""),
+        ("[[disk]]", "[disk]"),
+        ("\"root=/dev/vda\"", "[\"root=/dev/vda\"]"),
+    ] {
+        assert_eq!(
+            check(TYPICAL.replace(plain, other)),
+            expected,
+            "with {other:?}"
+        );
+    }
+}
+
+#[test]
+fn every_unknown_key_gets_its_line_its_column_and_the_nearest_name() {
+    let errors = check(
+        "kernal = 'x'\n  memroy = '1G'\ncpus = 2\n[[disk]]\npath = 'a.img'\nreadonly = true\nharts = 1\n",
+    );
+    assert_eq!(
+        errors.unwrap_err(),
+        "khv: web.toml:1:1: unknown key \"kernal\"\n  did you mean kernel?\n\
+         khv: web.toml:2:3: unknown key \"memroy\"\n  did you mean memory?\n\
+         khv: web.toml:3:1: unknown key \"cpus\"\n  did you mean harts?\n\
+         khv: web.toml:6:1: unknown key \"readonly\" in [disk]\n  did you mean read_only?\n\
+         khv: web.toml:7:1: unknown key \"harts\" in [disk]\n  \
+         it is a key of the guest: move it above the first [table]\n"
+    );
+}
+
+#[test]
+fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
+    for (line, phrases) in [
+        ("memory = 512M", &["web.toml:2:", "memory = \"512M\""][..]),
+        ("memory = 512", &["did you mean 512M?"]),
+        ("memory = '511M'", &["multiple of 2 MiB", "510M"]),
+        ("memory = “512M”", &["web.toml:2:", "straight quotes"]),
+        ("harts = 0", &["web.toml:2:9: harts", "from 1 to 32"]),
+        (
+            "name = 'a b'",
+            &["web.toml:2:8: name", "start with a letter"],
+        ),
+        ("on_crash = 'dump'", &["restart, stop, keep"]),
+        ("disk = '~/a.img'", &["needs a shell"]),
+        ("[disk]\n[disk]", &["web.toml:3:", "[[disk]]"]),
+        (
+            "[[disk]]\ndirect = true",
+            &["web.toml:2:1", "needs the key path"],
+        ),
+        ("net = { user = true, tap = 't' }", &["both user and tap"]),
+        (
+            "net = { tap = 't', mac = '01:00:00:00:00:01' }",
+            &["multicast"],
+        ),
+        ("vhost_user = 'socket'", &["needs the key type"]),
+        (
+            "share = { path = 'boot', mount = '/a init=/b' }",
+            &["one word"],
+        ),
+    ] {
+        assert_says(
+            &check(format!("kernel = 'boot/Image'\n{line}\n")).unwrap_err(),
+            phrases,
+        );
+    }
+    assert_says(
+        &check(b"kernel = 'caf\xe9'").unwrap_err(),
+        &["web.toml:1:14", "UTF-8"],
+    );
+    assert_says(&check("").unwrap_err(), &["no kernel"]);
+}
+
+#[test]
+fn check_finds_every_conflict_in_one_run() {
+    let folder = folder();
+    fs::hard_link(folder.path().join("a.img"), folder.path().join("link.img")).unwrap();
+    let one = "kernel = 'missing'\nnumber = 3\nhart_ids = [1, 2]\nmax_harts = 1\nnet = 'tap0'\n\
+               disk = [{ path = 'a.img', slot = 4 }, { path = 'none.img', slot = 4 }]";
+    let two = "kernel = 'boot/Image'\nname = 'one'\nnumber = 3\nhart_ids = '2-3'\nnet = 'tap0'\n\
+               disk = 'link.img'\nshare = 'b.img'";
+    let errors = check_in(
+        folder.path(),
+        &[("one.toml", one.as_bytes()), ("two.toml", two.as_bytes())],
+    );
+    assert_says(
+        &errors.unwrap_err(),
+        &[
+            "one.toml: its maximum of 1 hart is below its minimum of 2",
+            "one.toml: the kernel missing: No such file",
+            "one.toml: disk none.img: No such file",
+            "one.toml: slot 4 is used twice",
+            "two.toml: share b.img: it is not a folder",
+            "two.toml: hart 2 is also used by one.toml",
+            "two.toml: the name one is also used by one.toml",
+            "two.toml: the number 3 is also used by one.toml",
+            "two.toml: the disk link.img is also used by one.toml",
+            "two.toml: the tap tap0 is also used by one.toml",
+        ],
+    );
+    let readers = [
+        ("one.toml", TYPICAL.as_bytes()),
+        ("two.toml", TYPICAL.as_bytes()),
+    ];
+    assert!(check_in(folder.path(), &readers).is_ok());
+}
+
+#[test]
+fn disks_keep_their_order_around_a_fixed_slot_and_sixteen_devices_are_the_most() {
+    let guest = check(
+        "kernel = 'boot/Image'\nrng = { slot = 1 }\nconsole = false\ndisk = ['b.img', 'a.img']",
+    )
+    .unwrap();
+    let slots = guest["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| (it["slot"].clone(), it["command"][4].clone()));
+    assert_eq!(
+        json!(Vec::from_iter(slots)),
+        json!([[0, "--disk=b.img"], [2, "--disk=a.img"], [1, null]])
+    );
+
+    let disks = |count| {
+        format!(
+            "kernel = 'boot/Image'\n{}",
+            "[[disk]]\npath = 'a.img'\nread_only = true\n".repeat(count)
+        )
+    };
+    assert!(check(disks(15)).is_ok());
+    assert_says(&check(disks(16)).unwrap_err(), &["17 devices", "16 slots"]);
+}
+
+#[test]
+fn every_key_is_in_the_manual_and_its_examples_parse() {
+    let manual = fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../docs/guest-toml.md"
+    ))
+    .unwrap();
+    let devices = DEVICES
+        .iter()
+        .flat_map(|kind| kind.keys().map(|key| key.name).chain([kind.table]));
+    for key in GUEST_KEYS.iter().copied().chain(devices) {
+        assert!(
+            manual.contains(&format!("`{key}`")),
+            "{key} is not documented"
+        );
+    }
+    let examples: Vec<_> = manual.split("```toml\n").skip(1).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        Config::parse(
+            example.split("```").next().unwrap().as_bytes(),
+            Path::new("web.toml"),
+        )
+        .unwrap();
+    }
+}
+
+proptest! {
+    #![proptest_config(common::seeded())]
+
+    #[test]
+    fn a_damaged_file_is_read_or_gets_an_error_that_names_it(
+        edits in prop::collection::vec((0..TYPICAL.len(), "[\\[\\]{}=.,\"'\n#0-9a-z\u{e9}\u{201c} -]{1,3}"), 1..4),
+    ) {
+        let mut bytes = TYPICAL.as_bytes().to_vec();
+        for (at, text) in edits {
+            bytes.splice(at..=at, text.bytes());
+        }
+        for error in Config::parse(&bytes, Path::new("web.toml")).err().unwrap_or_default() {
+            prop_assert!(error.to_string().starts_with("web.toml:"));
+        }
+    }
+}
