@@ -39,6 +39,7 @@ pub struct Board {
     /// Set if later tests may have this board.
     shared_as: Option<Config>,
     deadline: Cell<Duration>,
+    pub(crate) kind: Cell<crate::Kind>,
     idle: MutexGuard<'static, Vec<(Config, Machine)>>,
 }
 
@@ -71,6 +72,7 @@ impl Board {
             machine: RefCell::new(Some(machine)),
             shared_as: shared.then_some(config),
             deadline: Cell::new(DEADLINE),
+            kind: Cell::new(crate::Kind::BareMetal),
             idle,
         }
     }
@@ -141,7 +143,7 @@ impl Board {
 
     /// Describes a sample guest with this number.
     pub fn guest(&self, id: u32) -> GuestBuilder<'_> {
-        GuestBuilder::new(self, id)
+        GuestBuilder::new(self, id).flags(self.kind.get().flags())
     }
 
     /// Where the control region and the pool are.

@@ -16,11 +16,13 @@
 mod board;
 mod builder;
 mod guest;
+mod kind;
 mod probe;
 
 pub use board::{Board, Output};
 pub use builder::Builder;
 pub use guest::{Guest, GuestBuilder};
+pub use kind::Kind;
 pub use xtask::board::{Interrupts, Layout};
 pub use xtask::command::quote;
 

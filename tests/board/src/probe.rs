@@ -15,7 +15,8 @@ impl Board {
             "--memory 16M"
         };
         self.sh(&format!(
-            "khv create {id} {memory} {flags} --kernel /usr/share/khv/tests/probe --append {append}"
+            "khv create {id} {memory} {flags} {} --kernel /usr/share/khv/tests/probe --append {append}",
+ self.kind.get().flags()
         ));
     }
 

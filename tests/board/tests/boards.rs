@@ -1,6 +1,6 @@
 //! Boards other than the default one.
 
-use khv_board_tests::{Board, Interrupts};
+use khv_board_tests::{Board, Interrupts, Kind};
 
 /// A Linux guest on two harts reads its disk; a probe is fenced in, and gets clean harts.
 fn assert_works(board: &Board) {
@@ -29,6 +29,17 @@ fn a_board_with_imsics_smepmp_and_vectors_works() {
     let board = board.cpu("rv64,smepmp=true,v=true,smstateen=true").boot();
     assert!(board.serial_log().contains("smepmp"));
     assert_works(&board);
+}
+
+#[test]
+fn vm_guests_work_without_sstc_and_without_a_doorbell() {
+    let board = Board::builder().interrupts(Interrupts::Plic);
+    let board = board.cpu("rv64,sstc=false").boot();
+    let board = board.with_guests(Kind::Vm, "300M");
+    let guest = board.guest(1).harts(2).daemon("khv-rng");
+    let script =
+        "grep -c sstc /proc/cpuinfo || true; sleep 1; head -c 64 /dev/hwrng | wc -c; nproc";
+    assert_eq!(guest.run(script), "0\n64\n2\n");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A guest touches only what it was given, and neither it nor the root can bring the other down.
 
 use khv_abi::pages::{BLOCK_LOG, BLOCK_SIZE, BLOCK_SLOTS, LOG_SIZE};
-use khv_board_tests::Board;
+use khv_board_tests::{Board, Kind, test_both_kinds};
 
 const FIRMWARE: u64 = 0x8000_0000;
 const ROOT_KERNEL: u64 = 0x8020_0000;
@@ -19,6 +19,19 @@ const MIB: u64 = 1 << 20;
 const VERIFIED_IO: &str = "fio --name=verify --filename=/dev/vdb --direct=1 --ioengine=libaio \
     --iodepth=8 --rw=randwrite --bs=16k --size=2M --verify=crc32c --verify_fatal=1 --minimal >/dev/null";
 
+test_both_kinds! {
+    root_memory_firmware_and_devices_fault,
+    a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts,
+    every_sbi_call_outside_the_allow_list_is_refused,
+    a_new_guest_finds_nothing_of_the_previous_owner,
+    signals_to_harts_that_come_and_go_reach_only_the_callers_own,
+    of_two_guests_that_start_one_spare_hart_one_wins,
+    a_guest_that_spins_with_interrupts_off_can_be_stopped,
+    a_hostile_guest_harms_nobody_and_can_be_stopped,
+    the_root_keeps_running_after_a_guest_panics,
+    a_guest_keeps_running_after_the_root_panics,
+}
+
 /// Has the vector and hypervisor extensions, so that there are more registers to leak.
 fn board() -> Board {
     Board::builder().harts(5).cpu("rv64,v=true").shared()
@@ -35,11 +48,15 @@ fn assert_out_of_reach(board: &Board, id: u32, flags: &str, addresses: &[u64]) {
     assert_eq!(board.finish_probe(id), expected);
 }
 
-#[test]
-fn root_memory_firmware_and_devices_fault() {
-    let board = board();
-    let mut addresses = vec![FIRMWARE, FIRMWARE + 0x4_0000, ROOT_KERNEL, 0xa000_0000];
+fn root_memory_firmware_and_devices_fault(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
+    let mut addresses = vec![0xa000_0000, board.layout().pool.end - 4];
     addresses.extend(DEVICES);
+    addresses.extend(match kind {
+        Kind::BareMetal => [FIRMWARE, FIRMWARE + 0x4_0000, ROOT_KERNEL],
+        // It has its own memory at those addresses. The hypervisor is at the cluster's start.
+        Kind::Vm => [FIRMWARE - 4, FIRMWARE + 16 * MIB, board.layout().pool.start],
+    });
     assert_out_of_reach(&board, 1, "", &addresses);
     board.assert_no_kernel_warning();
 }
@@ -57,11 +74,12 @@ fn the_fence_is_exact_for_any_multiple_of_2_mib() {
     }
 }
 
-#[test]
-fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts() {
-    let board = board();
-    let (control, base) = (board.layout().control.start, board.layout().pool.start);
-    board.create_probe(9, &format!("--memory-base {base:#x}"), "idle slots");
+fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
+    let control = board.layout().control.start;
+    // The first guest is at the pool's start, or after the hypervisor's share of its cluster.
+    let base = board.layout().pool.start + 2 * MIB;
+    board.create_probe(9, "", "idle slots");
     board.serve(9, "khv-rng");
     board.sh("khv start 9");
     board.wait_for_log(9, "idle");
@@ -79,9 +97,8 @@ fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts() {
     assert_eq!(log, untouched);
 }
 
-#[test]
-fn every_sbi_call_outside_the_allow_list_is_refused() {
-    let board = board();
+fn every_sbi_call_outside_the_allow_list_is_refused(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
     board.create_probe(2, "", "idle");
     board.sh("khv start 2");
     assert_eq!(board.probe("", "calls"), "refused 974 calls\n");
@@ -103,9 +120,8 @@ fn a_linux_guest_that_touches_the_roots_memory_gets_a_signal_and_carries_on() {
     assert_eq!(output.matches("write refused").count(), 3, "{output}");
 }
 
-#[test]
-fn a_new_guest_finds_nothing_of_the_previous_owner() {
-    let board = board();
+fn a_new_guest_finds_nothing_of_the_previous_owner(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
     // First straight from the root, then from a guest that filled everything, then by way of the root.
     board.sh("khv harts --pool 1");
     let first = board.probe("", "leftovers");
@@ -123,9 +139,10 @@ fn a_new_guest_finds_nothing_of_the_previous_owner() {
         };
         assert_eq!(value, expected, "{name}");
     }
-    for name in ["integer", "float", "vector", "vsatp", "sscratch", "memory"] {
+    for name in ["integer", "float", "vector", "sscratch", "memory"] {
         assert!(first.contains(name), "{name} was not looked at");
     }
+    assert_eq!(first.contains("vsatp"), kind == Kind::BareMetal);
 }
 
 #[test]
@@ -137,9 +154,8 @@ fn a_destroyed_guests_memory_is_zeroed() {
     assert!(memory.iter().all(|&byte| byte == 0));
 }
 
-#[test]
-fn signals_to_harts_that_come_and_go_reach_only_the_callers_own() {
-    let board = board();
+fn signals_to_harts_that_come_and_go_reach_only_the_callers_own(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
     board.create_probe(2, "", "idle slots");
     board.sh("khv start 2");
     assert_eq!(board.probe("--harts 2", "signals,100"), "signalled 100\n");
@@ -147,9 +163,8 @@ fn signals_to_harts_that_come_and_go_reach_only_the_callers_own() {
     assert!(log.ends_with("sip 0x0\n"), "{log}");
 }
 
-#[test]
-fn of_two_guests_that_start_one_spare_hart_one_wins() {
-    let board = board();
+fn of_two_guests_that_start_one_spare_hart_one_wins(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
     board.create_probe(1, "--max-harts 2", "contend,50,1");
     board.create_probe(2, "--max-harts 2", "contend,1000000000,2");
     board.sh("khv harts --pool 1; khv start 2");
@@ -158,17 +173,16 @@ fn of_two_guests_that_start_one_spare_hart_one_wins() {
     board.sh("khv destroy 2; khv harts --pool 0");
 }
 
-#[test]
-fn a_guest_that_spins_with_interrupts_off_can_be_stopped() {
-    let board = board();
+fn a_guest_that_spins_with_interrupts_off_can_be_stopped(kind: Kind) {
+    let board = board().with_guests(kind, "64M");
     board.create_probe(1, "--harts 2", "spin");
     board.sh("khv start 1");
     board.wait_for_log(1, "spinning on 2 harts");
     assert_eq!(board.sh("khv stop --force 1; khv destroy 1; nproc"), "5\n");
 }
 
-fn hostile_beside_verified_io(seeds: std::ops::Range<u32>, steps: u32) {
-    let board = board();
+fn hostile_beside_verified_io(kind: Kind, seeds: std::ops::Range<u32>, steps: u32) {
+    let board = board().with_guests(kind, "300M");
     board.sh("copy-rootfs root.img; truncate -s 2M data.img victim.img");
     let neighbour = board.guest(2).append("root=/dev/vda");
     let neighbour = neighbour
@@ -202,20 +216,19 @@ fn hostile_beside_verified_io(seeds: std::ops::Range<u32>, steps: u32) {
     board.assert_no_kernel_warning();
 }
 
-#[test]
-fn a_hostile_guest_harms_nobody_and_can_be_stopped() {
-    hostile_beside_verified_io(1..2, 3000);
+fn a_hostile_guest_harms_nobody_and_can_be_stopped(kind: Kind) {
+    hostile_beside_verified_io(kind, 1..2, 3000);
 }
 
 #[test]
 #[ignore = "a soak"]
 fn soak_many_hostile_guests_harm_nobody() {
-    hostile_beside_verified_io(2..12, 20_000);
+    hostile_beside_verified_io(Kind::BareMetal, 2..7, 20_000);
+    hostile_beside_verified_io(Kind::Vm, 7..12, 20_000);
 }
 
-#[test]
-fn the_root_keeps_running_after_a_guest_panics() {
-    let board = board();
+fn the_root_keeps_running_after_a_guest_panics(kind: Kind) {
+    let board = board().with_guests(kind, "300M");
     let guest = board.guest(1).harts(2).start("echo c >/proc/sysrq-trigger");
     let ended = board.try_sh("khv wait 1");
     assert!(ended.stderr.contains("crash"), "{}", ended.stderr);
@@ -225,9 +238,9 @@ fn the_root_keeps_running_after_a_guest_panics() {
     board.assert_no_kernel_warning();
 }
 
-#[test]
-fn a_guest_keeps_running_after_the_root_panics() {
+fn a_guest_keeps_running_after_the_root_panics(kind: Kind) {
     let board = Board::builder().append("panic=0").boot();
+    let board = board.with_guests(kind, "300M");
     let guest = board.guest(1).harts(2).daemon("khv-rng");
     let guest = guest.start("while sleep 0.1; do taskset 2 echo tick; done");
     guest.wait_for_log("tick");

@@ -1,0 +1,145 @@
+//! Clusters and their VM guests. What they have in common with bare-metal guests is tested on both
+//! kinds, in the other files.
+
+use khv_board_tests::{Board, Kind};
+use serde_json::Value;
+
+const MIB: u64 = 1 << 20;
+
+fn board() -> Board {
+    Board::builder().packages(&["u-boot-qemu"]).shared()
+}
+
+/// Splits the pool's free memory into ranges of 300, 300 and 392 MiB, with guests 15 and 16.
+fn fragment_the_pool(board: &Board) {
+    for (id, offset) in [(15, 300), (16, 616)] {
+        let base = board.layout().pool.start + offset * MIB;
+        board.create_probe(id, &format!("--memory-base {base:#x}"), "idle");
+    }
+}
+
+fn cluster(board: &Board) -> Value {
+    board.json("khv cluster list --json")[0].take()
+}
+
+#[test]
+fn two_vm_guests_with_scattered_memory_and_a_bare_metal_one_verify_disk_and_network() {
+    let board = board();
+    fragment_the_pool(&board);
+    // More than any free range: guest 2 then lies on both sides of a gap.
+    board.sh("khv cluster create vms --memory 500M; khv destroy 15; khv destroy 16");
+    assert_eq!(cluster(&board)["ranges"].as_array().unwrap().len(), 2);
+
+    board.sh(
+        "ip link add br0 type bridge; ip address add 192.0.2.254/24 dev br0
+              ip link set br0 up; socat TCP-LISTEN:7,fork,reuseaddr EXEC:cat >/dev/null 2>&1 &",
+    );
+    let guests = [(1, Kind::Vm), (2, Kind::Vm), (3, Kind::BareMetal)].map(|(id, kind)| {
+        board.sh(&format!("copy-rootfs {id}.img"));
+        let guest = board.guest(id).memory("240M").flags(kind.flags());
+        let guest = guest.append("root=/dev/vda");
+        let guest = guest.daemon(&format!("khv-blk --disk {id}.img"));
+        guest.daemon("khv-net --bridge br0").start(&format!(
+            "set -e; ip address add 192.0.2.{id}/24 dev eth0; ip link set eth0 up
+             fio --name=verify --filename=/data --size=4M --direct=1 --ioengine=libaio --iodepth=8 \
+                 --rw=randwrite --bs=16k --verify=crc32c --verify_fatal=1 --minimal >/dev/null
+             socat -t 120 - TCP:192.0.2.254:7,retry=100 </data | cmp - /data
+             grep -i 'system ram' /proc/iomem"
+        ))
+    });
+    let [one, two, three] = guests.each_ref().map(|guest| guest.finish());
+    assert!(one.starts_with("80000000-8effffff"), "{one}");
+    assert_eq!(two, one);
+    assert_ne!(three, one);
+    let extents = board.json("khv show 2 --json")["backing"]["extents"].as_u64();
+    assert!(extents > Some(1), "{extents:?}");
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn debians_u_boot_boots_linux_from_khv_blk() {
+    let board = board().with_guests(Kind::Vm, "600M");
+    let script = board.sh("echo 'echo booted by U-Boot' | base64 -w0");
+    board.write(
+        "disk/extlinux/extlinux.conf",
+        format!(
+            "default linux\nlabel linux\n  kernel /Image\n  initrd /initrd.img\n  \
+             append earlycon=sbi keep_bootcon printk.devkmsg=on quiet maxcpus=1 khv.run={script}\n"
+        ),
+    );
+    // An MBR with one bootable partition, of 63 MiB, from 1 MiB on.
+    let mut table = vec![0; 446];
+    table.extend([0x80, 0, 0, 0, 0x83, 0, 0, 0, 0, 8, 0, 0, 0, 0xf8, 1, 0]);
+    table.resize(510, 0);
+    table.extend([0x55, 0xaa]);
+    board.write("boot.img", table);
+    board.sh("cp /usr/share/khv/Image /usr/share/khv/initrd.img disk; truncate -s 64M boot.img
+         mke2fs -q -t ext2 -b 4096 -E offset=1048576 -d disk boot.img 63M
+         khv create 1 --cluster vms --memory 512M --kernel /usr/lib/u-boot/qemu-riscv64_smode/uboot.elf
+         khv-blk --guest 1 --disk boot.img &
+         khv-console --guest 1 --uart &
+         khv start 1
+         socat -u UNIX:/run/khv/1/uart - >uart.log &");
+    let ended = board.try_sh("khv wait 1 --timeout 200");
+    let (uart, log) = (board.sh("cat uart.log"), board.sh("khv logs 1"));
+    assert_eq!(ended.status, 0, "{uart}\n{log}");
+    assert!(uart.contains("U-Boot 20"), "{uart}");
+    assert!(log.contains("booted by U-Boot\n"), "{log}");
+}
+
+#[test]
+fn a_vm_guest_that_only_computes_takes_no_exit() {
+    let board = board().with_guests(Kind::Vm, "300M");
+    let guest = board.guest(1).start("echo computing; while :; do :; done");
+    guest.wait_for_log("computing");
+    // Over hundreds of the guest's timer ticks.
+    board.wait_until(
+        "before=$(khv stats 1 | grep exits); sleep 2; [ \"$(khv stats 1 | grep exits)\" = \"$before\" ]",
+    );
+    assert!(board.total(1, "exits") > 0);
+}
+
+#[test]
+fn destroying_a_cluster_returns_all_its_memory_zeroed() {
+    let board = board().with_guests(Kind::Vm, "32M");
+    board.create_probe(1, "", "leftovers");
+    board.sh("khv start 1; khv wait 1");
+    let refused = board.try_sh("khv cluster destroy vms");
+    assert!(refused.stderr.contains("guest 1"), "{}", refused.stderr);
+    board.sh("khv destroy 1");
+    let vms = cluster(&board);
+    assert_eq!(vms["free"], vms["unpromised"]);
+    let [free, hypervisor] = ["free", "hypervisor"].map(|name| vms[name].as_u64().unwrap());
+    assert_eq!(free + hypervisor, 32 * MIB);
+
+    board.sh("khv cluster destroy vms");
+    let memory = board.read_memory(board.layout().pool.start, 32 << 20);
+    assert!(memory.iter().all(|&byte| byte == 0));
+    assert!(board.sh("khv doctor").contains("1 GiB, with 1 GiB free"));
+}
+
+#[test]
+fn a_guest_that_touches_more_than_its_cluster_can_back_crashes_alone() {
+    let board = board().with_guests(Kind::Vm, "32M");
+    board.create_probe(2, "", "idle");
+    board.create_probe(1, "--memory 32M --min-memory 4M", "leftovers");
+    assert_eq!(
+        board.try_sh("khv start 2; khv start 1; khv wait 1").status,
+        4
+    );
+    assert!(
+        board
+            .sh("khv logs 1")
+            .contains("the cluster has no memory left")
+    );
+    board.sh("khv stop 2; khv wait 2");
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn without_the_h_extension_the_refusal_says_so() {
+    let board = Board::builder().cpu("rv64,h=false").boot();
+    let refused = board.try_sh("khv cluster create vms --memory 64M");
+    assert_ne!(refused.status, 0);
+    assert!(refused.stderr.contains("H extension"), "{}", refused.stderr);
+}
