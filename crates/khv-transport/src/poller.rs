@@ -93,9 +93,9 @@ impl Poller {
         self.add(source, token.into(), interest, true)
     }
 
-    /// As [`watch`](Self::watch), but only to end the worker's sleep. It is for a descriptor
-    /// whose readiness [`Handler::has_work`](crate::Handler::has_work) sees in memory, and it
-    /// keeps system calls out of the polling loop.
+    /// As [`watch`](Self::watch), but a worker that is awake looks at it only every 10 ms or so,
+    /// which keeps system calls out of the polling loop. It is for a descriptor that can wait, or
+    /// whose readiness [`Handler::has_work`](crate::Handler::has_work) sees in memory.
     pub fn watch_asleep<T: AsFd>(
         &self,
         source: T,

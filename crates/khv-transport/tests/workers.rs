@@ -335,3 +335,24 @@ fn any_range_of_a_chain_goes_to_and_from_a_file_without_a_copy() {
         .request(&[sent.split(&[3, 4]), room.split(&[2])].concat());
     assert_eq!(guest.memory.read_vec(room.address, 10), b".23456....");
 }
+
+#[test]
+fn a_descriptor_that_can_wait_is_seen_even_by_a_worker_that_never_sleeps() {
+    let signal = khv_transport::Signal::new().unwrap();
+    let watched = signal.clone();
+    let make = move |activation: &Activation| -> Process {
+        let poller = &activation.poller;
+        let watched = poller
+            .watch_asleep(watched.clone(), 7, Interest::READ)
+            .unwrap();
+        Box::new(move |_, wake| {
+            if wake.is_ready(7) {
+                watched.take();
+            }
+            Ok(())
+        })
+    };
+    let _device = Observed::start(Arc::new(Scripted(make)), FEATURES, Poll::Always);
+    signal.raise();
+    wait_until("the handler to take the signal", || !signal.is_raised());
+}

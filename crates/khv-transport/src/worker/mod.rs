@@ -27,6 +27,11 @@ use crate::{
 const KEY_MAILBOX: u64 = 1 << 32;
 const KEY_KICKS: u64 = 2 << 32;
 
+/// A worker that never sleeps looks at all its descriptors after this many steps of polling, which
+/// take some 10 ms. A call of the handler counts as `STEPS_PER_CALL`.
+const STEPS_PER_LOOK: u32 = 1 << 14;
+const STEPS_PER_CALL: u32 = 16;
+
 /// Work for a worker's thread, from the control plane.
 pub(crate) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
@@ -97,6 +102,8 @@ pub(crate) struct Worker {
     _mail: Watched<Signal>,
     wake: Wake,
     idle: Idle,
+    /// Steps since the last look at the descriptors.
+    steps: u32,
 }
 
 impl Worker {
@@ -124,6 +131,7 @@ impl Worker {
             poller,
             wake: Wake::default(),
             idle: Idle::new(options.poll),
+            steps: 0,
         })
     }
 
@@ -149,7 +157,7 @@ impl Worker {
             }
             let more = self.process();
             if more || self.has_work() || self.poll() {
-                if self.poller.has_urgent() && self.wake.events.is_empty() {
+                if self.is_look_due(STEPS_PER_CALL) && self.wake.events.is_empty() {
                     self.collect_events(Some(Duration::ZERO));
                 }
             } else {
@@ -203,6 +211,12 @@ impl Worker {
             || self.mailbox.rung.load(Relaxed)
     }
 
+    #[inline]
+    fn is_look_due(&mut self, steps: u32) -> bool {
+        self.steps = self.steps.saturating_add(steps);
+        self.poller.has_urgent() || self.steps >= STEPS_PER_LOOK
+    }
+
     /// Spins for as long as is worthwhile, and says whether work came.
     fn poll(&mut self) -> bool {
         let Some(window) = self.idle.window() else {
@@ -210,10 +224,10 @@ impl Worker {
         };
         let start = Instant::now();
         loop {
-            let urgent = self.poller.has_urgent();
+            let look = self.is_look_due(1);
             // Reading the clock costs more than looking at the rings, and less than a system call.
-            for _ in 0..if urgent { 1 } else { 16 } {
-                if self.has_work() || (urgent && self.collect_events(Some(Duration::ZERO))) {
+            for _ in 0..if look { 1 } else { 16 } {
+                if self.has_work() || (look && self.collect_events(Some(Duration::ZERO))) {
                     self.idle.found_work();
                     return true;
                 }
@@ -251,6 +265,7 @@ impl Worker {
 
     /// Says whether any of the handler's descriptors is ready.
     fn collect_events(&mut self, timeout: Option<Duration>) -> bool {
+        self.steps = 0;
         let mut buffer = [const { MaybeUninit::uninit() }; 64];
         // Longer than this would need `epoll_pwait2`, which older kernels lack.
         let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)));
