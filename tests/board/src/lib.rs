@@ -16,6 +16,7 @@
 mod board;
 mod builder;
 mod guest;
+mod inventory;
 mod kind;
 mod probe;
 
