@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
+use khv_daemon::json;
 use khv_rig::{Qemu, in_network_namespace, wait_for};
 
 use crate::common::*;
@@ -30,12 +31,16 @@ fn assert_echoes(host: &Host, len: usize) {
 }
 
 #[test]
-fn linux_in_qemu_calls_is_called_pauses_and_reboots() {
+fn linux_in_qemu_calls_is_called_pauses_reboots_and_outlives_the_daemon() {
     in_network_namespace(|| {
-        let host = Host::start(&[]);
+        let mut host = Host::start(&[]);
+        // QEMU's vsock frontend does not reconnect, nor take a chardev that does.
+        let socket = host.path("vhost");
+        let chardev = format!("socket,id=first,path={}", socket.display());
         let mut guest = Qemu::new()
-            .vhost_user("vsock", host.path("vhost"))
-            .device("vhost-user-vsock-pci,chardev=vsock")
+            .args(["-chardev", &chardev])
+            .device("pcie-root-port,id=bay,chassis=1")
+            .device("vhost-user-vsock-pci,id=vsock,chardev=first,bus=bay")
             .program("socat")
             .boot();
         let echo = "socat -t 60 VSOCK-LISTEN:7,fork EXEC:cat >/dev/null 2>&1 &";
@@ -70,14 +75,28 @@ fn linux_in_qemu_calls_is_called_pauses_and_reboots() {
         assert_eq!(guest.finish().0, 0);
 
         let mut client = call(&host, STREAM, 7);
-        guest.qmp("stop", khv_daemon::json!({}));
+        guest.qmp("stop", json!({}));
         client.write_all(b"paused").unwrap();
-        guest.qmp("cont", khv_daemon::json!({}));
+        guest.qmp("cont", json!({}));
         assert_eq!(read_exactly(&client, 6), b"paused");
 
         guest.reset();
         assert_eq!(read_to_end(&client), b"");
         guest.run(echo);
+        assert_echoes(&host, 100_000);
+
+        // So after a crash the device is plugged in anew. The guest's listeners go on.
+        host.kill_and_restart();
+        guest.qmp("device_del", json!({ "id": "vsock" }));
+        wait_for("the guest to let go of the device", || {
+            let devices = guest.qmp("qom-list", json!({ "path": "/machine/peripheral" }));
+            (!devices.to_string().contains("vsock")).then_some(())
+        });
+        let address = json!({ "type": "unix", "data": { "path": socket } });
+        let backend = json!({ "type": "socket", "data": { "addr": address, "server": false } });
+        guest.qmp("chardev-add", json!({ "id": "second", "backend": backend }));
+        let device = json!({ "driver": "vhost-user-vsock-pci", "chardev": "second", "bus": "bay" });
+        guest.qmp("device_add", device);
         assert_echoes(&host, 100_000);
     });
 }
