@@ -18,6 +18,7 @@ use xtask::command::{Run, tool};
 
 const OURS: &str = "khv-vsock";
 const PEER: &str = "vhost-device-vsock";
+const BARE: &str = "bare socket";
 const PEER_VERSION: &str = "0.3.0";
 const WRITE: usize = 64 << 10;
 const WARM_UP: Duration = Duration::from_millis(100);
@@ -197,6 +198,33 @@ fn round_trips<const SPIN: bool>(daemon: &Process, client: &mut Client, time: Du
     measure(daemon, time, 1, step)
 }
 
+/// The ceiling for whatever copies through a Unix socket: a bare loop in the daemon's place.
+fn bare_socket(to_host: bool, time: Duration) -> Sample {
+    let (host, bare) = UnixStream::pair().unwrap();
+    host.set_nonblocking(true).unwrap();
+    bare.set_nonblocking(true).unwrap();
+    rustix::net::sockopt::set_socket_send_buffer_size(&bare, WINDOW as usize).unwrap();
+    let start = Instant::now();
+    let pump = |mut socket: &UnixStream, writes: bool| {
+        let (mut buffer, mut moved) = (vec![1; WRITE], 0);
+        while start.elapsed() < time {
+            moved += or_zero(match writes {
+                true => socket.write(&buffer),
+                false => socket.read(&mut buffer),
+            });
+        }
+        moved
+    };
+    let moved = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            bench::pin_daemon();
+            pump(&bare, to_host)
+        });
+        pump(&host, !to_host)
+    });
+    Sample::new((moved / WRITE) as f64 / time.as_secs_f64()).scaled(WRITES_TO_GIB)
+}
+
 /// The share of a CPU that the daemon uses while its connection is silent, in percent.
 fn idle(daemon: &Process, _: &mut Client, time: Duration) -> Sample {
     std::thread::sleep(WARM_UP);
@@ -211,7 +239,8 @@ fn memory(daemon: &Process, client: &mut Client, _: Duration) -> Sample {
 }
 
 enum Goal {
-    TimesThePeer(f64),
+    Throughput { to_host: bool },
+    NoWorse,
     AtMost(f64),
 }
 
@@ -234,25 +263,25 @@ fn main() {
             "guest to host, 64 KiB writes",
             "GiB/s",
             guest_to_host,
-            Goal::TimesThePeer(2.0),
+            Goal::Throughput { to_host: true },
         ),
         (
             "host to guest, 64 KiB writes",
             "GiB/s",
             host_to_guest,
-            Goal::TimesThePeer(2.0),
+            Goal::Throughput { to_host: false },
         ),
         (
             "1-byte round trips, sleeping",
             "trips/s",
             round_trips::<false>,
-            Goal::TimesThePeer(1.0),
+            Goal::NoWorse,
         ),
         (
             "1-byte round trips, spinning",
             "trips/s",
             round_trips::<true>,
-            Goal::TimesThePeer(1.0),
+            Goal::NoWorse,
         ),
         ("idle CPU", "%", idle, Goal::AtMost(0.01)),
         ("own memory", "MiB", memory, Goal::AtMost(4.0)),
@@ -263,7 +292,12 @@ fn main() {
             .contender(OURS, |time| run(ours, &["--socket-path"], workload, time))
             .contender(PEER, |time| run(&peer, &peer_flags, workload, time));
         match goal {
-            Goal::TimesThePeer(ratio) => case.at_least(ratio, OURS, PEER).run(),
+            Goal::Throughput { to_host } => case
+                .contender(BARE, |time| bare_socket(to_host, time))
+                .at_least(2.0, OURS, PEER)
+                .compare(OURS, BARE)
+                .run(),
+            Goal::NoWorse => case.at_least(1.0, OURS, PEER).run(),
             Goal::AtMost(limit) => case.limit(limit, OURS).run(),
         }
     }

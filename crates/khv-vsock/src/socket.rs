@@ -69,10 +69,9 @@ impl Socket {
         if vectors.0.len() > MAX_SEGMENTS {
             return Err(Errno::TOOBIG);
         }
+        let fd = self.0.as_raw_fd();
         // SAFETY: the array describes guest memory, which stays mapped for `'a`.
-        let sent =
-            unsafe { libc::sendmsg(self.0.as_raw_fd(), &vectors.message(), libc::MSG_NOSIGNAL) };
-        outcome(sent)
+        outcome(unsafe { libc::sendmsg(fd, &vectors.message(), libc::MSG_NOSIGNAL) })
     }
 
     /// Receives into guest memory, in at most [`MAX_SEGMENTS`] pieces.
