@@ -81,8 +81,8 @@ impl Socket {
         vectors: &mut Vectors,
     ) -> Result<usize> {
         vectors.fill(buffers.flat_map(|buffer| buffer.iovecs()));
-        // SAFETY: as in `send_from`, and the guest offered that memory for writing.
         past_reset(|| {
+            // SAFETY: as in `send_from`, and the guest offered that memory for writing.
             outcome(unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut vectors.message(), 0) })
         })
     }
