@@ -1,21 +1,24 @@
 //! Builds the Rust programs that run on the board.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::cache::{self, fingerprint};
 use crate::command::{Run, say, step, tool};
-use crate::workspace::{self, Workspace};
-use crate::{cache, files};
+use crate::files;
+use crate::workspace::{self, Target, Workspace};
 
 const LINUX: &str = "riscv64gc-unknown-linux-gnu";
 const BARE: &str = "riscv64gc-unknown-none-elf";
-const AGENT: &str = "khv-board-agent";
+/// The packages outside `crates/` that have programs for the board.
+const EXTRAS: [&str; 2] = ["khv-board-agent", "khv-dice"];
 
-/// Builds every binary of `crates/*` and the agent, statically, and returns their paths.
+/// Builds every binary of `crates/*` and of [`EXTRAS`], statically, and returns their paths.
+///
+/// Each is an entry of the cache, so what one checkout has built no other builds again.
 pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     // Once for all the boards of one run, which then test the same programs.
     static BUILT: OnceLock<Vec<PathBuf>> = OnceLock::new();
@@ -29,20 +32,49 @@ pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
 fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let crates = workspace::path("crates");
     let mut binaries = workspace.targets("bin");
-    binaries.retain(|binary| binary.manifest.starts_with(&crates) || binary.package == AGENT);
-    let mut cargo = cargo_sharing_dependencies(workspace, &["build", "--bins", "--profile=board"])?;
-    cargo.args(
-        binaries
-            .iter()
-            .map(|binary| format!("--package={}", binary.package)),
+    binaries
+        .retain(|binary| binary.manifest.starts_with(&crates) || EXTRAS.contains(&binary.package));
+    let lock_file = String::from_utf8(files::read(&workspace::path("Cargo.lock"))?)?;
+    let common = (
+        rustc(&["--version"])?,
+        fingerprint(&workspace::path("Cargo.toml"))?,
+        fingerprint(&workspace::path(".cargo"))?,
+        Vec::from_iter(
+            lock_file
+                .lines()
+                .filter(|line| line.starts_with("checksum")),
+        ),
     );
-    aim(&mut cargo, LINUX, "std,panic_abort")?;
-    step("building the tools for riscv64", || cargo.capture())?;
-    let out = workspace.work("cargo").join(LINUX).join("board");
-    Ok(binaries
-        .iter()
-        .map(|binary| out.join(binary.name))
-        .collect())
+    let program = |binary: &Target| {
+        let sources = || -> Result<Vec<u64>> {
+            workspace
+                .sources(binary.package)
+                .iter()
+                .map(|path| fingerprint(path))
+                .collect()
+        };
+        let before = sources()?;
+        let entry = cache::entry(binary.name, (&common, &before), |dir| {
+            let build = ["build", "--profile=board", "--bin", binary.name];
+            let mut cargo = cargo_sharing_dependencies(workspace, &build)?;
+            // Naming them all gives the dependencies the same features for every binary.
+            cargo.args(
+                binaries
+                    .iter()
+                    .map(|binary| format!("--package={}", binary.package)),
+            );
+            aim(&mut cargo, LINUX, "std,panic_abort")?;
+            cargo.capture()?;
+            ensure!(
+                sources()? == before,
+                "its sources changed meanwhile; try again"
+            );
+            let out = workspace.work("cargo").join(LINUX).join("board");
+            files::copy(&out.join(binary.name), &dir.join(binary.name))
+        })?;
+        Ok(entry.join(binary.name))
+    };
+    binaries.iter().map(program).collect()
 }
 
 /// Builds the hypervisor's image, under the name that the module asks for, and returns its path.
@@ -113,7 +145,7 @@ fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
     if rustlib.join(target).exists() {
         return Ok(());
     }
-    let _lock: File = files::lock(&cache::dir()?.join("setup.lock"))?;
+    let _lock = files::lock(&cache::dir()?.join("setup.lock"))?;
     let version = rustc(&["--version"])?;
     let version = version
         .split(' ')

@@ -1,5 +1,6 @@
 //! The checkout, as Cargo sees it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -75,6 +76,32 @@ impl Workspace {
             .iter()
             .flat_map(|package| needs(package, key))
             .collect()
+    }
+
+    /// The files and folders that a package is built from, with those of the packages it uses.
+    pub(crate) fn sources(&self, name: &str) -> BTreeSet<PathBuf> {
+        let mut sources = BTreeSet::new();
+        for package in self
+            .packages
+            .iter()
+            .filter(|package| package["name"] == name)
+        {
+            let dir = package["manifest_path"]
+                .as_str()
+                .and_then(|path| Path::new(path).parent());
+            let own = dir
+                .into_iter()
+                .flat_map(|dir| ["Cargo.toml", "build.rs", "src"].map(|part| dir.join(part)));
+            sources.extend(own.filter(|path| path.exists()));
+            let binaries = items(&package["targets"]).filter(|target| target["kind"][0] == "bin");
+            sources.extend(binaries.filter_map(|binary| Some(binary["src_path"].as_str()?.into())));
+            let used = items(&package["dependencies"]).filter(|used| used["kind"] != "dev");
+            sources.extend(
+                used.filter_map(|used| used["name"].as_str())
+                    .flat_map(|name| self.sources(name)),
+            );
+        }
+        sources
     }
 
     /// Every target of a kind, such as `bin` or `bench`.
