@@ -33,12 +33,15 @@ pub fn main(mut args: Parser) -> Result<u8> {
 
 fn terminal_size() -> (u16, u16) {
     let mut size = libc::winsize {
-        ws_row: 24,
-        ws_col: 80,
+        ws_row: 0,
+        ws_col: 0,
         ws_xpixel: 0,
         ws_ypixel: 0,
     };
     // SAFETY: the call writes one `winsize`, or nothing if the output is no terminal.
     unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
-    (size.ws_row, size.ws_col)
+    match (size.ws_row, size.ws_col) {
+        (0, _) | (_, 0) => (24, 80),
+        known => known,
+    }
 }
