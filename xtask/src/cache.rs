@@ -49,10 +49,7 @@ pub fn entry(
     inputs: impl Hash,
     make: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
-    let mut hasher = DefaultHasher::new();
-    inputs.hash(&mut hasher);
-    let entries = dir()?.join("entries");
-    let entry = entries.join(format!("{name}-{:016x}", hasher.finish()));
+    let entry = path(name, inputs)?;
     let what = format!("preparing {name}");
     step(&what, || {
         let lock = lock(&entry)?;
@@ -63,10 +60,17 @@ pub fn entry(
             files::make_dir(&partial)?;
             make(&partial)?;
             fs::rename(&partial, &entry)?;
-            prune(&entries)?;
+            prune()?;
         }
         Ok(entry)
     })
+}
+
+/// Where an entry is, or will be.
+pub(crate) fn path(name: &str, inputs: impl Hash) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    inputs.hash(&mut hasher);
+    Ok(dir()?.join(format!("entries/{name}-{:016x}", hasher.finish())))
 }
 
 /// Locks an entry. The lock file's time stamp says when the entry was last asked for.
@@ -76,8 +80,8 @@ fn lock(entry: &Path) -> Result<File> {
 
 /// Removes entries that nobody has asked for in a long time. Their empty lock files stay, as
 /// another process may be waiting on one.
-fn prune(entries: &Path) -> Result<()> {
-    for path in files::list(entries)? {
+fn prune() -> Result<()> {
+    for path in files::list(&dir()?.join("entries"))? {
         let entry = path.with_extension("");
         let partial = path.with_extension("partial");
         if path.extension().is_none_or(|end| end != "lock") || !(entry.exists() || partial.exists())

@@ -45,36 +45,45 @@ fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
                 .filter(|line| line.starts_with("checksum")),
         ),
     );
-    let program = |binary: &Target| {
-        let sources = || -> Result<Vec<u64>> {
-            workspace
-                .sources(binary.package)
+    let inputs = |binary: &Target| -> Result<_> {
+        let sources = workspace.sources(binary.package);
+        let sources: Result<Vec<_>> = sources.iter().map(|path| fingerprint(path)).collect();
+        Ok((&common, sources?))
+    };
+    let before = binaries.iter().map(inputs).collect::<Result<Vec<_>>>()?;
+
+    let mut missing = Vec::new();
+    for (binary, before) in binaries.iter().zip(&before) {
+        if !cache::path(binary.name, before)?.exists() {
+            missing.push(binary.name);
+        }
+    }
+    if !missing.is_empty() {
+        let mut cargo = cargo_sharing_dependencies(workspace, &["build", "--profile=board"])?;
+        // Naming every package gives the dependencies the same features, whatever is missing.
+        cargo.args(
+            binaries
                 .iter()
-                .map(|path| fingerprint(path))
-                .collect()
-        };
-        let before = sources()?;
-        let entry = cache::entry(binary.name, (&common, &before), |dir| {
-            let build = ["build", "--profile=board", "--bin", binary.name];
-            let mut cargo = cargo_sharing_dependencies(workspace, &build)?;
-            // Naming them all gives the dependencies the same features for every binary.
-            cargo.args(
-                binaries
-                    .iter()
-                    .map(|binary| format!("--package={}", binary.package)),
-            );
-            aim(&mut cargo, LINUX, "std,panic_abort")?;
-            cargo.capture()?;
+                .map(|binary| format!("--package={}", binary.package)),
+        );
+        cargo.args(missing.iter().map(|name| format!("--bin={name}")));
+        aim(&mut cargo, LINUX, "std,panic_abort")?;
+        step("building the tools for riscv64", || cargo.capture())?;
+    }
+
+    let out = workspace.work("cargo").join(LINUX).join("board");
+    let keep = |(binary, before): (&Target, _)| {
+        let entry = cache::entry(binary.name, &before, |dir| {
+            let current = missing.contains(&binary.name) && inputs(binary)? == before;
             ensure!(
-                sources()? == before,
-                "its sources changed meanwhile; try again"
+                current,
+                "its sources or the cache changed meanwhile; try again"
             );
-            let out = workspace.work("cargo").join(LINUX).join("board");
             files::copy(&out.join(binary.name), &dir.join(binary.name))
         })?;
         Ok(entry.join(binary.name))
     };
-    binaries.iter().map(program).collect()
+    binaries.iter().zip(before).map(keep).collect()
 }
 
 /// Builds the hypervisor's image, under the name that the module asks for, and returns its path.
