@@ -18,7 +18,7 @@ const DEVICE_ID: usize = 0x08;
 pub const QUEUE_NOTIFY: usize = 0x50;
 const INTERRUPT_STATUS: usize = 0x60;
 const INTERRUPT_ACK: usize = 0x64;
-const STATUS: usize = 0x70;
+pub const STATUS: usize = 0x70;
 
 /// The window's registers, by load and store or by SBI call.
 #[derive(Clone, Copy)]
@@ -52,24 +52,29 @@ impl Window {
 
     /// Resets slot 0, and brings it up with one queue of [`RING_SIZE`] at `ring`.
     pub fn set_up(self, ring: usize) {
+        self.set_up_queue(SLOT_0, 0, ring);
+    }
+
+    /// The same for any one queue of the slot at this offset.
+    pub fn set_up_queue(self, slot: usize, queue: u32, ring: usize) {
         let areas = [(0x80, 0), (0x90, AVAILABLE), (0xa0, USED)];
-        // Acknowledge, VIRTIO_F_VERSION_1 alone, features done, queue 0 and its size.
+        // Acknowledge, VIRTIO_F_VERSION_1 alone, features done, the queue and its size.
         let steps = [(STATUS, 0), (STATUS, 3), (0x24, 1), (0x20, 1), (STATUS, 11)];
-        for (register, value) in steps.into_iter().chain([(0x30, 0), (0x38, RING_SIZE)]) {
-            self.write(SLOT_0 + register, value);
+        for (register, value) in steps.into_iter().chain([(0x30, queue), (0x38, RING_SIZE)]) {
+            self.write(slot + register, value);
         }
         for (register, offset) in areas {
-            self.write(SLOT_0 + register, (ring + offset) as u32);
-            self.write(SLOT_0 + register + 4, ((ring + offset) >> 32) as u32);
+            self.write(slot + register, (ring + offset) as u32);
+            self.write(slot + register + 4, ((ring + offset) >> 32) as u32);
         }
-        self.write(SLOT_0 + 0x44, 1);
-        self.write(SLOT_0 + STATUS, 15);
+        self.write(slot + 0x44, 1);
+        self.write(slot + STATUS, 15);
     }
 }
 
 pub const RING_SIZE: u32 = 8;
 pub const AVAILABLE: usize = 0x100;
-const USED: usize = 0x200;
+pub const USED: usize = 0x200;
 const BUFFER: usize = 0x300;
 
 /// A ring whose every entry is descriptor 0, a small writable buffer.

@@ -10,6 +10,7 @@
 mod sbi;
 #[macro_use]
 mod attempt;
+mod balloon;
 mod devices;
 mod harts;
 mod hostile;
@@ -49,7 +50,11 @@ fn run(machine: &Machine, scenario: &str) {
         "signals" => harts::signals(next()),
         "contend" => harts::contend(next(), next()),
         "hostile" => hostile::run(machine, next(), next()),
-        _ => panic!("no scenario {name}"),
+        "cue" => balloon::await_cue(machine, next()),
+        _ => match name.strip_prefix("page-") {
+            Some(name) => balloon::run(machine, name, next),
+            None => panic!("no scenario {name}"),
+        },
     }
 }
 
