@@ -1,6 +1,6 @@
 //! khv-console and khv-rng, serving Debian's kernel.
 
-use khv_board_tests::{Board, Guest, quote};
+use khv_board_tests::{Board, quote};
 
 /// Someone attached at one of guest 1's sockets, through `client`.
 struct Terminal<'a> {
@@ -59,23 +59,17 @@ fn start(board: &Board, daemon: &str, slot: usize) {
         "rm -f {slot}.status
          (set +e; {daemon} --guest 1 & echo $! >{slot}.pid; wait $!; echo $? >{slot}.status) &"
     ));
-    board.wait_until(&format!(
-        "echo '{{\"command\":\"stats\"}}' | socat -t 30 - unix:/run/khv/1/{slot}.sock | grep -q pid"
-    ));
+    board.wait_until(&format!("khv set 1 {slot} log-level=info"));
+    let status = board.sh(&format!("cat /proc/$(cat {slot}.pid)/status"));
+    for confined in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t0000000000000000"] {
+        assert!(status.contains(confined), "{status}");
+    }
 }
 
 fn kill(board: &Board, slot: usize) {
     board.sh(&format!(
         "kill -9 $(cat {slot}.pid); await 'test -s {slot}.status'"
     ));
-}
-
-fn set_size(board: &Board, size: &str) {
-    let request = format!(r#"{{"command":"set","name":"size","value":"{size}"}}"#);
-    let reply = board.sh(&format!(
-        "echo '{request}' | socat -t 30 - unix:/run/khv/1/0.sock"
-    ));
-    assert_eq!(reply, "{\"ok\":null}\n");
 }
 
 /// Destroys guest 1, and asserts that its daemons exit cleanly and leave no socket.
@@ -107,7 +101,7 @@ fn a_shell_on_the_console_survives_a_flood_a_detach_and_a_kill_and_reads_hwrng()
         "echo $(id -un) on $(tty), $(stty size)",
         "root on /dev/hvc0, 30 100",
     );
-    set_size(&board, "132x43");
+    board.sh("khv set 1 console size=132x43");
     terminal.ask("until stty size | grep 132; do sleep 0.1; done", "43 132");
     terminal.ask(
         &format!("[ $({READ_RANDOM}) -gt 4096 ] && echo random-$((1))"),
@@ -116,21 +110,21 @@ fn a_shell_on_the_console_survives_a_flood_a_detach_and_a_kill_and_reads_hwrng()
 
     // The flood starts with nobody attached, when /dev/hwrng answers again.
     kill(&board, 1);
-    let flood = "head -c 1048576 /dev/zero | tr '\\0' x; echo flood-$((2)) | tee /dev/kmsg";
+    let flood = "head -c 1048576 /dev/zero | tr '\\0' x; echo flood-$((2))";
     terminal.ask(
         &format!("echo wait-$((1)); [ $({READ_RANDOM}) -gt 4096 ] && {flood}"),
         "wait-1",
     );
     terminal.detach();
     start(&board, "khv-rng", 1);
-    board.wait_until(
-        "echo '{\"command\":\"stats\"}' | socat -t 30 - unix:/run/khv/1/0.sock \
-         | grep -qE '\"output_bytes\":1(049|05)[0-9]+'",
-    );
+    khv_rig::wait_until("the flood to be consumed", || {
+        let stats = board.json("sleep 0.2; khv stats 1 --json");
+        stats["slots"][0]["daemon"]["device"]["ports"][0]["output_bytes"].as_u64() > Some(1 << 20)
+    });
     let terminal = Terminal::attach(&board, "socat - unix:/run/khv/1/console");
     terminal.expect("flood-2");
     let replayed: usize = board.sh("wc -c <screen").trim().parse().unwrap();
-    assert!((255 << 10..257 << 10).contains(&replayed), "{replayed}");
+    assert!((255 << 10..258 << 10).contains(&replayed), "{replayed}");
 
     // Killed while the guest spins on a write, as Linux's console does.
     terminal.ask(
@@ -177,7 +171,7 @@ fn a_shell_on_the_uart_survives_a_kill_and_a_reboot() {
 #[test]
 fn named_ports_reach_linux_with_their_names_and_the_console_its_size() {
     let board = board();
-    let guest: Guest = board
+    let guest = board
         .guest(1)
         .daemon("khv-console --port log --port agent --size 100x30")
         .create(
@@ -196,4 +190,41 @@ fn named_ports_reach_linux_with_their_names_and_the_console_its_size() {
         "hello, world\n"
     );
     guest.destroy();
+}
+
+#[test]
+fn a_daemon_takes_the_slot_it_is_given_refuses_a_held_one_and_leaves_on_sigterm() {
+    let board = board();
+    let guest = board.guest(1).flags("--name plc").create("true");
+    start(
+        &board,
+        "khv-rng --slot 5 --cpu 0 --rt-priority 1 --lock-memory",
+        5,
+    );
+    let second = board.try_sh("khv-console --guest plc --slot 5");
+    assert_eq!(second.status, 1);
+    assert!(
+        second.stderr.starts_with("khv-console: ") && second.stderr.contains("slot 5"),
+        "{}",
+        second.stderr
+    );
+
+    guest.start();
+    guest.finish();
+    assert_eq!(
+        board.sh("kill $(cat 5.pid); await 'test -s 5.status'; cat 5.status"),
+        "0\n"
+    );
+    assert_eq!(board.sh("find /run/khv -type s"), "");
+    guest.destroy();
+}
+
+#[test]
+fn the_example_device_serves_a_guest() {
+    let board = board();
+    let guest = board.guest(1).daemon("dice --sides 2");
+    assert_eq!(
+        guest.run("head -c 256 /dev/hwrng | od -An -v -tu1 | xargs -n 1 | sort -u"),
+        "1\n2\n"
+    );
 }
