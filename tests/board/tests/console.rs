@@ -2,6 +2,8 @@
 
 use khv_board_tests::{Board, quote};
 
+const REAL_TIME: &str = "--cpu 0 --rt-priority 1 --lock-memory";
+
 /// Someone attached at one of guest 1's sockets, through `client`.
 struct Terminal<'a> {
     board: &'a Board,
@@ -61,7 +63,14 @@ fn start(board: &Board, daemon: &str, slot: usize) {
     ));
     board.wait_until(&format!("khv set 1 {slot} log-level=info"));
     let status = board.sh(&format!("cat /proc/$(cat {slot}.pid)/status"));
-    for confined in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t0000000000000000"] {
+    // CAP_IPC_LOCK and CAP_SYS_NICE stay only for the flags that need them.
+    let kept = if daemon.contains(REAL_TIME) {
+        1 << 14 | 1 << 23
+    } else {
+        0
+    };
+    let capabilities = format!("CapPrm:\t{kept:016x}");
+    for confined in ["Seccomp:\t2", "NoNewPrivs:\t1", &capabilities] {
         assert!(status.contains(confined), "{status}");
     }
 }
@@ -196,11 +205,7 @@ fn named_ports_reach_linux_with_their_names_and_the_console_its_size() {
 fn a_daemon_takes_the_slot_it_is_given_refuses_a_held_one_and_leaves_on_sigterm() {
     let board = board();
     let guest = board.guest(1).flags("--name plc").create("true");
-    start(
-        &board,
-        "khv-rng --slot 5 --cpu 0 --rt-priority 1 --lock-memory",
-        5,
-    );
+    start(&board, &format!("khv-rng --slot 5 {REAL_TIME}"), 5);
     let second = board.try_sh("khv-console --guest plc --slot 5");
     assert_eq!(second.status, 1);
     assert!(
