@@ -350,7 +350,7 @@ fn a_cluster_refuses_what_it_cannot_back_and_returns_all_its_memory() {
     let backing = || board.json("khv show 2 --json")["backing"].clone();
     let before = backing();
     assert_eq!(before["minimum"], 16 << 20);
-    board.sh("khv dump 2 - | grep -qa probe=off");
+    board.sh("khv dump 2 core; tail -c 131072 core | grep -qa probe=off");
     assert_eq!(backing(), before, "the dump took frames");
     assert!(board.total(2, "exits") > 0);
     board.sh("khv destroy 2; khv cluster destroy pen");

@@ -120,7 +120,7 @@ fn a_reboot_or_a_crash_restarts_ends_or_keeps_the_guest_by_its_policy(kind: Kind
         file("keep");
         assert_eq!(board.try_sh(&run).status, status);
         assert_eq!(board.state("web"), event);
-        board.sh("khv dump web - | grep -qa probe=ordered; khv destroy web");
+        board.sh("khv dump web - | tail -c 131072 | grep -qa probe=ordered; khv destroy web");
     }
 }
 
@@ -235,8 +235,10 @@ fn the_console_takes_a_pipe_or_a_terminal_and_a_device_can_join_a_running_guest(
          khv console 1 </dev/null | grep -q BusyBox &
          await 'khv stats 1 | grep -q \"output_bytes  *[1-9]\"'",
     );
-    let piped = board.sh("echo 'echo sum $((6 * 7))' | khv console 1");
-    assert!(piped.contains("sum 42"), "{piped}");
+    board.sh(
+        "{ echo 'echo sum $((6 * 7))'; await 'grep -q \"sum 42\" piped'; } | khv console 1 --linger 0 >piped
+         grep 'sum 42' piped",
+    );
 
     board.sh("echo -n 'a late disk' >disk.img; mkfifo keys
          khv-blk --guest 1 --disk disk.img &
@@ -255,7 +257,7 @@ fn the_console_takes_a_pipe_or_a_terminal_and_a_device_can_join_a_running_guest(
         ("\\035", "status 0"),
     ] {
         board.sh(&format!(
-            "printf \"{keys}\" >keys; await \"grep -qF '{shown}' screen\""
+            "printf \"{keys}\" >keys; await \"grep -qF '{shown}' screen\" || ! cat screen"
         ));
     }
     board.wait_until("[ $(grep -cF \"$(head -n 1 screen)\" screen) = 2 ]");
