@@ -149,7 +149,7 @@ fn split_isa(isa: &str) -> Vec<String> {
     extensions
 }
 
-fn strings(node: &Path, property: &str) -> Vec<String> {
+pub(crate) fn strings(node: &Path, property: &str) -> Vec<String> {
     let bytes = fs::read(node.join(property)).unwrap_or_default();
     String::from_utf8_lossy(&bytes)
         .split_terminator('\0')
@@ -158,7 +158,7 @@ fn strings(node: &Path, property: &str) -> Vec<String> {
 }
 
 /// A property of one cell, or of two whose value fits in one.
-fn number(node: &Path, property: &str) -> Option<u32> {
+pub(crate) fn number(node: &Path, property: &str) -> Option<u32> {
     match fs::read(node.join(property)).ok()?[..] {
         [a, b, c, d] | [0, 0, 0, 0, a, b, c, d] => Some(u32::from_be_bytes([a, b, c, d])),
         _ => None,

@@ -34,6 +34,12 @@ impl Guest {
     /// Writes the guest to `out`. Only a stopped bare-metal guest has registers.
     pub fn dump(&self, out: &File) -> Result<()> {
         let (_pinned, status) = self.pin()?;
+        if status.sealed != 0 && status.starts != 0 {
+            return Err(crate::Error::new(
+                "it is sealed: its memory is out of reach while it runs, and zeroed when it stops",
+            )
+            .remedy("run it unsealed to debug it"));
+        }
         let map = GuestPageMap::new(&self.file)?;
         // What the firmware saw last of a VM guest is its hypervisor.
         let hart =

@@ -27,6 +27,7 @@ pub mod harts;
 pub mod image;
 mod lifecycle;
 mod names;
+pub mod passthrough;
 pub mod pending;
 mod record;
 mod refusal;

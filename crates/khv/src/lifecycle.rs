@@ -7,7 +7,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use khv_abi::ioctl::{
-    self, CREATE_FIXED_BASE, Create, Destroy, Prepare, Resize, STOP_FLAG_FORCE, Start, Status, Stop,
+    self, CREATE_FIXED_BASE, CREATE_SEALED, Create, Destroy, Prepare, Resize, STOP_FLAG_FORCE,
+    Start, Status, Stop,
 };
 use khv_abi::pages::{SLOT_EMPTY, SLOT_UART};
 use khv_abi::refusal::REFUSED_GUEST_LINGERS;
@@ -21,7 +22,8 @@ use crate::spec::check_limits;
 use crate::sys::{self, Lock};
 use crate::tree::Machine;
 use crate::{
-    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, names, pending, refusal,
+    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, names, passthrough,
+    pending, refusal,
 };
 
 /// How long daemons get to attach before a start, and to leave after a destroy.
@@ -68,12 +70,17 @@ impl Board {
             memory_base: spec.memory_base.or(wanted_base),
             ..spec.clone()
         };
+        for path in &spec.devices {
+            passthrough::check(Path::new(ROOT_TREE), path, spec.trusted)
+                .context(|| format!("the device {path}"))?;
+        }
         let cpus = Cpus::read(Path::new(ROOT_TREE), self.usable_harts()?)?;
         let mut record = Record {
             name: spec.name.clone(),
             boot: spec.boot.absolute()?,
             on_reboot: spec.on_reboot,
             on_crash: spec.on_crash,
+            owned: Vec::new(),
             cpus: if spec.cluster.is_some() {
                 cpus.in_vm()
             } else {
@@ -91,6 +98,9 @@ impl Board {
                 .remedy("mount devtmpfs on /dev")
         })?;
         let lock = Lock::exclusive(&guest.file)?;
+        for path in &spec.devices {
+            record.owned.push(self.pass_through(guest.number(), path)?);
+        }
         record.loaded = Some(images.load(&guest.file, created.memory_base)?);
         names::link(guest.number(), record.name.as_ref())?;
         self.commit(guest.number(), &record).inspect_err(|_| {
@@ -124,7 +134,9 @@ impl Board {
         loop {
             let mut request = Create {
                 guest: spec.number.unwrap_or(0),
-                flags: spec.memory_base.map_or(0, |_| CREATE_FIXED_BASE),
+                flags: spec.memory_base.map_or(0, |_| CREATE_FIXED_BASE)
+                    | if spec.sealed { CREATE_SEALED } else { 0 },
+                shared_size: spec.shared_size(),
                 min_harts: spec.harts,
                 max_harts: spec.max_harts.unwrap_or(spec.harts),
                 hart_ids: spec.hart_ids,
@@ -146,6 +158,16 @@ impl Board {
             std::thread::sleep(Duration::from_millis(20));
         }
     }
+}
+
+/// The memory that holds the images and the tree: what is not shared, if the guest is sealed.
+fn image_room(status: &Status) -> u64 {
+    status.memory_size
+        - if status.sealed != 0 {
+            status.shared_size
+        } else {
+            0
+        }
 }
 
 impl Guest {
@@ -203,7 +225,7 @@ impl Guest {
         let in_place = fresh.filter(|loaded| loaded.is_current(&record.boot));
         let images = match in_place {
             Some(loaded) => Ok(loaded),
-            None => Err(Images::open(&record.boot, status.memory_size)?),
+            None => Err(Images::open(&record.boot, image_room(&status))?),
         };
 
         let mut prepare = Prepare {
@@ -226,7 +248,7 @@ impl Guest {
         // Preparing has emptied the slots that have no daemon.
         let status = self.status()?;
         let tree = self.machine(&status, &record, loaded.initrd)?.flatten()?;
-        let offset = status.memory_size - TREE_SIZE;
+        let offset = image_room(&status) - TREE_SIZE;
         sys::fill_memory(&self.file, offset, tree.len() as u64, |bytes| {
             bytes.copy_from_slice(&tree);
             Ok(())
@@ -263,7 +285,10 @@ impl Guest {
             uarts: uarts.fold(0, |mask, (slot, _): (u16, _)| mask | 1 << slot),
             command_line: CommandLine::new(&record.boot.append, status.min_harts)?,
             initrd,
-            seed,
+            // The root's randomness is no secret from the root, and would change the digest.
+            seed: (status.sealed == 0).then_some(seed),
+            shared: status.memory_size - image_room(status),
+            owned: &record.owned,
         })
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpu::Cpus;
 use crate::image::Loaded;
+use crate::passthrough::Owned;
 use crate::{Context, Name, Result};
 
 /// What a guest boots.
@@ -68,6 +69,8 @@ pub struct Record {
     pub on_reboot: Policy,
     /// What follows a crash.
     pub on_crash: Policy,
+    /// The root's devices that it owns.
+    pub owned: Vec<Owned>,
     /// Kept here so that a start need not read the root's device tree.
     pub(crate) cpus: Cpus,
     /// The process that created the guest. Its daemons are younger.

@@ -149,6 +149,33 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             "its cluster has no room for the page tables of so much memory".into(),
             "ask for less memory, destroy another of its guests, or make a larger cluster".into(),
         ),
+        REFUSED_SEALED => (
+            "it is sealed, and only it can end its run".into(),
+            "`khv stop` presses its power button; else only a power cycle ends it".into(),
+        ),
+        REFUSED_ROOT_PMP => (
+            "the root's harts have too few PMP entries left to be shut out of it".into(),
+            "destroy a sealed guest, or make its unshared memory a power of two, at a base aligned to that".into(),
+        ),
+        REFUSED_PAGES_PINNED => (
+            "a process still has I/O on the memory that is to be sealed".into(),
+            "end that process, and try again".into(),
+        ),
+        REFUSED_DEVICE_OWNED => (
+            match detail {
+                0 => "its registers are in use".into(),
+                owner => format!("{} owns it", board.title(owner as u32)),
+            },
+            "destroy its owner; /proc/iomem shows who holds the registers".into(),
+        ),
+        REFUSED_NO_ROUTE => (
+            format!("the firmware cannot route its interrupt, {detail}"),
+            "that takes one PLIC, or one APLIC that delivers directly (docs/sealed.md)".into(),
+        ),
+        REFUSED_INTERRUPT_SHARED => (
+            format!("another device uses its interrupt, {detail}"),
+            "unbind that device's driver; /proc/interrupts names it".into(),
+        ),
         reason => (
             format!("the module refused (reason {reason}, detail {detail})"),
             "docs/abi.md lists the reasons".into(),

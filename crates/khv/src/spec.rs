@@ -30,6 +30,14 @@ pub struct Spec {
     pub cluster: Option<Name>,
     /// For a VM guest: how much of its memory the cluster always keeps for it; by default all.
     pub min_memory: Option<u64>,
+    /// While it runs, the root can neither reach nor stop it.
+    pub sealed: bool,
+    /// For a sealed guest: how much at the end of its memory its daemons reach; by default 2 MiB.
+    pub shared_memory: Option<u64>,
+    /// Paths, in the root's device tree, of the devices that it owns.
+    pub devices: Vec<String>,
+    /// It may own devices whose DMA is not fenced in.
+    pub trusted: bool,
     /// What it boots.
     pub boot: Boot,
     /// What follows a reboot.
@@ -51,6 +59,10 @@ impl Spec {
             memory_base: None,
             cluster: None,
             min_memory: None,
+            sealed: false,
+            shared_memory: None,
+            devices: Vec::new(),
+            trusted: false,
             boot,
             on_reboot: Policy::Restart,
             on_crash: Policy::Stop,
@@ -61,7 +73,11 @@ impl Spec {
     pub fn validate(&self) -> std::result::Result<Images, Vec<Error>> {
         let memory = self.check_memory();
         // Where the size is at fault, that the images do not fit is no news.
-        let room = if memory.is_ok() { self.memory } else { 1 << 30 };
+        let room = if memory.is_ok() {
+            self.memory - self.shared_size()
+        } else {
+            1 << 30
+        };
         let images = Images::open(&self.boot, room).and_then(|images| {
             if memory.is_ok() {
                 self.check_place(&images)?;
@@ -76,6 +92,37 @@ impl Spec {
             images => problems.extend(images.err()),
         }
         Err(problems)
+    }
+
+    /// What a sealed guest shares with the root. The images go below it.
+    pub(crate) fn shared_size(&self) -> u64 {
+        let usual = if self.sealed && self.memory > MEMORY_GRAIN {
+            MEMORY_GRAIN
+        } else {
+            0
+        };
+        self.shared_memory.unwrap_or(usual)
+    }
+
+    fn check_seal(&self) -> Result<()> {
+        let shared = self.shared_size();
+        if self.sealed && self.cluster.is_some() {
+            Err(Error::new("a VM guest cannot be sealed").remedy("leave the cluster out"))
+        } else if self.shared_memory.is_some() && !self.sealed {
+            Err(Error::new("only a sealed guest has shared memory")
+                .remedy("seal it, or leave that out"))
+        } else if shared >= self.memory {
+            Err(Error::new(format!(
+                "it would share {}, of its {}",
+                Size(shared),
+                Size(self.memory)
+            ))
+            .remedy("share less than all"))
+        } else if shared == 0 {
+            Ok(())
+        } else {
+            check_size("shared memory", shared)
+        }
     }
 
     fn check_harts(&self) -> Result<()> {
@@ -149,6 +196,7 @@ impl Spec {
     fn check_memory(&self) -> Result<()> {
         check_size("memory", self.memory)?;
         self.check_cluster()?;
+        self.check_seal()?;
         match self
             .memory_base
             .filter(|base| !base.is_multiple_of(MEMORY_GRAIN))

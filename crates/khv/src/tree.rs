@@ -11,6 +11,7 @@ use vm_fdt::{FdtWriter, FdtWriterResult};
 
 use crate::cmdline::CommandLine;
 use crate::cpu::Cpus;
+use crate::passthrough::Owned;
 use crate::{Error, Result};
 
 const PLIC_PHANDLE: u32 = 1;
@@ -39,7 +40,11 @@ pub struct Machine<'a> {
     /// The initrd's addresses.
     pub initrd: Option<Range<u64>>,
     /// Entropy for the guest's first random numbers.
-    pub seed: [u8; 32],
+    pub seed: Option<[u8; 32]>,
+    /// How much at the end of a sealed guest's memory the root reaches.
+    pub shared: u64,
+    /// The root's devices that it owns.
+    pub owned: &'a [Owned],
 }
 
 impl Machine<'_> {
@@ -66,6 +71,9 @@ impl Machine<'_> {
             &[self.memory.start, self.memory.end - self.memory.start],
         )?;
         fdt.end_node(memory)?;
+        if self.shared != 0 {
+            self.write_shared(&mut fdt)?;
+        }
 
         let soc = fdt.begin_node("soc")?;
         fdt.property_u32("#address-cells", 2)?;
@@ -75,6 +83,9 @@ impl Machine<'_> {
         self.write_plic(&mut fdt)?;
         (0..MAX_SLOTS as u32).try_for_each(|slot| self.write_slot(&mut fdt, slot))?;
         self.write_spare_harts(&mut fdt)?;
+        self.owned
+            .iter()
+            .try_for_each(|device| write_owned(&mut fdt, device))?;
         fdt.end_node(soc)?;
 
         write_power_button(&mut fdt)?;
@@ -92,8 +103,24 @@ impl Machine<'_> {
             fdt.property_u64("linux,initrd-start", initrd.start)?;
             fdt.property_u64("linux,initrd-end", initrd.end)?;
         }
-        fdt.property("rng-seed", &self.seed)?;
+        if let Some(seed) = &self.seed {
+            fdt.property("rng-seed", seed)?;
+        }
         fdt.end_node(chosen)
+    }
+
+    /// Reserved, so that the guest keeps nothing there by chance.
+    fn write_shared(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let base = self.memory.end - self.shared;
+        let reserved = fdt.begin_node("reserved-memory")?;
+        fdt.property_u32("#address-cells", 2)?;
+        fdt.property_u32("#size-cells", 2)?;
+        fdt.property_null("ranges")?;
+        let shared = fdt.begin_node(&format!("shared@{base:x}"))?;
+        fdt.property_string("compatible", "khv,shared-memory")?;
+        fdt.property_array_u64("reg", &[base, self.shared])?;
+        fdt.end_node(shared)?;
+        fdt.end_node(reserved)
     }
 
     fn write_cpus(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
@@ -172,6 +199,23 @@ impl Machine<'_> {
         fdt.property_u32("interrupts", SOURCE_SLOTS + slot)?;
         fdt.end_node(node)
     }
+}
+
+fn write_owned(fdt: &mut FdtWriter, device: &Owned) -> FdtWriterResult<()> {
+    let node = fdt.begin_node(device.path.rsplit('/').next().unwrap_or_default())?;
+    for (name, value) in &device.properties {
+        fdt.property(name, value)?;
+    }
+    let registers = device.registers.iter();
+    let cells: Vec<_> = registers
+        .flat_map(|it| [it.start, it.end - it.start])
+        .collect();
+    fdt.property_array_u64("reg", &cells)?;
+    if device.source != 0 {
+        fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;
+        fdt.property_u32("interrupts", device.source)?;
+    }
+    fdt.end_node(node)
 }
 
 /// The button is a critical supply's warning, on which Linux 6.8 and later run `/sbin/poweroff`.

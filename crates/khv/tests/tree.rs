@@ -35,7 +35,9 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
         uarts: 1 << 2,
         command_line: CommandLine::new(append, 2).unwrap(),
         initrd: Some(0x1_2f00_0000..0x1_2f00_1234),
-        seed: [9; 32],
+        seed: Some([9; 32]),
+        shared: 0,
+        owned: &[],
     };
     machine.flatten().unwrap()
 }

@@ -86,7 +86,7 @@ struct Ring {
 impl Ring {
     fn new(machine: &Machine, window: Window) -> Self {
         let ring = Self {
-            base: machine.image.end,
+            base: machine.ring,
             offered: 0,
         };
         (0..BUFFER).step_by(4).for_each(|at| ring.put(at, 0));
@@ -99,7 +99,7 @@ impl Ring {
     }
 
     fn word(&self, offset: usize) -> &AtomicU32 {
-        // SAFETY: the page after the image is the guest's own, and in use for nothing else.
+        // SAFETY: the page is the guest's own, and in use for nothing else.
         unsafe { AtomicU32::from_ptr((self.base + offset) as *mut u32) }
     }
 
@@ -126,6 +126,25 @@ pub fn await_power_button(machine: &Machine) {
     await_interrupt(EXTERNAL_INTERRUPT);
     assert_eq!(window.read(PLIC_CLAIM), SOURCE_POWER_BUTTON);
     window.write(PLIC_CLAIM, SOURCE_POWER_BUTTON);
+}
+
+/// Takes the alarm of the guest's own goldfish clock, `period` milliseconds apart, and logs each.
+pub fn alarms(machine: &Machine, count: usize, period: usize) {
+    let (window, (clock, source)) = (Window::At(machine.window), machine.clock.unwrap());
+    let clock = Window::At(clock);
+    window.listen(source);
+    clock.write(0x10, 1);
+    for alarm in 1..=count {
+        let now = u64::from(clock.read(0)) | u64::from(clock.read(4)) << 32;
+        let due = now + period as u64 * 1_000_000;
+        clock.write(0xc, (due >> 32) as u32);
+        clock.write(0x8, due as u32);
+        await_interrupt(EXTERNAL_INTERRUPT);
+        assert_eq!(window.read(PLIC_CLAIM), source);
+        clock.write(0x1c, 1);
+        window.write(PLIC_CLAIM, source);
+        say!("alarm {alarm}");
+    }
 }
 
 /// Reports the interrupts that are pending, and the device in each slot that has one.

@@ -43,6 +43,7 @@ fn run(machine: &Machine, scenario: &str) {
         "calls" => isolation::calls(machine),
         "leftovers" => leftovers::report_and_leave_some(machine),
         "slots" => devices::slots(machine),
+        "alarms" => devices::alarms(machine, next(), next()),
         "burst" => devices::burst(machine, next()),
         "ordered" => devices::ordered(machine, next()),
         "status" => devices::status(machine),

@@ -4,6 +4,7 @@ use core::arch::global_asm;
 use core::ops::Range;
 
 use fdt::Fdt;
+use fdt::node::FdtNode;
 
 use crate::sbi;
 
@@ -55,6 +56,10 @@ pub struct Machine {
     pub image: Range<usize>,
     pub tree: Range<usize>,
     pub window: usize,
+    /// A page that daemons reach.
+    pub ring: usize,
+    /// The registers and interrupt source of a real-time clock that the guest owns.
+    pub clock: Option<(usize, u32)>,
     pub ticks_per_second: usize,
     /// The integer registers at entry, but for `a0` and `a1`, or-ed together.
     pub leftovers: usize,
@@ -66,11 +71,19 @@ extern "C" fn first(_hart: usize, tree: *const u8, leftovers: usize) -> ! {
     let memory = fdt.memory().regions().next().unwrap();
     let plic = fdt.find_compatible(&["riscv,plic0"]).unwrap();
     let base = memory.starting_address as usize;
+    let address = |node: FdtNode| node.reg().unwrap().next().unwrap().starting_address as usize;
+    let (shared, clock) = (
+        fdt.find_compatible(&["khv,shared-memory"]),
+        fdt.find_compatible(&["google,goldfish-rtc"]),
+    );
+    let source = |node: FdtNode| node.property("interrupts").unwrap().as_usize().unwrap() as u32;
     let machine = Machine {
+        ring: shared.map_or(&raw const __end as usize, address),
+        clock: clock.map(|node| (address(node), source(node))),
         memory: base..base + memory.size.unwrap(),
         image: _start as *const () as usize..&raw const __end as usize,
         tree: tree as usize..tree as usize + fdt.total_size(),
-        window: plic.reg().unwrap().next().unwrap().starting_address as usize,
+        window: address(plic),
         ticks_per_second: fdt.cpus().next().unwrap().timebase_frequency(),
         leftovers,
     };

@@ -47,9 +47,21 @@ impl Slot {
 
         let mut status = Status::default();
         ioctl::call(&file, &mut status).doing("read the guest's status")?;
-        let source = FileOffset::from_arc(memory_file.clone(), ioctl::MAP_MEMORY);
-        let base = GuestAddress(status.memory_base);
-        let range = (base, status.memory_size as usize, Some(source));
+        if status.shared_size == 0 {
+            let remedy = "create it with --shared-memory".into();
+            return Err(refuse((
+                "it is sealed, and shares no memory".into(),
+                remedy,
+            )));
+        }
+        let private = status.memory_size - status.shared_size;
+        let (base, start) = (status.memory_base + private, ioctl::MAP_MEMORY + private);
+        let source = FileOffset::from_arc(memory_file.clone(), start);
+        let range = (
+            GuestAddress(base),
+            status.shared_size as usize,
+            Some(source),
+        );
         let memory = GuestMemoryMmap::from_ranges_with_files([range]).map_err(io::Error::other);
         let memory = memory.and_then(|memory| Memory::guarded(memory, None));
 
@@ -68,7 +80,8 @@ impl Slot {
             resumed: attached.resumed != 0,
             memory: memory.doing("map the guest's memory")?,
             memory_file,
-            memory_range: (status.memory_base, status.memory_size),
+            memory_range: (base, status.shared_size),
+            memory_offset: start,
             state: State::new(pages),
             control: bound(ioctl::BIND_CONTROL, 0)?,
             interrupts: [

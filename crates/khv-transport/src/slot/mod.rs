@@ -61,6 +61,8 @@ pub struct Slot {
     /// Reaches the guest's memory, and not the slot.
     memory_file: Arc<File>,
     memory_range: (u64, u64),
+    /// Where that range is in the file. Of a sealed guest, it is only what the guest shares.
+    memory_offset: u64,
     memory: Memory,
     state: State,
     /// Raised by the module for a synchronous access or a reset.

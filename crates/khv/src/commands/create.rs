@@ -54,6 +54,18 @@ pub struct GuestOptions {
     /// For a VM guest: the memory that is always there for it [default: --memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     min_memory: Option<u64>,
+    /// Once started, the root can neither read it, stop it, nor reset the machine under it
+    #[arg(long)]
+    sealed: bool,
+    /// For a sealed guest: how much at the end of its memory its daemons reach [default: 2M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    shared_memory: Option<u64>,
+    /// Give it a device of the root's, such as /soc/rtc@101000; may be repeated
+    #[arg(long, value_name = "NODE")]
+    device: Vec<String>,
+    /// Let it own devices whose DMA could reach all memory
+    #[arg(long)]
+    trusted: bool,
 }
 
 impl GuestOptions {
@@ -72,6 +84,10 @@ impl GuestOptions {
         spec.max_harts = self.max_harts.or(spec.max_harts);
         spec.cluster = self.cluster.or(spec.cluster.take());
         spec.min_memory = self.min_memory.or(spec.min_memory);
+        spec.sealed |= self.sealed;
+        spec.shared_memory = self.shared_memory.or(spec.shared_memory);
+        spec.devices.extend(self.device);
+        spec.trusted |= self.trusted;
         spec.memory = self.memory.unwrap_or(spec.memory);
         spec.memory_base = self.memory_base.or(spec.memory_base);
     }

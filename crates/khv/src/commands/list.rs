@@ -25,6 +25,9 @@ pub struct Description {
     running_harts: Vec<u32>,
     memory: u64,
     memory_base: u64,
+    sealed: bool,
+    digest: Option<String>,
+    owns: Vec<String>,
     /// For a VM guest.
     cluster: Option<String>,
     backing: Option<Backing>,
@@ -63,6 +66,14 @@ impl Description {
             running_harts: harts::ids(status.running_harts).collect(),
             memory: status.memory_size,
             memory_base: status.memory_base,
+            sealed: status.sealed != 0,
+            digest: (status.measured != 0)
+                .then(|| status.digest.map(|byte| format!("{byte:02x}")).concat()),
+            owns: record
+                .iter()
+                .flat_map(|it| &it.owned)
+                .map(|it| it.path.clone())
+                .collect(),
             cluster: clusters
                 .into_iter()
                 .find(|it| it.number == status.cluster)
@@ -203,6 +214,16 @@ impl Show {
         ] {
             facts.row(&[&label, &value]);
         }
+        if guest.sealed {
+            facts.row(&[
+                &"sealed",
+                &guest.digest.as_deref().unwrap_or("not measured yet"),
+            ]);
+        }
+        guest
+            .owns
+            .iter()
+            .for_each(|path| facts.row(&[&"owns", path]));
         if let Some(Backing {
             minimum,
             allowance,

@@ -202,7 +202,7 @@ impl Link {
                 guest_phys_addr: base,
                 memory_size: len,
                 userspace_addr: base,
-                mmap_offset: khv_abi::ioctl::MAP_MEMORY,
+                mmap_offset: slot.memory_offset,
                 mmap_handle: slot.memory_file.as_raw_fd(),
             }])?;
             Ok(())

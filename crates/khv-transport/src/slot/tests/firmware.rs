@@ -90,6 +90,7 @@ impl Guest {
             file: Arc::new(File::from(OwnedFd::from(theirs))),
             memory_file: Arc::new(memory_file.into()),
             memory_range: (khv_rig::Memory::BASE, self.memory.size()),
+            memory_offset: 0,
             memory: Memory::new(self.memory.mapping().clone()),
             state: State::new(self.pages.clone()),
             control: self.control.clone(),
