@@ -71,7 +71,7 @@ void khv_frame_give(struct khv_cluster *cluster, u32 frame)
 {
 	unsigned long index = index_of(cluster, frame);
 
-	clear_page(pfn_to_virt(frame));
+	khv_scrub_page(pfn_to_virt(frame));
 	__clear_bit(index, cluster->used);
 	cluster->lowest_free = min_t(u32, cluster->lowest_free, index);
 	cluster->free++;

@@ -7,15 +7,13 @@
 #include <linux/interrupt.h>
 #include <linux/irq.h>
 #include <linux/irqdomain.h>
-#include <linux/of_pci.h>
-#include <linux/pci.h>
 #include <linux/platform_device.h>
 #include <linux/slab.h>
 
 struct khv_device {
 	struct list_head link;
 	struct device *device;
-	bool had_driver, enabled;
+	bool had_driver;
 	struct khv_range claimed[KHV_DEVICE_RANGES];
 	struct clk_bulk_data *clocks;
 	int clock_count;
@@ -36,14 +34,6 @@ static u32 owner_of(struct device *device)
 	return 0;
 }
 
-static struct resource *registers_of(struct device *device, int index)
-{
-	if (!dev_is_pci(device))
-		return platform_get_resource(to_platform_device(device), IORESOURCE_MEM, index);
-	return pci_resource_flags(to_pci_dev(device), index) & IORESOURCE_MEM ?
-		pci_resource_n(to_pci_dev(device), index) : NULL;
-}
-
 /* An unbound driver would switch the clocks off, and the guest has no way to switch them on. */
 static int take_over(struct khv_device *lent)
 {
@@ -59,17 +49,14 @@ static int take_over(struct khv_device *lent)
 	lent->clock_count = count;
 	lent->had_driver = lent->device->driver;
 	device_release_driver(lent->device);
-	if (!dev_is_pci(lent->device))
-		return 0;
-	err = pci_enable_device_mem(to_pci_dev(lent->device));
-	lent->enabled = !err;
-	return err;
+	return 0;
 }
 
 static int add_registers(struct khv_guest *guest, struct khv_device *lent, struct khv_add_device *request)
 {
 	for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
-		struct resource *registers = registers_of(lent->device, i);
+		struct resource *registers = platform_get_resource(to_platform_device(lent->device),
+								   IORESOURCE_MEM, i);
 		struct khv_range range, pages;
 		int err;
 
@@ -78,7 +65,7 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 		range = (struct khv_range){ registers->start, resource_size(registers) };
 		pages.base = round_down(range.base, PAGE_SIZE);
 		pages.size = PAGE_ALIGN(range.base + range.size) - pages.base;
-		/* This also keeps the driver from binding again meanwhile. */
+		/* This also keeps the driver from binding again. khv checks for neighbours in the pages. */
 		if (!request_mem_region(range.base, range.size, "khv guest"))
 			return khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, 0);
 		lent->claimed[i] = request->ranges[i] = range;
@@ -93,13 +80,12 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 
 static int add_interrupt(struct khv_guest *guest, struct device *device, struct khv_add_device *request)
 {
-	int irq = dev_is_pci(device) ? of_irq_parse_and_map_pci(to_pci_dev(device), 0, 0) :
-				       platform_get_irq_optional(to_platform_device(device), 0);
+	int irq = platform_get_irq_optional(to_platform_device(device), 0);
 	struct irq_data *data = irq > 0 ? irq_get_irq_data(irq) : NULL;
 	struct device_node *controller = data && data->domain ? irq_domain_get_of_node(data->domain) : NULL;
 	struct sbiret ret;
 
-	if (!data || request->flags & KHV_DEVICE_NO_INTERRUPT)
+	if (!data)
 		return 0;
 	/* The firmware knows only the controller that is wired to the harts. */
 	if (!of_property_present(controller, "interrupts-extended") ||
@@ -119,18 +105,16 @@ static int add_interrupt(struct khv_guest *guest, struct device *device, struct 
 /* What has been done by a failure is undone with the guest, which can no longer be committed. */
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 {
-	const struct bus_type *bus = request->flags & KHV_DEVICE_PCI ? &pci_bus_type : &platform_bus_type;
 	struct khv_device *lent;
 	struct device *device;
 	u32 owner;
 	int err;
 
-	if (request->flags & ~(KHV_DEVICE_PCI | KHV_DEVICE_NO_INTERRUPT) ||
-	    !memchr(request->name, 0, sizeof(request->name)))
+	if (request->flags || !memchr(request->name, 0, sizeof(request->name)))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 	if (!guest->creator)
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	device = bus_find_device_by_name(bus, NULL, request->name);
+	device = bus_find_device_by_name(&platform_bus_type, NULL, request->name);
 	if (!device)
 		return khv_refuse(&request->refusal, KHV_REFUSED_NO_DEVICE, 0);
 	owner = owner_of(device);
@@ -146,8 +130,6 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	request->source = 0;
 	err = take_over(lent) ?: add_registers(guest, lent, request) ?: add_interrupt(guest, device, request);
 	guest->spoilt |= !!err;
-	if (!err && dev_is_pci(device))
-		pci_set_master(to_pci_dev(device));
 	return err;
 }
 
@@ -157,8 +139,6 @@ void khv_devices_return(struct khv_guest *guest)
 	struct khv_device *lent, *next;
 
 	list_for_each_entry_safe(lent, next, &guest->devices, link) {
-		if (lent->enabled)
-			pci_disable_device(to_pci_dev(lent->device));
 		for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
 			if (lent->claimed[i].size)
 				release_mem_region(lent->claimed[i].base, lent->claimed[i].size);

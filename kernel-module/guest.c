@@ -387,14 +387,14 @@ void khv_guests_adopt(void)
 		if (khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
 			continue;
 		guest = guest_alloc(number);
+		if (guest && guest->records->cluster)
+			guest->records->memory_size = 0;
 		if (!guest || guest_publish(guest)) {
 			pr_err("cannot take over guest %u\n", number);
 			kfree(guest);
 			continue;
 		}
 		records = guest->records;
-		if (records->cluster)
-			records->memory_size = 0;
 		khv_memory_claim(records->memory_base, records->memory_size, false);
 		if (!records->committed || records->cluster)
 			khv_guest_destroy(guest, &request);

@@ -154,6 +154,7 @@ int khv_memory_init(struct device_node *node);
 void khv_memory_exit(void);
 void khv_memory_info(struct khv_info *info);
 int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal);
+void khv_scrub_page(void *page);
 void khv_memory_claim(u64 base, u64 size, bool scrub);
 void khv_memory_free(u64 base, u64 size);
 bool khv_memory_referenced(phys_addr_t base, u64 size);

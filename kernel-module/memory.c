@@ -5,6 +5,7 @@
 
 #include <linux/bitmap.h>
 #include <linux/io.h>
+#include <linux/libnvdimm.h>
 #include <linux/mm.h>
 #include <linux/of_address.h>
 #include <linux/slab.h>
@@ -118,6 +119,13 @@ int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *ref
 	return best == U64_MAX ? khv_refuse(refusal, KHV_REFUSED_NO_MEMORY, largest) : 0;
 }
 
+/* Written back too: the next owner can map the page uncached, and must not find the last one's data. */
+void khv_scrub_page(void *page)
+{
+	clear_page(page);
+	arch_wb_cache_pmem(page, PAGE_SIZE);
+}
+
 static void mark(u64 base, u64 size, bool claimed, bool scrub)
 {
 	for_each_region(region) {
@@ -127,7 +135,7 @@ static void mark(u64 base, u64 size, bool claimed, bool scrub)
 
 			if (scrub && !test_bit(grain, region->zeroed)) {
 				for (u64 page = at; page < at + KHV_MEMORY_GRAIN; page += PAGE_SIZE)
-					clear_page(phys_to_virt(page));
+					khv_scrub_page(phys_to_virt(page));
 				cond_resched();
 			}
 			__assign_bit(grain, region->claimed, claimed);

@@ -48,6 +48,7 @@ static bool read_tree(const void *fdt)
 		khv_doorbell.value = fdt32_to_cpu(cells[2]);
 	}
 	cells = fdt_getprop(fdt, node, "khv,guarded", &size);
+	khv.can_seal = cells;
 	for (; cells && size > 0; size -= 16, cells += 4) {
 		if (size < 16 || khv.guarded.count == KHV_MAX_RANGES)
 			return false;

@@ -102,6 +102,17 @@ void khv_routes_follow(struct khv_guest *guest)
 	guest->target = target;
 }
 
+/* A hart's warm start clears its context, and may have run after the interrupts were aimed at it. */
+void khv_routes_renew(struct khv_hart *self)
+{
+	struct khv_guest *guest = self->runs;
+
+	khv_lock(&guest->lock);
+	khv_for_each_bit(source, guest->target == self ? guest->routed : 0)
+		khv_machine_aim_irq(route_of(guest, source)->irq, self, self);
+	khv_unlock(&guest->lock);
+}
+
 /* An interrupt stays masked at the board's controller until the guest has completed it. */
 void khv_routes_rearm(struct khv_guest *guest)
 {

@@ -56,9 +56,14 @@ static bool pmu_call_is_safe(u64 function, const u64 *args)
 	       (function <= PMU_STOP && args[0] < 64 && (function == PMU_INFO || args[1]));
 }
 
-/* While a guest is shut, the root too is kept from every call that has M-mode touch memory for it. */
+/*
+ * Where guests can be sealed, the root too is kept from the calls that have M-mode touch memory for
+ * it. From boot on: a seal is worth nothing if the root could change the firmware beforehand.
+ */
 bool khv_root_may_call(u64 extension, u64 function, const u64 *args)
 {
+	if (extension == EXT_BASE && function == BASE_PROBE)
+		return args[0] < EXT_BASE || allowed(args[0]);
 	if (extension == EXT_PMU)
 		return pmu_call_is_safe(function, args);
 	if (extension == EXT_CONSOLE && function != CONSOLE_WRITE_BYTE)

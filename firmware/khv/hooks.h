@@ -9,7 +9,7 @@
 struct sbi_scratch;
 struct sbi_trap_context;
 
-/* Whether the calling hart is kept from what could harm others: a guest's, or the root's under a seal. */
+/* Whether the calling hart is kept from what could harm others: a guest's, or the root's where guests can be sealed. */
 bool khv_confined(void);
 /* Handles a call or an access fault. False leaves the trap to OpenSBI. */
 bool khv_trap(struct sbi_trap_context *context);

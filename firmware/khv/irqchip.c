@@ -41,6 +41,8 @@ static u32 get(u32 offset)
 static void put(u32 offset, u32 value)
 {
 	writel(value, (void *)(base + offset));
+	/* Before the guest's lock is let go, whose release need not order I/O. */
+	mb();
 }
 
 static u32 context_of(const struct khv_hart *hart)

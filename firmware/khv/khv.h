@@ -99,6 +99,7 @@ struct khv_state {
 	u32 pmp_entries;
 	u64 pmp_grain;
 	struct khv_partition pool;
+	bool can_seal;			/* the tree says what to guard, and the root is confined */
 	struct khv_partition guarded;	/* registers that could undo a seal, such as the reset's */
 	struct khv_pmp root_pmp;	/* what OpenSBI wants for the root */
 
@@ -179,6 +180,7 @@ u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source
 void khv_release_devices(struct khv_guest *guest);
 void khv_routes_follow(struct khv_guest *guest);
 void khv_routes_rearm(struct khv_guest *guest);
+void khv_routes_renew(struct khv_hart *self);
 bool khv_device_interrupt(struct khv_hart *self, u32 irq);
 
 /* seal.c. All but the last two need khv.lock. */

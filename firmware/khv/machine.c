@@ -83,6 +83,16 @@ void khv_machine_fence(const struct khv_fence *fence)
 	}
 }
 
+void khv_machine_flush(struct khv_range range)
+{
+	if (!sbi_hart_has_extension(sbi_scratch_thishart_ptr(), SBI_HART_EXT_ZICBOM))
+		return;
+	/* cbo.flush, at a stride no larger than any cache block in use. */
+	for (u64 at = range.base; at < range.base + range.size; at += 32)
+		asm volatile(".insn i 0x0f, 2, x0, %0, 2" : : "r"(at) : "memory");
+	mb();
+}
+
 bool khv_machine_hgatp(u64 *hgatp)
 {
 	if (!misa_extension('H'))

@@ -30,6 +30,7 @@ void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target);
 void khv_machine_raise_ipi(void);
 void khv_machine_set_plic_line(bool high);
 void khv_machine_fence(const struct khv_fence *fence);
+void khv_machine_flush(struct khv_range range);
 /* False if the hart lacks the H extension. */
 bool khv_machine_hgatp(u64 *hgatp);
 void khv_machine_wait_for_interrupt(void);

@@ -77,6 +77,7 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	if (self->runs->shut && !self->runs->measured)
 		khv_measure(self);
 	khv_scrub();
+	khv_routes_renew(self);
 	khv_guest_plan(self->runs, &plan);
 	if (!khv_pmp_load(&plan)) {
 		khv_log(self->runs, unfenced, sizeof(unfenced) - 1);

@@ -143,16 +143,19 @@ bool khv_root_trap(struct sbi_trap_context *context)
 	/* The memory may have been opened again since this hart last looked: try once more. */
 	if (khv_root_catch_up() && (cause == CAUSE_LOAD_ACCESS || cause == CAUSE_STORE_ACCESS))
 		return true;
-	if (cause != CAUSE_SUPERVISOR_ECALL || !khv_peek(&khv.shut_guests) || !root_hart())
+	if (cause != CAUSE_SUPERVISOR_ECALL || !khv_confined() || sbi_domain_thishart_ptr() != &root)
 		return false;
 
-	if (regs->a7 == SBI_EXT_SRST || regs->a7 == SBI_EXT_0_1_SHUTDOWN) {
+	if (khv_peek(&khv.shut_guests) &&
+	    (regs->a7 == SBI_EXT_SRST || regs->a7 == SBI_EXT_0_1_SHUTDOWN)) {
 		sbi_ipi_send_halt(0, -1UL);
 		sbi_hsm_hart_stop(sbi_scratch_thishart_ptr(), true);
 	}
 	if (khv_root_may_call(regs->a7, regs->a6, &regs->a0))
 		return false;
+	/* A probe that is not passed on finds nothing. */
 	regs->mepc += 4;
-	regs->a0 = KHV_DENIED;
+	regs->a0 = regs->a7 == SBI_EXT_BASE ? 0 : KHV_NOT_SUPPORTED;
+	regs->a1 = 0;
 	return true;
 }

@@ -42,6 +42,8 @@ u64 khv_seal(struct khv_guest *guest, u64 shared_size)
 {
 	u64 size = guest->partition->ranges[0].size;
 
+	if (!khv.can_seal)
+		return KHV_REFUSED_NO_SEALING;
 	if (guest->state != KHV_STATE_CREATED || guest->private_size)
 		return KHV_REFUSED_STATE;
 	if (khv_is_vm(guest) || guest->partition->count != 1 || shared_size >= size ||
@@ -66,6 +68,7 @@ void khv_set_shut(struct khv_guest *guest, bool shut)
 /* Whether the firmware, acting for the root, would touch what the root's PMP denies. */
 bool khv_is_shut_off(u64 base, u64 size)
 {
+	/* OpenSBI's own check lets a range that wraps through, into the firmware itself. */
 	bool denied = khv_partition_overlaps(&khv.guarded, base, size) || base + size < base;
 
 	khv_lock(&khv.lock);
@@ -91,6 +94,8 @@ void khv_measure(struct khv_hart *self)
 
 	/* What the root writes until then is measured, and after that it writes nothing. */
 	khv_machine_await_root_pmp();
+	/* Else the guest could find other bytes in DRAM than those in the cache, which are measured. */
+	khv_machine_flush(private_range(guest));
 	khv_sha256_begin(&hash);
 	measure_words(&hash, (u64[8]){ memory.base, memory.size, guest->private_size, self->entry,
 				       self->argument });
@@ -133,6 +138,8 @@ void khv_unseal(struct khv_guest *guest)
 	khv_unlock(&khv.lock);
 	for (u64 at = range.base; at < range.base + range.size; at += 8)
 		*(volatile u64 *)at = 0;
+	/* Else the root could discard the zeros from the cache, and read what DRAM still has. */
+	khv_machine_flush(range);
 	khv_lock(&khv.lock);
 	khv_set_shut(guest, false);
 }

@@ -16,7 +16,7 @@ static struct khv_hart *guest_hart(void)
 
 bool khv_confined(void)
 {
-	return guest_hart() || khv_peek(&khv.shut_guests);
+	return guest_hart() || (khv.can_seal && !khv.problem);
 }
 
 static void __noreturn leave(struct khv_hart *self, const struct sbi_trap_regs *regs)

@@ -61,6 +61,11 @@ bool khv_machine_is_roots(u64 base, u64 size)
 	return base >= FIRMWARE + MIB || base + size <= FIRMWARE;
 }
 
+void khv_machine_flush(struct khv_range range)
+{
+	CHECK(khv_partition_contains(&khv.pool, range.base, range.size));
+}
+
 void khv_machine_await_root_pmp(void)
 {
 }
@@ -110,6 +115,7 @@ void mock_reset(void)
 	khv.pool = (struct khv_partition){ 1, { { mock.pool, POOL_SIZE } } };
 	khv.pmp_entries = 8;
 	khv.pmp_grain = 4096;
+	khv.can_seal = true;
 	khv.problem = 0;
 	for (u32 id = 0; id < HARTS; id++)
 		khv.harts[id].place = KHV_HART_ROOT;

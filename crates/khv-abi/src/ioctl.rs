@@ -453,10 +453,6 @@ pub struct MovePages {
     pub runs: [Run; MAX_RUNS],
 }
 
-/// Flag of [`AddDevice`]: the device is on the PCI bus, not the platform bus.
-pub const DEVICE_PCI: u32 = 1;
-/// Flag of [`AddDevice`]: leave the interrupt alone. The guest polls.
-pub const DEVICE_NO_INTERRUPT: u32 = 2;
 /// Most ranges of registers that a device can have.
 pub const DEVICE_RANGES: usize = 6;
 /// Size of a device's name, with its closing NUL.
@@ -472,13 +468,13 @@ pub struct AddDevice {
     pub refusal: Refusal,
     /// The guest.
     pub guest: u32,
-    /// `DEVICE_` flags.
+    /// Must be 0.
     pub flags: u32,
-    /// The device's name on its bus, as in `/sys/bus/*/devices`.
+    /// The device's name in `/sys/bus/platform/devices`.
     pub name: [u8; DEVICE_NAME_SIZE],
     /// Out: the source of its first interrupt in the guest's PLIC, or 0.
     pub source: u64,
-    /// Out: its registers, by `reg` entry or BAR. The guest has them at the same addresses, rounded
+    /// Out: its registers, by `reg` entry. The guest has them at the same addresses, rounded
     /// out to pages.
     pub ranges: [Range; DEVICE_RANGES],
 }

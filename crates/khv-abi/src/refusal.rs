@@ -87,3 +87,5 @@ pub const REFUSED_NO_ROUTE: u64 = 35;
 pub const REFUSED_INTERRUPT_SHARED: u64 = 36;
 /// Something of the root still refers to memory that sealing would shut it out of.
 pub const REFUSED_PAGES_PINNED: u64 = 37;
+/// The device tree has no `khv,guarded`, so no guest can be sealed.
+pub const REFUSED_NO_SEALING: u64 = 38;

@@ -153,6 +153,10 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
             "it is sealed, and only it can end its run".into(),
             "`khv stop` presses its power button; else only a power cycle ends it".into(),
         ),
+        REFUSED_NO_SEALING => (
+            "the board's device tree does not allow sealed guests".into(),
+            "give its khv,root node a khv,guarded property (docs/boards.md)".into(),
+        ),
         REFUSED_ROOT_PMP => (
             "the root's harts have too few PMP entries left to be shut out of it".into(),
             "destroy a sealed guest, or make its unshared memory a power of two, at a base aligned to that".into(),
