@@ -48,7 +48,7 @@ fn use_the_clock(board: &Board) {
         "alarm 1\nalarm 2\nalarm 3\n"
     );
     // The root's driver has the registers and the interrupt back.
-    board.sh("cd /sys/class/rtc/rtc0; echo +1 >wakealarm; await '[ -z \"$(cat wakealarm)\" ]'");
+    board.sh("timeout 60 rtcwake -d /dev/rtc0 -m on -u -s 1");
 }
 
 fn an_owned_device_interrupts_its_guest_and_then_works_in_the_root_again(kind: Kind) {
@@ -56,7 +56,7 @@ fn an_owned_device_interrupts_its_guest_and_then_works_in_the_root_again(kind: K
     use_the_clock(&board);
 
     board.create_probe(2, RTC, "idle");
-    board.sh("! test -e /sys/class/rtc/rtc0");
+    board.sh("test ! -e /sys/class/rtc/rtc0");
     let create = "khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe";
     assert_refused(&board, &format!("{create} {RTC}"), "guest 2 owns it");
     assert_eq!(
