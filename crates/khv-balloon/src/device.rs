@@ -239,6 +239,8 @@ impl Device for Balloon {
 
     fn reset(&self) {
         self.0.steering().actual = 0;
+        // The handler may not have got to it. This fails only for a guest that is gone.
+        let _ = self.0.steering().release(0);
         *self.0.statistics() = None;
         self.0.counters.waiting.store(false, Relaxed);
     }

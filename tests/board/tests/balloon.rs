@@ -62,9 +62,9 @@ fn finish(board: &Board, guest: u32) {
     assert_eq!(ended.status, 0, "guest {guest}: {}", ended.stdout);
 }
 
-/// Gives guest 1 a disk of 1 MiB of `d`s, on a loop device.
+/// Gives guest 1 a disk as large as [`PAGES`], full of noise, on a loop device.
 fn serve_disk(board: &Board) {
-    board.sh("head -c 1M /dev/zero | tr '\\0' d >disk.img
+    board.sh("dd if=/dev/urandom of=disk.img bs=1M count=12
         losetup /dev/loop7 disk.img
         khv-blk --guest 1 --slot 1 --disk /dev/loop7 --direct &
         echo $! >blk.pid
@@ -128,8 +128,7 @@ fn a_guest_that_lies_about_its_pages_loses_them_once_and_reaches_them_no_more() 
         // Below its memory, above it, and pages that it never gave up.
         "page-inflate,0x7ff00,256 page-inflate,0x81400,256 page-deflate,0x81400,256",
         "page-fill,0x81000,16,7 page-deflate,0x81000,16 page-expect,0x81000,16,7",
-        &format!("cue,1 cue,2 page-gone,{PAGES} page-write,{PAGES} page-write,{FIRST_MIB}"),
-        "page-read,0x80f00,256",
+        &format!("cue,1 cue,2 page-gone,{PAGES} page-write,{PAGES} page-read,{PAGES}"),
     ];
     create_probe(&board, 1, &lies.join(" "));
     serve_disk(&board);
@@ -144,7 +143,8 @@ fn a_guest_that_lies_about_its_pages_loses_them_once_and_reaches_them_no_more() 
     await_cue(&board, 1, 2);
     set_size(&board, 1, "7M");
     finish(&board, 1);
-    assert_eq!(board.sh("tr -d '\\0' <disk.img | wc -c").trim(), "0");
+    // What it wrote from its holes is a dummy page's zeros.
+    board.sh("head -c 12582912 /dev/zero | cmp - disk.img");
     set_size(&board, 2, "19M");
     finish(&board, 2);
     board.assert_no_kernel_warning();
@@ -230,11 +230,11 @@ fn a_size_outlives_a_reboot_and_a_daemon_that_is_started_as_before() {
 fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all() {
     const SCRIPT: &str = r#"set -e
         total() { awk '/^MemTotal/ { print $2 }' /proc/meminfo; }
-        head -c 4M /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum
+        head -c 4194304 /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum
         all=$(total); echo ready
         until [ $(total) = $((all - 300 * 1024)) ]; do sleep 0.2; done; echo small
         until [ $(total) = $all ]; do sleep 0.2; done
-        mount -o remount,size=400m /tmp; fallocate -l 280M /tmp/all
+        mount -o remount,size=400m /tmp; dd if=/dev/zero of=/tmp/all bs=1M count=280
         md5sum -c /tmp/sum"#;
 
     let board = Board::shared();
@@ -277,7 +277,7 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
 const TAKE_TURNS: &str = r#"set -e
     mount -o remount,size=350m /tmp; cd /tmp
     exec 3</dev/vda
-    head -c 4M /dev/urandom >random
+    head -c 4194304 /dev/urandom >random
     while sleep 0.5; do
         part=$((${part:-0} + 1))
         dd if=random of=/dev/vda bs=256k skip=$((part % 16)) seek=4 count=1 oflag=direct status=none
@@ -287,10 +287,10 @@ const TAKE_TURNS: &str = r#"set -e
     done & disk=$!
     done=0; echo "turn 0 done"
     while sleep 0.2; do
-        turn=$(dd if=/dev/vda bs=512 count=1 iflag=direct status=none | tr -d '\0')
+        turn=$(dd if=/dev/vda bs=4096 count=1 iflag=direct status=none | tr -d '\0')
         [ "$turn" != end ] || break
         [ "${turn:-0}" != $done ] || continue
-        { echo $turn; cat random; } | head -c 4M >seed
+        { echo $turn; cat random; } | head -c 4194304 >seed
         for file in $(seq 75); do cp seed fill$file; done
         [ "$(md5sum seed fill* | cut -d' ' -f1 | uniq -c | awk '{ print $1 }')" = 76 ]
         rm fill*; done=$turn; echo "turn $turn done"
