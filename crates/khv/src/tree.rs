@@ -62,6 +62,9 @@ impl Machine<'_> {
         fdt.property_string("compatible", "khv,guest")?;
         fdt.property_string("model", &self.model)?;
         self.write_chosen(&mut fdt)?;
+        if self.uarts != 0 {
+            self.write_console_alias(&mut fdt)?;
+        }
         self.write_cpus(&mut fdt)?;
 
         let memory = fdt.begin_node(&format!("memory@{:x}", self.memory.start))?;
@@ -107,6 +110,19 @@ impl Machine<'_> {
             fdt.property("rng-seed", seed)?;
         }
         fdt.end_node(chosen)
+    }
+
+    /// Where U-Boot finds its console. `stdout-path` would make it Linux's as well, and every
+    /// kernel message would then wait for the daemon.
+    fn write_console_alias(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
+        let first = self.slot_base(self.uarts.trailing_zeros());
+        let aliases = fdt.begin_node("aliases")?;
+        fdt.property_string("console", &format!("/soc/serial@{first:x}"))?;
+        fdt.end_node(aliases)
+    }
+
+    fn slot_base(&self, slot: u32) -> u64 {
+        self.window + u64::from(WINDOW_SLOTS + slot * WINDOW_SLOT_SIZE)
     }
 
     /// Reserved, so that the guest keeps nothing there by chance.
@@ -183,7 +199,7 @@ impl Machine<'_> {
     }
 
     fn write_slot(&self, fdt: &mut FdtWriter, slot: u32) -> FdtWriterResult<()> {
-        let base = self.window + u64::from(WINDOW_SLOTS + slot * WINDOW_SLOT_SIZE);
+        let base = self.slot_base(slot);
         let node;
         if self.uarts >> slot & 1 != 0 {
             node = fdt.begin_node(&format!("serial@{base:x}"))?;
