@@ -115,7 +115,7 @@ impl Arguments {
             Wire::from_fds(
                 self.tap_fd
                     .iter()
-                    .map(|&fd| inherited(fd))
+                    .map(|&fd| khv_daemon::inherited(fd))
                     .collect::<Result<_>>()?,
             )?
         })
@@ -200,16 +200,4 @@ fn serve(arguments: Arguments) -> Result<()> {
 
 fn main() -> ExitCode {
     khv_daemon::main("net", &[], serve)
-}
-
-fn inherited(number: RawFd) -> Result<std::os::fd::OwnedFd> {
-    // SAFETY: F_SETFD and F_GETFD touch no memory. What this process opens is close-on-exec, so a
-    // descriptor that is not was inherited, and has no owner yet.
-    unsafe {
-        if libc::fcntl(number, libc::F_GETFD) != 0 {
-            bail!("descriptor {number} is not open\n  pass it once, without close-on-exec");
-        }
-        libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(std::os::fd::FromRawFd::from_raw_fd(number))
-    }
 }
