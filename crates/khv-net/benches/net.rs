@@ -85,6 +85,13 @@ fn small_frames(backend: &Process, socket: &Path, load: Load, duration: Duration
     meter.finish(frames() - before)
 }
 
+/// A 64-byte UDP frame that needs no offload, like those of DPDK's client.
+fn small_frame() -> Vec<u8> {
+    let mut bytes = offloaded(false, 9, &[0; 22], VIRTIO_NET_HDR_GSO_NONE, 0);
+    bytes[..HEADER].fill(0);
+    bytes
+}
+
 /// The longest TCP segment. It is for nobody on the host, which drops it at once.
 fn large_frame() -> Vec<u8> {
     offloaded(
@@ -140,22 +147,28 @@ fn large_frames_ours(duration: Duration) -> Sample {
     meter.finish(repeat(duration, send)).scaled(gigabits())
 }
 
-fn large_frames_plain(duration: Duration) -> Sample {
+/// Frames a second with no daemon and no ring: what the tap itself allows.
+fn plain(frame: Vec<u8>, duration: Duration) -> Sample {
     sh("ip link delete tap0 2>/dev/null || true");
     let mut tap = open_tap();
     sh("ip link set tap0 up");
-    let frames = vec![large_frame(); DEPTH];
+    let frames = vec![frame; DEPTH];
     let mut send = || {
         frames
             .iter()
             .for_each(|frame| tap.write_all(frame).unwrap())
     };
-    bench::pin_daemon();
-    repeat(WARM_UP, &mut send);
-    let start = Instant::now();
-    let rate = repeat(duration, send) as f64 / start.elapsed().as_secs_f64();
-    bench::pin_client();
-    Sample::new(rate * gigabits())
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            bench::pin_daemon();
+            repeat(WARM_UP, &mut send);
+            let start = Instant::now();
+            Sample::new(repeat(duration, send) as f64 / start.elapsed().as_secs_f64())
+        });
+        // The other contenders' clients keep this CPU busy too, and it may share the core.
+        while !writer.is_finished() {}
+        writer.join().unwrap()
+    })
 }
 
 /// The share of a CPU that the daemon takes once traffic has stopped.
@@ -185,21 +198,26 @@ fn main() {
     isolated(|| {
         bench::pin_client();
         let mut bench = Bench::new("net");
-        for (name, load, target) in [
-            ("64-byte transmit", Load::Transmit, 1.25),
-            ("64-byte echo", Load::Echo, 2.5),
-        ] {
-            bench
-                .case(name, "frames/s")
-                .contender(OURS, |duration| small_frames_ours(load, duration))
-                .contender(DPDK, |duration| small_frames_dpdk(load, duration))
-                .at_least(target, OURS, DPDK)
-                .run();
-        }
+        bench
+            .case("64-byte transmit", "frames/s")
+            .contender(OURS, |duration| small_frames_ours(Load::Transmit, duration))
+            .contender(DPDK, |duration| small_frames_dpdk(Load::Transmit, duration))
+            .contender(PLAIN, |duration| plain(small_frame(), duration))
+            .at_least(1.25, OURS, DPDK)
+            .compare(OURS, PLAIN)
+            .run();
+        bench
+            .case("64-byte echo", "frames/s")
+            .contender(OURS, |duration| small_frames_ours(Load::Echo, duration))
+            .contender(DPDK, |duration| small_frames_dpdk(Load::Echo, duration))
+            .at_least(2.5, OURS, DPDK)
+            .run();
         bench
             .case("64 KiB TSO frames", "Gbit/s")
             .contender(OURS, large_frames_ours)
-            .contender(PLAIN, large_frames_plain)
+            .contender(PLAIN, |duration| {
+                plain(large_frame(), duration).scaled(gigabits())
+            })
             .at_least(0.85, OURS, PLAIN)
             .run();
         bench

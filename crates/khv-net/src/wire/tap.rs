@@ -78,8 +78,8 @@ impl Tap {
         const REMEDY: &str =
             "pass queues of one tap, opened with IFF_TAP, IFF_NO_PI and IFF_VNET_HDR";
         let mut name = None;
-        for queue in &queues {
-            let what = format!("use descriptor {} as a tap", queue.as_raw_fd());
+        for (pair, queue) in queues.iter().enumerate() {
+            let what = format!("use the descriptor for queue pair {pair} as a tap");
             let cannot = |error: io::Error| Error::cannot(&what, error, REMEDY);
             let (its_name, flags) = request(queue, libc::TUNGETIFF, "", 0).map_err(cannot)?;
             if flags & (IFF_TAP | IFF_VNET_HDR) != IFF_TAP | IFF_VNET_HDR {
@@ -150,9 +150,13 @@ impl Tap {
         let queue = &self.queues[pair];
         match bytes.iovecs().next() {
             // The usual small frame is in one piece, and `write` is cheaper than `writev`.
+            // The C library's wrapper would add the cost of a cancellation point.
             Some(iovec { iov_base, iov_len }) if iov_len == bytes.len() => {
                 // SAFETY: the reader's chain keeps this piece of guest memory mapped.
-                checked(unsafe { libc::write(queue.as_raw_fd(), iov_base, iov_len) }).map(drop)
+                checked(unsafe {
+                    libc::syscall(libc::SYS_write, queue.as_raw_fd(), iov_base, iov_len)
+                })
+                .map(drop)
             }
             _ => bytes.write_to(queue).map(drop),
         }

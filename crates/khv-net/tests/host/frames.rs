@@ -92,11 +92,14 @@ fn a_reboot_forgets_a_frame_that_was_half_delivered() {
         let (daemon, mut nic, host) = start("", &[MERGE]);
         nic.post(1, 100);
         host.send(&frame(1, 1514));
-        daemon.process.wait_until_idle();
+        wait_until("the frame to leave the tap", || {
+            attribute("tap0", "statistics/tx_packets") == "1"
+        });
         nic.frontend.reboot();
         nic.post(2, 2048);
         host.send(&frame(2, 1514));
         assert_eq!(nic.receive().frame, frame(2, 1514));
+        assert_eq!(daemon.stats()["rx"]["dropped"], 1);
     });
 }
 

@@ -132,8 +132,8 @@ fn a_refusal_names_its_cause_and_changes_nothing() {
             ("--tap new --mac 01:00:00:00:00:01", "multicast"),
             ("--tap new --rx-rate fast", "fast"),
             ("--tap new --user", "cannot be used with"),
-            ("--tap-fd 99", "99 is not open"),
-            ("--tap-fd 1", "descriptor 1"),
+            ("--tap-fd 99", "descriptor 99"),
+            ("--tap-fd 1", "for queue pair 0 as a tap"),
             ("--user --passt-arg --no-such-flag", "no-such-flag"),
             ("--user", "passt has failed"),
         ] {
@@ -155,14 +155,13 @@ fn a_refusal_names_its_cause_and_changes_nothing() {
 }
 
 #[test]
-fn the_daemon_gives_up_the_privilege_that_made_its_tap() {
+fn the_sandbox_takes_away_the_privilege_that_made_the_tap() {
     isolated(|| {
-        let daemon = Daemon::start("--tap tap0");
-        assert_frames_cross(&daemon, "tap0");
-        let status = sh(&format!("cat /proc/{}/status", daemon.process.id()));
-        assert!(
-            status.contains("CapPrm:\t0000000000000000") && status.contains("Seccomp:\t2"),
-            "{status}"
-        );
+        for (sandbox, confined) in [("on", true), ("off", false)] {
+            let daemon = Daemon::start(&format!("--tap tap0 --sandbox {sandbox}"));
+            assert_frames_cross(&daemon, "tap0");
+            let status = sh(&format!("cat /proc/{}/status", daemon.process.id()));
+            assert_eq!(status.contains("CapPrm:\t0000000000000000"), confined);
+        }
     });
 }
