@@ -18,6 +18,10 @@ use crate::request::{HEADER_LEN, Request, Rules};
 /// that neither idles until the batch ends.
 const STRIDE: u64 = 64 << 10;
 
+/// With direct I/O, submit each request at once while no more than this many are under way. A
+/// disk that gets them in a batch tends to complete them in one, and then waits for the next.
+const SHALLOW: usize = 32;
+
 /// How often to try for an image's lock that a migration's source still holds.
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
@@ -168,6 +172,8 @@ impl Handler for QueueHandler {
                 stride = 0;
                 self.engine().submit();
                 queue.publish();
+            } else if self.disk.image.is_direct() && DEPTH - self.free.len() <= SHALLOW {
+                self.engine().submit();
             }
         }
         self.collect(queue);

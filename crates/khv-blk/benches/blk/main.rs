@@ -18,7 +18,7 @@ const PEER: &str = "qemu-storage-daemon";
 const BARE: &str = "io_uring, no daemon";
 
 const IMAGE_MIB: usize = 1024;
-const WARM_UP: Duration = Duration::from_millis(200);
+const WARM_UP: Duration = Duration::from_millis(300);
 const DISK: &str = env!("CARGO_TARGET_TMPDIR");
 
 /// A fresh daemon on the daemon's CPU.

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use khv_transport::FaultGuard;
-use rustix::mm::{self, MprotectFlags, ProtFlags};
+use rustix::mm::{self, Advice, MprotectFlags, ProtFlags};
 
 use crate::buffers::Buffers;
 use crate::image::{ImageFile, MemoryMap};
@@ -113,9 +113,18 @@ impl Mapped {
         }
         let present = self.look(image, chunk);
         if present {
+            self.populate(chunk);
             word.fetch_or(bit, Ordering::Relaxed);
         }
         present
+    }
+
+    /// Maps a whole chunk at once. Writes would otherwise take a fault for each page.
+    #[cold]
+    fn populate(&self, chunk: u64) {
+        let start = self.map.start().wrapping_add((chunk * CHUNK) as usize);
+        // SAFETY: the range is in our mapping, and its contents stay as they are.
+        let _ = unsafe { mm::madvise(start.cast(), CHUNK as usize, Advice::LinuxPopulateRead) };
     }
 
     #[cold]

@@ -19,12 +19,10 @@ fn finish(queue: &mut Blkioq, count: usize) {
             .unwrap(),
         count
     );
-    // SAFETY: `do_io` has filled them all.
-    assert!(
-        completions
-            .iter()
-            .all(|completion| unsafe { completion.assume_init_ref() }.ret == 0)
-    );
+    for completion in completions {
+        // SAFETY: `do_io` has filled them all.
+        assert_eq!(unsafe { completion.assume_init() }.ret, 0);
+    }
 }
 
 #[test]

@@ -1,0 +1,133 @@
+//! What a running disk, and a guest that only computes, cost in KHV's traps. See `docs/blk.md`.
+//!
+//! These are counts, so they carry over from the emulated board better than times do.
+
+use std::cell::RefCell;
+
+use khv_board_tests::{Board, Guest};
+use khv_rig::bench::{Bench, Sample};
+
+const COUNTERS: [&str; 4] = ["traps", "doorbells", "interrupts", "sync_accesses"];
+const WORKLOADS: [&str; 4] = ["depth 1", "depth 32", "depth 32, batched", "computing"];
+const COMPUTING: usize = 3;
+
+/// The root picks each run's workload by making the disk grow, which the guest sees without I/O.
+/// The guest then rests, so that the root counts from a standstill to a standstill.
+const SCRIPT: &str = r#"
+    reads() {
+        fio --name=read --filename=/dev/vdb --direct=1 --ioengine=libaio --rw=randread --bs=4k \
+            --size=4m --output=/dev/null "$@"
+    }
+    workload() {
+        case $1 in
+        0) reads --iodepth=1 ;;
+        1) reads --iodepth=32 ;;
+        2) reads --iodepth=32 --iodepth_batch_submit=32 --iodepth_batch_complete_min=32 ;;
+        3) head -c 2097152 /dev/zero | sha256sum >/dev/null ;;
+        esac
+    }
+    read -r done </sys/block/vdb/size
+    workload 2; workload 3; sleep 0.1; echo warm
+    while sleep 0.1; do
+        read -r size </sys/block/vdb/size
+        [ "$size" = "$done" ] && continue
+        echo "start $size."; sleep 1
+        workload $((size % 4))
+        echo "end $size."; done=$size
+    done"#;
+
+struct Counting<'a> {
+    board: &'a Board,
+    guest: Guest<'a>,
+    sectors: usize,
+    /// For each workload and round, each counter's growth: per request, if there were any.
+    runs: [Vec<[f64; 4]>; 4],
+}
+
+impl Counting<'_> {
+    /// The counters, and the requests that both disks have completed.
+    fn snapshot(&self) -> ([f64; 4], f64) {
+        let stats = self.board.json("khv stats 1 --json");
+        let requests = |slot: usize| {
+            stats["slots"][slot]["daemon"]["queues"][0]["requests"]
+                .as_f64()
+                .unwrap()
+        };
+        (
+            COUNTERS.map(|name| stats[name].as_f64().unwrap()),
+            requests(0) + requests(1),
+        )
+    }
+
+    fn run(&mut self, workload: usize) -> [f64; 4] {
+        self.sectors = (self.sectors + 1).next_multiple_of(4) + workload;
+        self.board
+            .sh(&format!("truncate -s {} data.img", self.sectors * 512));
+        self.guest.wait_for_log(&format!("start {}.", self.sectors));
+        let (before, requests_before) = self.snapshot();
+        self.guest.wait_for_log(&format!("end {}.", self.sectors));
+        let (after, requests_after) = self.snapshot();
+        let requests = requests_after - requests_before;
+        assert_eq!(
+            requests == 0.0,
+            workload == COMPUTING,
+            "{requests} requests"
+        );
+        std::array::from_fn(|counter| (after[counter] - before[counter]) / requests.max(1.0))
+    }
+
+    /// One run gives every counter, so later cases reuse the runs of the first.
+    fn sample(&mut self, workload: usize, round: usize, counter: usize) -> Sample {
+        if self.runs[workload].len() == round {
+            let run = self.run(workload);
+            self.runs[workload].push(run);
+        }
+        Sample::new(self.runs[workload][round][counter])
+    }
+}
+
+fn main() {
+    let board = Board::builder().boot();
+    board.sh("copy-rootfs root.img; head -c 8388608 /dev/zero >data.img");
+    let guest = (board.guest(1).append("root=/dev/vda ro"))
+        .daemon("khv-blk --disk root.img --read-only")
+        .daemon("khv-blk --disk data.img")
+        .start(SCRIPT);
+    guest.wait_for_log("warm");
+    let counting = &RefCell::new(Counting {
+        board: &board,
+        guest,
+        sectors: 16384,
+        runs: Default::default(),
+    });
+    let contender = |workload, counter| {
+        let mut rounds = 0..;
+        move |_| {
+            counting
+                .borrow_mut()
+                .sample(workload, rounds.next().unwrap(), counter)
+        }
+    };
+
+    let mut bench = Bench::new("traps");
+    for (counter, name) in COUNTERS.into_iter().enumerate() {
+        let mut case = bench.case(&format!("disk: {name}"), "a request");
+        for (workload, label) in WORKLOADS[..COMPUTING].iter().enumerate() {
+            case = case.contender(label, contender(workload, counter));
+            case = match (name, workload) {
+                ("traps", 0) => case.limit(7.0, label),
+                ("traps", 2) => case.limit(2.0, label),
+                ("sync_accesses", _) => case.limit(0.0, label),
+                _ => case,
+            };
+        }
+        case.run();
+    }
+    let label = WORKLOADS[COMPUTING];
+    bench
+        .case("no I/O: traps", "in all")
+        .contender(label, contender(COMPUTING, 0))
+        .limit(0.0, label)
+        .run();
+    bench.finish();
+}
