@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use khv_rig::DEADLINE;
+use khv_rig::{DEADLINE, wait_until};
 
 use crate::driver::*;
 use crate::site::{Kind, MIB, Site, assert_mentions, noise};
@@ -73,13 +73,12 @@ fn limits_hold_requests_back() {
 #[test]
 fn a_request_waits_for_a_live_limit_until_it_is_lifted() {
     let site = Site::empty(Kind::Uring, MIB);
-    let (daemon, mut driver) = site.serve(&[]);
+    let (_daemon, mut driver) = site.serve(&[]);
     site.set("bps", "1").unwrap();
     assert_eq!(driver.write(0, &[1; 4096]), OK);
     driver.submit(&header(IN, 0), 4096);
-    daemon.wait_until_idle();
+    wait_until("a second try", || site.stat("throttled").as_u64() > Some(1));
     assert_eq!(driver.frontend.rings[0].pop(), None);
-    assert_ne!(site.stat("throttled"), 0);
 
     site.set("bps", "off").unwrap();
     assert_eq!(driver.finish(4096), (OK, vec![1; 4096]));

@@ -53,13 +53,15 @@ fn a_qcow2_header_is_never_acted_on_without_a_format() {
         &["qcow2 header", "--format qcow2", "--format raw"],
     );
 
-    let _daemon = site.spawn(daemon(&site.image, &site.socket).args(["--format", "raw"]));
+    let mut raw = site.spawn(daemon(&site.image, &site.socket).args(["--format", "raw"]));
     assert!(
         Driver::start(&site.socket)
             .read(0, 512)
             .unwrap()
             .starts_with(b"QFI\xfb")
     );
+    // Killed, its io_uring would keep the image locked for a moment.
+    raw.terminate();
 }
 
 #[test]
