@@ -251,7 +251,7 @@ fn the_console_takes_a_pipe_or_a_terminal_and_a_device_can_join_a_running_guest(
             "khv-rescan; head -c 11 /dev/vda; stty size\\n",
             "a late disk31 97",
         ),
-        ("echo sle''eping; sleep 1000\\n", "sleeping"),
+        ("sh -c 'echo sle''eping; exec cat'\\n", "sleeping"),
         ("\\003", "^C"),
         ("echo al''ive\\n", "alive"),
         ("\\035", "status 0"),
