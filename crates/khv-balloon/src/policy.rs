@@ -50,7 +50,7 @@ impl Policy {
     /// Enough for a distribution's kernel to get as far as its balloon driver. Linux's table of
     /// pages takes a sixty-fourth of the maximum.
     pub fn at_boot(&self) -> u64 {
-        self.bounded(96 * STEP + self.maximum / 64)
+        self.bounded(128 * STEP + self.maximum / 64)
     }
 
     /// The target for a guest that ran out of memory, and helped itself to `size`.

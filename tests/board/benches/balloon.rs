@@ -5,15 +5,15 @@ use std::time::Instant;
 use khv_board_tests::Board;
 use khv_rig::bench::{Bench, Sample};
 
-const SMALL: u32 = 120;
-const LARGE: u32 = 376;
+const SMALL: u32 = 144;
+const LARGE: u32 = 400;
 
 fn main() {
     let board = Board::builder().boot();
-    board.sh("khv cluster create c --memory 512M");
+    board.sh("khv cluster create c --memory 552M");
     for (id, size) in [(1, LARGE), (2, SMALL)] {
         (board.guest(id).memory("400M"))
-            .flags("--cluster c --min-memory 100M")
+            .flags("--cluster c --min-memory 144M")
             .daemon(&format!("khv-balloon --size {size}M"))
             .start("echo ready; sleep 100000")
             .wait_for_log("ready");

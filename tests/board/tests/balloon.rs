@@ -232,9 +232,9 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
         total() { awk '/^MemTotal/ { print $2 }' /proc/meminfo; }
         head -c 4194304 /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum
         all=$(total); echo ready
-        until [ $(total) = $((all - 300 * 1024)) ]; do sleep 0.2; done; echo small
+        until [ $(total) = $((all - 240 * 1024)) ]; do sleep 0.2; done; echo small
         until [ $(total) = $all ]; do sleep 0.2; done
-        mount -o remount,size=400m /tmp; dd if=/dev/zero of=/tmp/all bs=1M count=280
+        mount -o remount,size=400m /tmp; dd if=/dev/zero of=/tmp/all bs=1M count=240
         md5sum -c /tmp/sum"#;
 
     let board = Board::shared();
@@ -247,9 +247,9 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
     // Each daemon is killed as soon as it is seen to have moved a page.
     let sizes = board.sh(r#"figure() { khv stats 1 --json | tr -d ' \n' | sed -n "s/.*\"$1\":\([0-9]*\).*/\1/p"; }
         pid=$(cat daemon-1-0.pid)
-        khv set 1 0 size=100M
+        khv set 1 0 size=160M
         for round in 1 2 3 4 5; do
-            until [ "$(figure inflated)" -gt 0 ] 2>/dev/null; do [ "$(figure balloon)" != 314572800 ] || exit 0; done
+            until [ "$(figure inflated)" -gt 0 ] 2>/dev/null; do [ "$(figure balloon)" != 251658240 ] || exit 0; done
             kill -9 $pid
             khv-balloon --guest 1 >/dev/null & pid=$!
             echo killed
@@ -259,9 +259,9 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
         "the inflation was not interrupted"
     );
     guest.wait_for_log("small");
-    let small = await_figures(&board, 1, |balloon| balloon["size"] == 100 * MIB);
-    assert_eq!([&small["held"], &small["allowance"]], [100 * MIB; 2]);
-    assert_eq!(small["unpromised"], spare + 300 * MIB);
+    let small = await_figures(&board, 1, |balloon| balloon["size"] == 160 * MIB);
+    assert_eq!([&small["held"], &small["allowance"]], [160 * MIB; 2]);
+    assert_eq!(small["unpromised"], spare + 240 * MIB);
 
     board.sh("khv balloon 1 400M");
     guest.finish();
@@ -272,27 +272,27 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
     board.assert_no_kernel_warning();
 }
 
-/// Reads its turn from the disk's first sector. All along, it checks direct I/O on the disk's
+/// Reads its turn from the second disk's first page. All along, it checks direct I/O on the disk's
 /// second MiB, and reads the rest into the page cache.
 const TAKE_TURNS: &str = r#"set -e
     mount -o remount,size=350m /tmp; cd /tmp
-    exec 3</dev/vda
-    head -c 4194304 /dev/urandom >random
+    exec 3</dev/vdb
+    data() { { echo $turn; dd if=/dev/vdb bs=64k skip=32 count=64 status=none; } | head -c 4194304; }
     while sleep 0.5; do
         part=$((${part:-0} + 1))
-        dd if=random of=/dev/vda bs=256k skip=$((part % 16)) seek=4 count=1 oflag=direct status=none
-        dd if=/dev/vda of=back bs=256k skip=4 count=1 iflag=direct status=none
-        dd if=random bs=256k skip=$((part % 16)) count=1 status=none | cmp - back
-        dd if=/dev/vda of=/dev/null bs=1M skip=$((2 + part % 30 * 2)) count=2 status=none
+        head -c 262144 /dev/urandom >random
+        dd if=random of=/dev/vdb bs=256k seek=4 oflag=direct status=none
+        dd if=/dev/vdb bs=256k skip=4 count=1 iflag=direct status=none | cmp - random
+        dd if=/dev/vdb of=/dev/null bs=64k skip=$((32 + part % 30 * 32)) count=32 status=none
     done & disk=$!
     done=0; echo "turn 0 done"
     while sleep 0.2; do
-        turn=$(dd if=/dev/vda bs=4096 count=1 iflag=direct status=none | tr -d '\0')
+        turn=$(dd if=/dev/vdb bs=4096 count=1 iflag=direct status=none | tr -d '\0')
         [ "$turn" != end ] || break
         [ "${turn:-0}" != $done ] || continue
-        { echo $turn; cat random; } | head -c 4194304 >seed
-        for file in $(seq 75); do cp seed fill$file; done
-        [ "$(md5sum seed fill* | cut -d' ' -f1 | uniq -c | awk '{ print $1 }')" = 76 ]
+        data >fill1
+        for file in $(seq 2 75); do cp fill1 fill$file; done
+        [ "$(data | md5sum - fill* | cut -d' ' -f1 | uniq -c | awk '{ print $1 }')" = 76 ]
         rm fill*; done=$turn; echo "turn $turn done"
     done
     kill $disk
@@ -301,11 +301,17 @@ const TAKE_TURNS: &str = r#"set -e
 fn take_turns(turns: u32) {
     let board = Board::shared();
     board.set_deadline(Duration::from_secs(600));
-    board.sh("khv cluster create c --memory 512M; truncate -s 64M 1.img 2.img");
+    board.sh("khv cluster create c --memory 512M; copy-rootfs root.img
+        for id in 1 2; do
+            dd if=/dev/urandom of=$id.img bs=1M seek=2 count=4; truncate -s 64M $id.img
+        done");
     let guests = [1, 2].map(|id| {
         (board.guest(id).memory("400M"))
             .flags("--cluster c --min-memory 64M")
+            // With its RAM disk, the guest has no room for 300 MiB.
+            .append("root=/dev/vda ro")
             .daemon("khv-balloon --auto")
+            .daemon("khv-blk --disk root.img --read-only")
             .daemon(&format!("khv-blk --disk {id}.img"))
             .start(TAKE_TURNS)
     });
