@@ -43,12 +43,15 @@ fn kernel_reads(board: &Board, address: u64) -> String {
 }
 
 fn use_the_clock(board: &Board) {
+    let taken = "awk '/rtc/ { for (i = 2; $i ~ /^[0-9]+$/; i++) n += $i } END { print n }' /proc/interrupts";
+    let before = board.sh(taken);
     assert_eq!(
         board.probe(RTC, "alarms,3,5"),
         "alarm 1\nalarm 2\nalarm 3\n"
     );
     // The root's driver has the registers and the interrupt back.
-    board.sh("timeout 60 rtcwake -d /dev/rtc0 -m on -u -s 1");
+    board.sh("cat /sys/class/rtc/rtc0/since_epoch");
+    board.wait_until(&format!("[ $({taken}) -gt {} ]", before.trim()));
 }
 
 fn an_owned_device_interrupts_its_guest_and_then_works_in_the_root_again(kind: Kind) {
