@@ -2,13 +2,11 @@
 
 use khv_board_tests::Board;
 
-fn board() -> Board {
-    Board::builder().harts(18).memory("6G").shared()
-}
-
 #[test]
 fn sixteen_guests_run_at_once_and_a_seventeenth_is_refused() {
-    let board = board();
+    // So many emulated harts take turns on the host's few cores that Linux would call it a lockup.
+    let patient = "nosoftlockup rcupdate.rcu_cpu_stall_suppress=1";
+    let board = Board::builder().harts(18).append(patient).boot();
     let empty = board.inventory();
     let create = "khv create --memory 4M --kernel /usr/share/khv/tests/probe";
     board.sh(&format!(
@@ -30,7 +28,7 @@ fn sixteen_guests_run_at_once_and_a_seventeenth_is_refused() {
 
 #[test]
 fn three_guests_verify_their_io_at_once_one_of_them_above_4_gib_with_sixteen_disks() {
-    let board = board();
+    let board = Board::builder().memory("6G").boot();
     board.sh("for n in 1 2 3; do copy-rootfs $n.img; done; for n in $(seq 15); do echo disk$n >small$n; done");
     // Each keeps verifying until it is told that all three have been at work together.
     let script = "grep 'System RAM' /proc/iomem
