@@ -93,7 +93,7 @@ impl Machine<'_> {
 
         write_power_button(&mut fdt)?;
         fdt.end_node(root)?;
-        fdt.finish().map(complete_long_name)
+        fdt.finish().map(complete_long_name).map(leave_room)
     }
 
     fn write_chosen(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
@@ -262,5 +262,13 @@ fn complete_long_name(mut blob: Vec<u8>) -> Vec<u8> {
         let cell = &mut blob.as_chunks_mut().0[field];
         *cell = (u32::from_be_bytes(*cell) + LONG_NAME.1.len() as u32).to_be_bytes();
     }
+    blob
+}
+
+/// U-Boot adds to the tree where it lies, and overwrites its own data if there is no room.
+fn leave_room(mut blob: Vec<u8>) -> Vec<u8> {
+    let size = blob.len() + 4096;
+    blob.resize(size, 0);
+    blob[4..8].copy_from_slice(&(size as u32).to_be_bytes());
     blob
 }

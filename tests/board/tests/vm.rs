@@ -80,7 +80,7 @@ fn debians_u_boot_boots_linux_from_khv_blk() {
          khv-console --guest 1 --uart &
          khv start 1
          socat -u UNIX:/run/khv/1/uart - >uart.log &");
-    let ended = board.try_sh("khv wait 1 --timeout 200");
+    let ended = board.try_sh("khv wait 1 --timeout 120");
     let (uart, log) = (board.sh("cat uart.log"), board.sh("khv logs 1"));
     assert_eq!(ended.status, 0, "{uart}\n{log}");
     assert!(uart.contains("U-Boot 20"), "{uart}");
