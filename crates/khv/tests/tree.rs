@@ -9,8 +9,10 @@ use khv::cpu::Cpus;
 use khv::image::TREE_SIZE;
 use khv::tree::Machine;
 
+type Properties<'a> = &'a [(&'a str, &'a [u8])];
+
 /// Writes a root's tree with these harts: each an ID, and properties.
-fn root_cpus(harts: &[(u32, &[(&str, &[u8])])], usable: u64) -> Cpus {
+fn root_cpus(harts: &[(u32, Properties<'_>)], usable: u64) -> Cpus {
     let tree = tempfile::tempdir().unwrap();
     let cpus = tree.path().join("cpus");
     fs::create_dir_all(cpus.join("cpu-map")).unwrap();
