@@ -50,7 +50,11 @@ fn use_the_clock(board: &Board) {
         "alarm 1\nalarm 2\nalarm 3\n"
     );
     // The root's driver has the registers and the interrupt back.
-    board.sh("cat /sys/class/rtc/rtc0/since_epoch");
+    // busybox cannot ask the driver for an alarm, so one in the past is set behind its back.
+    board.sh(
+        "cat /sys/class/rtc/rtc0/since_epoch; cd /sys/bus/platform/drivers/goldfish_rtc
+         echo 101000.rtc >unbind; devmem 0x10100c 32 0; devmem 0x101008 32 0; echo 101000.rtc >bind",
+    );
     board.wait_until(&format!("[ $({taken}) -gt {} ]", before.trim()));
 }
 

@@ -145,9 +145,6 @@ pub fn alarms(machine: &Machine, count: usize, period: usize) {
         window.write(PLIC_CLAIM, source);
         say!("alarm {alarm}");
     }
-    // An alarm in the past, for the next owner to take.
-    clock.write(0xc, 0);
-    clock.write(0x8, 0);
 }
 
 /// Reports the interrupts that are pending, and the device in each slot that has one.
