@@ -91,7 +91,14 @@ impl Run {
             return Ok(life::exit_code(state));
         }
         if guest.state()? != State::Destroyed {
-            life::destroy(&board, guest)?;
+            // A `khv destroy` that has stopped the guest may still be at work, and finish first.
+            let watcher = guest.reopen();
+            let remains = |guest: khv::Guest| guest.state().is_ok_and(|it| it != State::Destroyed);
+            if let Err(error) = life::destroy(&board, guest)
+                && watcher.is_ok_and(remains)
+            {
+                return Err(error);
+            }
         }
         match end? {
             End { asked: true, .. }

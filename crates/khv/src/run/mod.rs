@@ -76,7 +76,15 @@ pub fn supervise(board: &Board, guest: &Guest, config: &Config, ending: &Signals
     };
     let end = thread::scope(|scope| supervisor.run(scope, ending));
     supervisor.daemons.iter_mut().for_each(Daemon::dismiss);
-    end
+    // Any step can fail because `khv destroy` came first, and that is an end like any other.
+    end.or_else(|error| match guest.state() {
+        Ok(state @ State::Destroyed) => Ok(End {
+            state,
+            asked: supervisor.asked,
+            keep: false,
+        }),
+        _ => Err(error),
+    })
 }
 
 impl<'a> Supervisor<'a> {
