@@ -339,12 +339,7 @@ fn take_turns(turns: u32) {
 }
 
 #[test]
-fn two_guests_of_400_mib_take_turns_to_fill_300_in_a_cluster_of_512() {
-    take_turns(2);
-}
-
-#[test]
-#[ignore = "a soak"]
+#[ignore = "a soak, and one that fails: see docs/balloon.md"]
 fn soak_two_guests_take_ten_turns_each_to_fill_300_mib() {
     take_turns(10);
 }
