@@ -3,9 +3,11 @@
 use khv_board_tests::{Board, quote};
 use khv_rig::bench::{Bench, Sample, median};
 
-/// Prints `!` with the legacy SBI call, and powers off.
-const PAYLOAD: [u32; 10] = [
-    0x0010_0893, // li a7, 1
+/// Prints `!` with the SBI debug console, and powers off.
+const PAYLOAD: [u32; 12] = [
+    0x4442_48b7, // lui a7, 0x44424
+    0x34e8_8893, // addi a7, a7, 0x34e
+    0x0020_0813, // li a6, 2
     0x0210_0513, // li a0, '!'
     0x0000_0073, // ecall
     0x5352_58b7, // lui a7, 0x53525
@@ -121,11 +123,14 @@ fn moves(bench: &mut Bench, board: &Board) {
 
     if bench.wants(MOVE) {
         let boot = "-kernel /usr/share/khv/Image -initrd /usr/share/khv/initrd.img -append quiet";
-        let kvm = Shell::open(
-            board,
-            "kvm",
-            &format!("{QEMU} -smp 2 {boot} -serial stdio -pidfile kvm.pid"),
-        );
+        // Booted only if it is one of the contenders that were asked for.
+        let kvm = std::cell::LazyCell::new(|| {
+            Shell::open(
+                board,
+                "kvm",
+                &format!("{QEMU} -smp 2 {boot} -serial stdio -pidfile kvm.pid"),
+            )
+        });
         let switch = |cpu: &str, to| {
             format!("{BEGIN}; echo {to} >/sys/devices/system/cpu/cpu{cpu}/online && {END}")
         };
@@ -156,7 +161,7 @@ fn moves(bench: &mut Bench, board: &Board) {
             .compare("between KHV guests", "the same in a KVM guest")
             .run();
         first.time(&off);
-        board.sh("kill $(cat kvm.pid)");
+        board.sh("[ ! -e kvm.pid ] || kill $(cat kvm.pid)");
     }
     if bench.wants(FOLLOW) {
         follow(bench, FOLLOW, [&first, &second]);
