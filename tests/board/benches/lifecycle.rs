@@ -135,6 +135,13 @@ fn moves(bench: &mut Bench, board: &Board) {
             format!("{BEGIN}; echo {to} >/sys/devices/system/cpu/cpu{cpu}/online && {END}")
         };
         let [off, on] = [0, 1].map(|to| switch("1", to));
+        // Reading the clock in user mode is an illegal instruction in this KVM guest.
+        let [kvm_off, kvm_on] = [&off, &on].map(|script| {
+            script.replace(
+                "$EPOCHREALTIME",
+                "$(read -r now _ </proc/uptime; echo $now)",
+            )
+        });
         let root_cpu =
             board.sh("grep -l 1 /sys/devices/system/cpu/cpu*/online | tail -n 1 | tr -dc 0-9");
         let native = |to| milliseconds(&board.sh(&switch(&root_cpu, to)));
@@ -155,7 +162,7 @@ fn moves(bench: &mut Bench, board: &Board) {
                 typical(&|| native(0) + native(1))
             })
             .contender("the same in a KVM guest", |_| {
-                typical(&|| kvm.time(&off) + kvm.time(&on))
+                typical(&|| kvm.time(&kvm_off) + kvm.time(&kvm_on))
             })
             .at_most(1.2, "between KHV guests", "native offline and online")
             .compare("between KHV guests", "the same in a KVM guest")
