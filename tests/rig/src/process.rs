@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
@@ -186,10 +186,17 @@ impl Process {
     /// Waits until it sleeps for 200 ms on end. Panics if it spins or ticks instead.
     #[track_caller]
     pub fn wait_until_idle(&self) {
+        let mut last_ran = (self.cpu_time(), Instant::now());
         wait_until(&format!("{} to be idle", self.name), || {
-            let before = self.cpu_time();
-            std::thread::sleep(Duration::from_millis(200));
-            self.cpu_time() == before
+            // Looks often, as samples a whole window apart can fall in step with a slow timer.
+            (0..100).any(|_| {
+                std::thread::sleep(Duration::from_millis(5));
+                let used = self.cpu_time();
+                if used != last_ran.0 {
+                    last_ran = (used, Instant::now());
+                }
+                last_ran.1.elapsed() >= Duration::from_millis(200)
+            })
         });
     }
 
