@@ -1,4 +1,4 @@
-//! Debian's stock riscv64 kernel, its modules, and khv.ko built against its headers.
+//! The board's kernels, their modules, and ours built against their headers.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use crate::apt::{self, Archive};
 use crate::cache::{self, fingerprint};
 use crate::command::{Run, tool};
-use crate::files;
 use crate::firmware::{self, HEADER};
 use crate::workspace::{self, Workspace};
+use crate::{files, linux};
 
 /// A Debian kernel package, unpacked.
 #[derive(Hash)]
@@ -56,6 +56,12 @@ impl Kernel {
         })?)
     }
 
+    /// The kernel of `xtask/checked.config`, which takes minutes to build the first time.
+    pub fn checked(workspace: &Workspace) -> Result<Self> {
+        let fragment = files::read(&workspace::path("xtask/checked.config"))?;
+        Self::open(linux::build(workspace, &String::from_utf8(fragment)?)?)
+    }
+
     /// The uncompressed kernel.
     pub fn image(&self) -> PathBuf {
         self.tree.join(format!("boot/vmlinux-{}", self.release))
@@ -64,6 +70,23 @@ impl Kernel {
     /// Puts these modules and those that they need into a root file system, ready for `modprobe`.
     /// They are decompressed here, which is slow under emulation.
     pub(crate) fn install_modules(&self, names: &[&str], root: &Path) -> Result<()> {
+        let lists = Path::new("lib/modules").join(&self.release);
+        // A kernel that was built here has all of its drivers inside.
+        if self.tree.join(&lists).join("kernel").exists() {
+            self.copy_modules(names, root)?;
+        }
+        for list in [
+            "modules.builtin",
+            "modules.builtin.modinfo",
+            "modules.order",
+        ] {
+            let list = lists.join(list);
+            files::copy(&self.tree.join(&list), &root.join(&list))?;
+        }
+        self.index_modules(root)
+    }
+
+    fn copy_modules(&self, names: &[&str], root: &Path) -> Result<()> {
         let mut modprobe = tool("modprobe");
         modprobe.args([
             "--all",
@@ -85,15 +108,7 @@ impl Kernel {
             files::copy(module, &copy)?;
             tool("xz").arg("--decompress").arg(copy).capture()?;
         }
-        for list in [
-            "modules.builtin",
-            "modules.builtin.modinfo",
-            "modules.order",
-        ] {
-            let list = Path::new("lib/modules").join(&self.release).join(list);
-            files::copy(&self.tree.join(&list), &root.join(&list))?;
-        }
-        self.index_modules(root)
+        Ok(())
     }
 
     fn index_modules(&self, root: &Path) -> Result<()> {
@@ -107,7 +122,12 @@ impl Kernel {
 
     /// Builds khv.ko.
     pub(crate) fn khv_module(&self, workspace: &Workspace) -> Result<PathBuf> {
-        let source = workspace::path("kernel-module");
+        self.module(workspace, "kernel-module", "khv.ko")
+    }
+
+    /// Builds the module `name` from a folder of the checkout. It can include KHV's C header.
+    pub fn module(&self, workspace: &Workspace, folder: &str, name: &str) -> Result<PathBuf> {
+        let source = workspace::path(folder);
         let header = firmware::abi_header(workspace)?.join(HEADER);
         let entry = cache::entry(
             "module",
@@ -122,18 +142,19 @@ impl Kernel {
                         .join(format!("usr/src/linux-headers-{}", self.release)),
                 )
                 .arg(format!("M={}", build.path().display()))
+                .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
                 .args(["CC=riscv64-linux-gnu-gcc", "modules"])
                 .capture()?;
                 let mut strip = tool("riscv64-linux-gnu-strip");
                 strip
                     .arg("--strip-debug")
-                    .arg(build.path().join("khv.ko"))
+                    .arg(build.path().join(name))
                     .arg("-o")
-                    .arg(dir.join("khv.ko"));
+                    .arg(dir.join(name));
                 strip.capture().map(drop)
             },
         )?;
-        Ok(entry.join("khv.ko"))
+        Ok(entry.join(name))
     }
 }
 

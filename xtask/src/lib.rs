@@ -9,6 +9,7 @@ pub mod files;
 mod firmware;
 pub mod image;
 pub mod kernel;
+mod linux;
 mod root;
 mod sample;
 pub mod setup;

@@ -40,6 +40,12 @@ impl Builder {
         self
     }
 
+    /// Boots the root on a kernel with lockdep and KASAN. Its first build takes minutes.
+    pub fn checked_kernel(mut self) -> Self {
+        self.0.checked_kernel = true;
+        self
+    }
+
     /// Leaves `/opt/khv/khv.ko` unloaded.
     pub fn without_module(mut self) -> Self {
         self.0.load_module = false;

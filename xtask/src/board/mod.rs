@@ -38,6 +38,8 @@ pub struct Config {
     pub interrupts: Interrupts,
     /// Boot OpenSBI without KHV. The root still tries to load khv.ko.
     pub stock_firmware: bool,
+    /// Boot the root on [`Kernel::checked`], which has lockdep and KASAN.
+    pub checked_kernel: bool,
     /// Load `/opt/khv/khv.ko` at boot.
     pub load_module: bool,
     /// More Debian packages for the root. Each set makes a disk of its own in the cache.
@@ -60,6 +62,7 @@ impl Default for Config {
             cpu: "rv64".into(),
             interrupts: Interrupts::Aplic,
             stock_firmware: false,
+            checked_kernel: false,
             load_module: true,
             packages: Vec::new(),
             qemu_args: Vec::new(),
@@ -95,7 +98,9 @@ impl Config {
         let workspace = Workspace::load()?;
         setup::install(&workspace)?;
         let _lock = files::lock(&workspace.work("build.lock"))?;
-        let kernel = Kernel::riscv()?;
+        let stock = Kernel::riscv()?;
+        let checked = (self.checked_kernel.then(|| Kernel::checked(&workspace))).transpose()?;
+        let kernel = checked.as_ref().unwrap_or(&stock);
         let firmware = if self.stock_firmware {
             firmware::stock()?
         } else {
@@ -113,12 +118,12 @@ impl Config {
             firmware,
             kernel: kernel.image(),
             initrd: root::initrd(
-                &kernel,
+                kernel,
                 &[("", &module), ("bin", &programs), ("tests", &guests)],
             )?,
             disks: [
-                root::disk(&kernel, &packages)?,
-                sample::disk(&kernel, &for_guests)?,
+                root::disk(kernel, &packages)?,
+                sample::disk(&stock, &for_guests)?,
             ],
         })
     }
