@@ -17,6 +17,7 @@ use crate::{Error, Result};
 const PLIC_PHANDLE: u32 = 1;
 /// Hart N's local interrupt controller has this phandle plus N.
 const HART_PHANDLES: u32 = 2;
+const SHARED_PHANDLE: u32 = 0x100;
 const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
 /// A property's name, split after the 31 characters that the specification and vm-fdt allow.
 const LONG_NAME: (&str, &str) = ("regulator-uv-less-critical-wind", "ow-ms");
@@ -125,7 +126,7 @@ impl Machine<'_> {
         self.window + u64::from(WINDOW_SLOTS + slot * WINDOW_SLOT_SIZE)
     }
 
-    /// Reserved, so that the guest keeps nothing there by chance.
+    /// Reserved, so that the guest keeps nothing there by chance. Linux bounces its I/O through it.
     fn write_shared(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
         let base = self.memory.end - self.shared;
         let reserved = fdt.begin_node("reserved-memory")?;
@@ -133,7 +134,8 @@ impl Machine<'_> {
         fdt.property_u32("#size-cells", 2)?;
         fdt.property_null("ranges")?;
         let shared = fdt.begin_node(&format!("shared@{base:x}"))?;
-        fdt.property_string("compatible", "khv,shared-memory")?;
+        fdt.property("compatible", b"khv,shared-memory\0restricted-dma-pool\0")?;
+        fdt.property_phandle(SHARED_PHANDLE)?;
         fdt.property_array_u64("reg", &[base, self.shared])?;
         fdt.end_node(shared)?;
         fdt.end_node(reserved)
@@ -209,6 +211,9 @@ impl Machine<'_> {
             node = fdt.begin_node(&format!("virtio@{base:x}"))?;
             fdt.property_string("compatible", "virtio,mmio")?;
             fdt.property_null("dma-coherent")?;
+            if self.shared != 0 {
+                fdt.property_u32("memory-region", SHARED_PHANDLE)?;
+            }
         }
         fdt.property_array_u64("reg", &[base, WINDOW_SLOT_SIZE.into()])?;
         fdt.property_u32("interrupt-parent", PLIC_PHANDLE)?;

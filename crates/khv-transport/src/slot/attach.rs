@@ -82,6 +82,7 @@ impl Slot {
             memory_file,
             memory_range: (base, status.shared_size),
             memory_offset: start,
+            sealed: private != 0,
             state: State::new(pages),
             control: bound(ioctl::BIND_CONTROL, 0)?,
             interrupts: [

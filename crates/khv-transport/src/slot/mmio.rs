@@ -35,6 +35,8 @@ const SHARED_MEMORY_BASE_HIGH: u16 = 0xbc;
 const CONFIG_GENERATION: u16 = 0xfc;
 const CONFIG: u16 = 0x100;
 
+const F_ACCESS_PLATFORM: u64 = 1 << 33;
+
 const DRIVER_OK: u64 = 4;
 const FEATURES_OK: u64 = 8;
 const NEEDS_RESET: u64 = 64;
@@ -72,7 +74,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
             });
         }
         if this.has(FEATURES_OK) {
-            this.backend.set_features(state.driver_features.get())?;
+            this.pass_features_on()?;
         }
         let log = slot.state.config_log();
         log.replay(|offset, data| this.backend.write_config(offset, data));
@@ -88,7 +90,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
     /// How the device that the guest knows differs from this one.
     fn misfit(&self) -> Option<String> {
         let id = self.slot.state.page().device_id.load(Relaxed);
-        let missing = self.state.driver_features.get() & !self.backend.features();
+        let missing = self.state.driver_features.get() & !self.offered();
         let ready = |queue: &QueueState| queue.ready.get() != 0;
         let queues = self
             .state
@@ -109,6 +111,24 @@ impl<'a, B: Backend> Mmio<'a, B> {
         } else {
             (queues > count.into()).then(|| format!("with {queues} queues, and now it has {count}"))
         }
+    }
+
+    /// Linux bounces through a sealed guest's shared memory only for a device with this feature.
+    /// It is ours alone: a vhost-user backend would take it to mean an IOTLB.
+    fn own_features(&self) -> u64 {
+        match self.slot.sealed {
+            true => F_ACCESS_PLATFORM,
+            false => 0,
+        }
+    }
+
+    fn offered(&self) -> u64 {
+        self.backend.features() | self.own_features()
+    }
+
+    fn pass_features_on(&mut self) -> Result<()> {
+        let features = self.state.driver_features.get() & !self.own_features();
+        self.backend.set_features(features)
     }
 
     fn has(&self, status: u64) -> bool {
@@ -163,7 +183,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
         let mut status = before | written & 0xff & !NEEDS_RESET;
         if status & !before & FEATURES_OK != 0 {
             let features = self.state.driver_features.get();
-            if features & F_VERSION_1 == 0 || self.backend.set_features(features).is_err() {
+            if features & F_VERSION_1 == 0 || self.pass_features_on().is_err() {
                 status &= !FEATURES_OK;
             }
         }
@@ -226,7 +246,7 @@ impl<B: Backend> Model for Mmio<'_, B> {
             DEVICE_ID => self.backend.id(),
             VENDOR_ID => u32::from_be_bytes(*b"\0KHV"),
             DEVICE_FEATURES => match self.state.device_features_select.get() {
-                half @ 0..2 => (self.backend.features() >> (32 * half)) as u32,
+                half @ 0..2 => (self.offered() >> (32 * half)) as u32,
                 _ => 0,
             },
             QUEUE_SIZE_MAX if self.selected().is_some() => {

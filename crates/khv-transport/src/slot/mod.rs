@@ -64,6 +64,8 @@ pub struct Slot {
     /// Where that range is in the file. Of a sealed guest, it is only what the guest shares.
     memory_offset: u64,
     memory: Memory,
+    /// That is not all of the guest's memory.
+    sealed: bool,
     state: State,
     /// Raised by the module for a synchronous access or a reset.
     control: Signal,

@@ -78,6 +78,28 @@ fn a_new_forwarder_takes_up_a_running_guest() {
 }
 
 #[test]
+fn only_a_sealed_guest_is_offered_access_platform_and_its_backend_never_hears_of_it() {
+    const ACCESS_PLATFORM: u64 = 1 << 33;
+    for sealed in [false, true] {
+        let (mut guest, device) = (Guest::new(), Echo::new());
+        guest.sealed = sealed;
+        let server = Server::start(device.clone());
+        let daemon = forward(&mut guest, Foreign::new(42, 8), path_of(&server));
+        guest.access(0x14, 4, Some(1));
+        let offered = u64::from(guest.read(0x10)) << 32 & ACCESS_PLATFORM;
+        assert_eq!(offered != 0, sealed);
+        guest.boot(FEATURES | offered);
+        guest.assert_works();
+        daemon.stop();
+
+        let _daemon = forward(&mut guest, Foreign::new(42, 8), path_of(&server));
+        guest.assert_works();
+        let heard = device.handlers().into_iter().map(|(features, _)| features);
+        assert_eq!(Vec::from_iter(heard), [FEATURES; 4]);
+    }
+}
+
+#[test]
 fn a_mac_address_or_a_tag_comes_from_the_caller() {
     let server = Server::start(Echo::new());
     let mut guest = Guest::new();
