@@ -106,7 +106,7 @@ pub fn hypervisor_cargo(workspace: &Workspace, subcommand: &str) -> Result<Comma
     Ok(cargo)
 }
 
-/// Builds `tests/guests`, and returns the paths of its ELF files.
+/// Builds `tests/guests`, and returns the paths of its ELF files and of the example's flat image.
 pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let mut cargo = test_guests_cargo(workspace, "build")?;
     cargo.arg("--message-format=json-render-diagnostics");
@@ -114,9 +114,18 @@ pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let messages = messages
         .lines()
         .filter_map(|line| serde_json::from_str(line).ok());
-    Ok(messages
+    let mut built: Vec<PathBuf> = messages
         .filter_map(|message: serde_json::Value| Some(message["executable"].as_str()?.into()))
-        .collect())
+        .collect();
+    let example = built.iter().find(|path| path.ends_with("control-loop"));
+    let example = example.context("the test guests lack control-loop")?;
+    let flat = example.with_extension("bin");
+    tool("riscv64-linux-gnu-objcopy")
+        .args(["-O", "binary"])
+        .args([example, &flat])
+        .capture()?;
+    built.push(flat);
+    Ok(built)
 }
 
 /// A Cargo subcommand in the test guests' workspace.

@@ -50,10 +50,10 @@ fn restart_daemon(board: &Board, flags: &str) {
 #[track_caller]
 fn await_cue(board: &Board, guest: u32, cue: u32) {
     board.wait_until(&format!(
-        "khv logs {guest} | grep -qE 'waiting {cue}|probe:'"
+        "khv logs {guest} | grep -qE 'waiting {cue}|panicked'"
     ));
     let log = board.sh(&format!("khv logs {guest}"));
-    assert!(!log.contains("probe:"), "guest {guest}: {log}");
+    assert!(!log.contains("panicked"), "guest {guest}: {log}");
 }
 
 #[track_caller]

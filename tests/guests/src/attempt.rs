@@ -1,6 +1,9 @@
-//! Instructions that may fault, and the other instructions that Rust has no words for.
+//! Instructions that may fault, and waiting for interrupts.
 
-use core::arch::asm;
+pub use khv_guest::cpu::{
+    EXTERNAL_INTERRUPT, SOFTWARE_INTERRUPT, TIMER_INTERRUPT, await_interrupt, pending_interrupts,
+    time,
+};
 
 /// Runs instructions, and gives `Err(scause)` if one traps. They may use the operands that follow.
 macro_rules! attempt {
@@ -32,32 +35,4 @@ pub fn store(address: usize, value: u32) -> Result<(), usize> {
 
 pub fn execute(address: usize) -> Result<(), usize> {
     attempt!("jr {a}", a = in(reg) address)
-}
-
-pub fn time() -> usize {
-    let ticks;
-    // SAFETY: reads a counter.
-    unsafe { asm!("rdtime {}", out(reg) ticks) };
-    ticks
-}
-
-pub const SOFTWARE_INTERRUPT: usize = 1 << 1;
-pub const TIMER_INTERRUPT: usize = 1 << 5;
-pub const EXTERNAL_INTERRUPT: usize = 1 << 9;
-
-pub fn pending_interrupts() -> usize {
-    let pending;
-    // SAFETY: reads a status register.
-    unsafe { asm!("csrr {}, sip", out(reg) pending) };
-    pending
-}
-
-/// Sleeps until one of these interrupts is pending. None is taken: they are globally off.
-pub fn await_interrupt(mask: usize) {
-    // SAFETY: sstatus.SIE is never set.
-    unsafe { asm!("csrw sie, {}", in(reg) mask) };
-    while pending_interrupts() & mask == 0 {
-        // SAFETY: only waits.
-        unsafe { asm!("wfi") };
-    }
 }

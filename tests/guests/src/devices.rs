@@ -2,8 +2,8 @@
 
 use core::sync::atomic::{AtomicU32, Ordering, fence};
 
-use khv_abi::sbi::{SBI_IO_READ, SBI_IO_WRITE};
 use khv_abi::window::{SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_SLOT_SIZE, WINDOW_SLOTS};
+use khv_guest::io;
 
 use crate::attempt::{EXTERNAL_INTERRUPT, await_interrupt, load, pending_interrupts, store};
 use crate::sbi;
@@ -31,17 +31,15 @@ impl Window {
     pub fn read(self, offset: usize) -> u32 {
         match self {
             Self::At(base) => load(base + offset).unwrap(),
-            Self::Calls => sbi::call(sbi::KHV, SBI_IO_READ as usize, &[offset, 4]).1 as u32,
+            Self::Calls => io::read(offset as u32, 4).unwrap(),
         }
     }
 
     pub fn write(self, offset: usize, value: u32) {
         match self {
             Self::At(base) => store(base + offset, value).unwrap(),
-            Self::Calls => {
-                let arguments = [offset, 4, value as usize];
-                assert_eq!(sbi::call(sbi::KHV, SBI_IO_WRITE as usize, &arguments).0, 0);
-            }
+            // SAFETY: the scenarios give devices only memory that nothing else uses.
+            Self::Calls => unsafe { io::write(offset as u32, 4, value) }.unwrap(),
         }
     }
 

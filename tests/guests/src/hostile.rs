@@ -7,7 +7,7 @@ use khv_abi::window::{WINDOW_SIZE, WINDOW_SPARE_HARTS};
 use crate::attempt::{execute, load, store};
 use crate::devices::{AVAILABLE, QUEUE_NOTIFY, RING_SIZE, SLOT_0, Window};
 use crate::sbi::{self, call};
-use crate::start::{Machine, start_hart};
+use crate::start::Machine;
 
 static WINDOW: AtomicUsize = AtomicUsize::new(0);
 
@@ -124,7 +124,7 @@ impl Dice<'_> {
     }
 }
 
-extern "C" fn flood(_hart: usize) -> ! {
+fn flood(_hart: usize) {
     let window = Window::At(WINDOW.load(Ordering::SeqCst));
     loop {
         (0..40).for_each(|queue| window.write(SLOT_0 + QUEUE_NOTIFY, queue));
@@ -140,7 +140,7 @@ pub fn run(machine: &Machine, seed: usize, steps: usize) {
     let mut dice = Dice { state, machine };
     for step in 0..steps {
         if step == steps / 10 * 9 {
-            assert_eq!(start_hart(1, flood), 0);
+            khv_guest::harts::start(1, flood).unwrap();
         }
         match dice.below(200) {
             0 => dice.bad_ring(),

@@ -12,6 +12,7 @@ mod sbi;
 mod attempt;
 mod balloon;
 mod devices;
+mod disk;
 mod harts;
 mod hostile;
 mod isolation;
@@ -33,8 +34,8 @@ fn run(machine: &Machine, scenario: &str) {
     let mut numbers = words.map(number);
     let mut next = || numbers.next().unwrap();
     match name {
-        "off" => sbi::reset(0, 0),
-        "reboot" => sbi::reset(1, 0),
+        "off" => khv_guest::power_off(),
+        "reboot" => khv_guest::reboot(),
         "crash" => panic!("crashing as asked"),
         "idle" => devices::await_power_button(machine),
         "spin" => harts::spin_everywhere(),
@@ -46,6 +47,9 @@ fn run(machine: &Machine, scenario: &str) {
         "alarms" => devices::alarms(machine, next(), next()),
         "burst" => devices::burst(machine, next()),
         "ordered" => devices::ordered(machine, next()),
+        "disk" => disk::run(machine, false, next(), next()),
+        "polled" => disk::run(machine, true, next(), next()),
+        "digest" => digest(),
         "status" => devices::status(machine),
         "pending" => devices::leave_interrupts_pending(machine),
         "signals" => harts::signals(next()),
@@ -64,16 +68,23 @@ fn tick(machine: &Machine) {
     for count in 0usize.. {
         say!("tick {count}");
         let next = attempt::time() + machine.ticks_per_second / 10;
-        sbi::call(sbi::TIME, 0, &[next]);
+        khv_guest::sbi::set_timer(next);
         attempt::await_interrupt(attempt::TIMER_INTERRUPT);
     }
 }
 
-fn main(machine: &Machine, command_line: &str) -> ! {
-    let mut scenarios = command_line
-        .split(' ')
-        .filter_map(|word| word.strip_prefix("probe="));
+/// Logs the guest's own digest, as `khv show` writes it.
+fn digest() {
+    let digest = khv_guest::digest().unwrap();
+    let [high, low] = [0, 1].map(|half| u128::from_be_bytes(digest.as_chunks().0[half]));
+    say!("{high:032x}{low:032x}");
+}
+
+khv_guest::entry!(main);
+
+fn main(machine: &khv_guest::Machine) {
+    let mut scenarios = machine.options("probe");
+    let machine = &Machine::new(machine);
     run(machine, scenarios.next().unwrap_or("idle"));
     scenarios.for_each(|scenario| run(machine, scenario));
-    sbi::reset(0, 0)
 }

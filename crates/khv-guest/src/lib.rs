@@ -1,0 +1,37 @@
+//! For bare-metal programs that run as KHV guests, on `riscv64gc-unknown-none-elf`.
+//!
+//! With the feature `start`, this is a whole guest. `docs/khv-guest.md` says how to link it.
+//!
+//! ```ignore
+//! #![no_std]
+//! #![no_main]
+//!
+//! khv_guest::entry!(main);
+//!
+//! fn main(machine: &khv_guest::Machine) {
+//!     khv_guest::println!("hello from {:#x}", machine.memory.start);
+//! }
+//! ```
+//!
+//! Addresses are physical: the crate expects translation to stay off.
+
+#![no_std]
+// Elsewhere, `riscv!` leaves its operands unused.
+#![cfg_attr(not(target_arch = "riscv64"), allow(unused_mut, unused_variables))]
+
+pub mod cpu;
+pub mod harts;
+pub mod io;
+mod log;
+mod machine;
+mod plic;
+pub mod sbi;
+#[cfg(all(feature = "start", target_os = "none"))]
+mod start;
+pub mod virtio;
+
+pub use log::Log;
+pub use machine::{Device, Machine};
+pub use plic::{POWER_BUTTON, Plic};
+pub use sbi::{crash, digest, power_off, reboot};
+pub use {fdt, virtio_drivers};

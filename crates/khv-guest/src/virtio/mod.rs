@@ -1,0 +1,19 @@
+//! What the drivers of [`virtio_drivers`] need: a transport, and memory that daemons reach.
+//!
+//! ```no_run
+//! use khv_guest::virtio::{Dma, Slot};
+//! use khv_guest::virtio_drivers::device::blk::VirtIOBlk;
+//! use khv_guest::virtio_drivers::transport::DeviceType;
+//!
+//! let slot = Slot::find(DeviceType::Block).unwrap().polled();
+//! let mut disk = VirtIOBlk::<Dma, _>::new(slot).unwrap();
+//! let mut sector = [0; 512];
+//! disk.read_blocks(0, &mut sector).unwrap();
+//! ```
+
+mod dma;
+mod pool;
+mod slot;
+
+pub use dma::Dma;
+pub use slot::Slot;
