@@ -129,6 +129,13 @@ impl Board {
         must(self.machine().spawn(script, &[]));
     }
 
+    /// Replaces the root by kexec, and waits for the new one. The board needs `retain_initrd`.
+    #[track_caller]
+    pub fn kexec(&self) {
+        self.spawn("kexec /usr/share/khv/Image");
+        must(self.machine().await_new_root());
+    }
+
     /// Writes a file in the root. A relative path starts at `/work`.
     #[track_caller]
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {

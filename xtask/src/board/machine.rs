@@ -82,6 +82,19 @@ impl Machine {
         Ok(())
     }
 
+    /// Waits until a new root has booted on the same board, as after a kexec.
+    pub fn await_new_root(&mut self) -> Result<()> {
+        let deadline = Some(Instant::now() + BOOT_TIME);
+        loop {
+            let Message { kind, data, .. } = self.next_message(deadline)?;
+            match kind {
+                Kind::Ready => return Ok(()),
+                Kind::Stdout | Kind::Stderr => self.background.extend(data),
+                _ => {}
+            }
+        }
+    }
+
     /// Runs a shell script in the root's `/work`, hands its output to `sink` as it comes, and
     /// returns its exit status. What it starts in the background goes on running.
     pub fn run(

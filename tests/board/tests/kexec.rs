@@ -1,0 +1,70 @@
+//! A root that is replaced under its guests.
+
+use khv_board_tests::Board;
+
+/// Each round writes a block, and checks the one of the round before.
+const LINUX_SCRIPT: &str = r#"set -e; round=0
+    block() { yes "round $1" | head -c 4096; }
+    block 0 | dd of=/dev/vda bs=4k oflag=direct iflag=fullblock 2>/dev/null
+    while :; do
+        last=$round; round=$((round + 1))
+        block $round | dd of=/dev/vda bs=4k seek=$((round % 256)) oflag=direct iflag=fullblock 2>/dev/null
+        block $last >/tmp/expected
+        dd if=/dev/vda bs=4k skip=$((last % 256)) count=1 iflag=direct 2>/dev/null | cmp - /tmp/expected
+        echo verified $round; sleep 0.2
+    done"#;
+
+/// Waits until guests 1 and 2 have each reported more checked I/O, twice.
+fn await_io(board: &Board) {
+    board.sh(
+        "for id in 1 2; do
+             rounds() { khv logs $id | grep -c verified || true; }
+             wanted=$(($(rounds) + 2))
+             while [ $(rounds) -lt $wanted ]; do khv list | grep -q \"^$id .* running\"; sleep 0.1; done
+         done",
+    );
+}
+
+#[test]
+fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
+    let board = Board::builder().harts(5).append("retain_initrd").boot();
+    let empty = board.inventory();
+    board.sh("truncate -s 1M 1.img 2.img");
+    let linux = board.guest(1).memory("128M").daemon("khv-blk --disk 1.img");
+    let linux = linux.start(LINUX_SCRIPT);
+    board.create_probe(2, "--sealed", "disk,1000000,20");
+    let daemon = board.serve(2, "khv-blk --disk 2.img");
+    board.sh("khv start 2");
+    await_io(&board);
+    let guests = "khv list; khv show 2 | grep sealed; khv doctor | grep pool";
+    let before = board.sh(guests);
+    // A VM guest's page map goes with the root that made it.
+    board.sh("khv cluster create vms --memory 64M");
+    board.create_probe(3, "--cluster vms", "idle");
+    board.sh("khv start 3");
+    let boot_id = "cat /proc/sys/kernel/random/boot_id";
+    let old_root = board.sh(boot_id);
+
+    board.sh(&format!("kill -KILL {daemon} $(cat daemon-1-0.pid)"));
+    board.kexec();
+    assert_ne!(board.sh(boot_id), old_root);
+    assert_eq!(board.serial_log().matches("OpenSBI v").count(), 1);
+    assert_eq!(board.sh(guests).replace("(no-daemon)", ""), before);
+    assert_eq!(board.sh("nproc"), "3\n");
+    board.assert_refused("khv destroy 2", &["sealed"]);
+
+    board.sh("khv-blk --guest 1 --disk 1.img & khv-blk --guest 2 --disk 2.img &");
+    await_io(&board);
+    let log = linux.log();
+    assert!(!log.contains("error"), "{log}");
+
+    // The new root manages them as the old one did, and gets everything back.
+    board.sh("khv stop 1 --timeout 100; khv wait 1; khv destroy 1");
+    // The probe checks what it reads, so this ends it.
+    board.sh("await 'dd if=/dev/zero of=2.img bs=1M count=1 conv=notrunc 2>/dev/null; khv list | grep -q crash'");
+    board.wait_for_log(2, "was lost");
+    board.sh("khv destroy 2");
+    assert_eq!(board.inventory(), empty);
+    board.probe("--memory 1G --harts 4", "off");
+    board.assert_no_kernel_warning();
+}
