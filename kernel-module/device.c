@@ -7,13 +7,16 @@
 #include <linux/interrupt.h>
 #include <linux/irq.h>
 #include <linux/irqdomain.h>
+#include <linux/of_pci.h>
+#include <linux/pci.h>
 #include <linux/platform_device.h>
 #include <linux/slab.h>
 
 struct khv_device {
 	struct list_head link;
 	struct device *device;
-	bool had_driver;
+	bool had_driver, enabled;
+	struct khv_fence fence;
 	struct khv_range claimed[KHV_DEVICE_RANGES];
 	struct clk_bulk_data *clocks;
 	int clock_count;
@@ -49,14 +52,27 @@ static int take_over(struct khv_device *lent)
 	lent->clock_count = count;
 	lent->had_driver = lent->device->driver;
 	device_release_driver(lent->device);
-	return 0;
+	if (dev_is_pci(lent->device)) {
+		err = pci_enable_device_mem(to_pci_dev(lent->device));
+		lent->enabled = !err;
+	}
+	return err ?: khv_dma_stop(lent->device, lent->fence);
+}
+
+static struct resource *registers_of(struct device *device, int index)
+{
+	struct resource *bar;
+
+	if (!dev_is_pci(device))
+		return platform_get_resource(to_platform_device(device), IORESOURCE_MEM, index);
+	bar = pci_resource_n(to_pci_dev(device), index);
+	return resource_type(bar) == IORESOURCE_MEM ? bar : NULL;
 }
 
 static int add_registers(struct khv_guest *guest, struct khv_device *lent, struct khv_add_device *request)
 {
 	for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
-		struct resource *registers = platform_get_resource(to_platform_device(lent->device),
-								   IORESOURCE_MEM, i);
+		struct resource *registers = registers_of(lent->device, i);
 		struct khv_range range, pages;
 		int err;
 
@@ -80,7 +96,8 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 
 static int add_interrupt(struct khv_guest *guest, struct device *device, struct khv_add_device *request)
 {
-	int irq = platform_get_irq_optional(to_platform_device(device), 0);
+	int irq = dev_is_pci(device) ? of_irq_parse_and_map_pci(to_pci_dev(device), 0, 0) :
+				       platform_get_irq_optional(to_platform_device(device), 0);
 	struct irq_data *data = irq > 0 ? irq_get_irq_data(irq) : NULL;
 	struct device_node *controller = data && data->domain ? irq_domain_get_of_node(data->domain) : NULL;
 	struct sbiret ret;
@@ -107,38 +124,58 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 {
 	struct khv_device *lent;
 	struct device *device;
+	struct khv_fence fence;
 	u32 owner;
 	int err;
 
-	if (request->flags || !memchr(request->name, 0, sizeof(request->name)))
+	if (request->flags & ~KHV_DEVICE_NEEDS_FENCE || !memchr(request->name, 0, sizeof(request->name)))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 	if (!guest->creator)
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	device = bus_find_device_by_name(&platform_bus_type, NULL, request->name);
+	device = bus_find_device_by_name(&platform_bus_type, NULL, request->name) ?:
+		 bus_find_device_by_name(&pci_bus_type, NULL, request->name);
 	if (!device)
 		return khv_refuse(&request->refusal, KHV_REFUSED_NO_DEVICE, 0);
 	owner = owner_of(device);
-	lent = owner ? NULL : kzalloc(sizeof(*lent), GFP_KERNEL);
+	fence = khv_dma_fence_of(device);
+	err = owner ? khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, owner) : 0;
+	if (!err && fence.kind == KHV_FENCE_NONE && request->flags & KHV_DEVICE_NEEDS_FENCE)
+		err = khv_refuse(&request->refusal, KHV_REFUSED_NO_FENCE, 0);
+	lent = err ? NULL : kzalloc(sizeof(*lent), GFP_KERNEL);
 	if (!lent) {
 		put_device(device);
-		return owner ? khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, owner) : -ENOMEM;
+		return err ?: -ENOMEM;
 	}
 
 	lent->device = device;
+	lent->fence = fence;
 	list_add(&lent->link, &guest->devices);
 	memset(request->ranges, 0, sizeof(request->ranges));
 	request->source = 0;
-	err = take_over(lent) ?: add_registers(guest, lent, request) ?: add_interrupt(guest, device, request);
+	err = take_over(lent) ?: add_registers(guest, lent, request) ?: add_interrupt(guest, device, request) ?:
+	      khv_dma_enclose(guest, fence, &request->refusal);
+	if (!err && dev_is_pci(device)) {
+		pci_set_master(to_pci_dev(device));
+		pci_intx(to_pci_dev(device), true);
+	}
 	guest->spoilt |= !!err;
 	return err;
 }
 
-/* The firmware has given their interrupts back by now. */
+/* The firmware has given their interrupts back by now. One that cannot be stopped stays blocked. */
 void khv_devices_return(struct khv_guest *guest)
 {
 	struct khv_device *lent, *next;
 
+	khv_iommu_release(guest);
 	list_for_each_entry_safe(lent, next, &guest->devices, link) {
+		if (!khv_dma_stop(lent->device, lent->fence))
+			khv_dma_open(lent->fence);
+		if (lent->enabled) {
+			/* Its line is shared, and the guest may have left it raised. */
+			pci_intx(to_pci_dev(lent->device), false);
+			pci_disable_device(to_pci_dev(lent->device));
+		}
 		for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
 			if (lent->claimed[i].size)
 				release_mem_region(lent->claimed[i].base, lent->claimed[i].size);

@@ -32,7 +32,7 @@ struct khv_records {
 	u32 max_harts, limit_flags;
 	u32 cluster;
 	u32 note_length;
-	bool committed;
+	bool committed, fences_dma;
 	u8 identities[KHV_MAX_SLOTS][KHV_IDENTITY_SIZE];
 	u8 note[KHV_NOTE_SIZE];
 };
@@ -63,6 +63,8 @@ struct khv_guest {
 	struct file *creator;		/* until it is committed */
 	bool spoilt;			/* a device was added half-way, so it cannot be committed */
 	struct list_head devices;
+	u64 *dma_tables;
+	u64 dma_faults_logged;
 	bool destroyed;			/* set under khv_mutex and its own */
 
 	struct mutex mutex;
@@ -95,6 +97,12 @@ struct khv_stage2 {
 	u64 *root;
 	/* A zeroed page, or NULL. */
 	void *(*new_table)(struct khv_stage2 *tables);
+};
+
+/* What can confine a device's DMA, and its name for the device. */
+struct khv_fence {
+	enum { KHV_FENCE_NONE, KHV_FENCE_IOMMU, KHV_FENCE_IOPMP } kind;
+	u32 id;
 };
 
 /* Indexed by number. A destroyed guest stays until its memory is back in the pool. */
@@ -154,6 +162,7 @@ int khv_memory_init(struct device_node *node);
 void khv_memory_exit(void);
 void khv_memory_info(struct khv_info *info);
 int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal);
+u64 khv_memory_last_grain(void);
 void khv_scrub_page(void *page);
 void khv_memory_claim(u64 base, u64 size, bool scrub);
 void khv_memory_free(u64 base, u64 size);
@@ -173,12 +182,29 @@ void khv_clusters_list(struct khv_clusters *list);
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
 void khv_devices_return(struct khv_guest *guest);
 
+/* dma.c and iommu.c. All but the ends need khv_mutex. */
+struct khv_fence khv_dma_fence_of(struct device *device);
+int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence, struct khv_refusal *refusal);
+int khv_dma_stop(struct device *device, struct khv_fence fence);
+void khv_dma_open(struct khv_fence fence);
+void khv_dma_watch(void);
+void khv_dma_exit(void);
+void khv_iommu_init(void);
+bool khv_iommu_is(const struct device_node *candidate);
+int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusal);
+void khv_iommu_release(struct khv_guest *guest);
+void khv_iommu_return(u32 id);
+void khv_iommu_collect(void);
+void khv_iommu_exit(void);
+
 /* stage2.c */
 bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical, u64 size);
 
-/* vm.c. The first three need khv_mutex, and the last five the guest's. */
+/* vm.c. The first five need khv_mutex, and the last five the guest's. */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
 int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal);
+int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal);
+bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables);
 bool khv_vm_reclaim(struct khv_vm *vm);
 void khv_vm_wants_pages(struct khv_vm *vm);
 int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count);

@@ -44,6 +44,7 @@ int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
 	*refusal = (struct khv_refusal){ reason, detail };
 	switch (reason) {
 	case KHV_REFUSED_NO_FIRMWARE ... KHV_REFUSED_NO_PMP:
+	case KHV_REFUSED_NO_FENCE:
 	case KHV_REFUSED_NO_H ... KHV_REFUSED_NO_HYPERVISOR:
 		return -EOPNOTSUPP;
 	case KHV_REFUSED_ARGUMENT:
@@ -62,6 +63,7 @@ int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
 	case KHV_REFUSED_NO_HARTS:
 	case KHV_REFUSED_ROOT_PMP:
 	case KHV_REFUSED_NO_SLOT:
+	case KHV_REFUSED_FENCE_FULL:
 	case KHV_REFUSED_CLUSTER_FULL ... KHV_REFUSED_CLUSTER_TABLES:
 		return -ENOSPC;
 	case KHV_REFUSED_SEALED:
@@ -259,8 +261,10 @@ static int start_parts(void)
 	err = khv_harts_init();
 	if (!err) {
 		err = khv_doorbell_init(node);
-		if (!err)
+		if (!err) {
+			khv_iommu_init();
 			return 0;
+		}
 		khv_harts_exit();
 	}
 	khv_memory_exit();
@@ -271,6 +275,7 @@ static void stop_parts(void)
 {
 	if (problem.reason)
 		return;
+	khv_dma_exit();
 	khv_doorbell_exit();
 	khv_harts_exit();
 	khv_memory_exit();
@@ -284,10 +289,12 @@ static int __init khv_init(void)
 		return err;
 	guard(mutex)(&khv_mutex);
 	err = misc_register(&khv_device);
-	if (err)
+	if (err) {
 		stop_parts();
-	else if (!problem.reason)
+	} else if (!problem.reason) {
 		khv_guests_adopt();
+		khv_dma_watch();
+	}
 	return err;
 }
 

@@ -119,6 +119,11 @@ int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *ref
 	return best == U64_MAX ? khv_refuse(refusal, KHV_REFUSED_NO_MEMORY, largest) : 0;
 }
 
+u64 khv_memory_last_grain(void)
+{
+	return regions[region_count - 1].end - KHV_MEMORY_GRAIN;
+}
+
 /* Written back too: the next owner can map the page uncached, and must not find the last one's data. */
 void khv_scrub_page(void *page)
 {

@@ -24,6 +24,7 @@ struct khv_vm {
 	u32 pages, holes, lazy;
 	/* The cluster keeps "allowance" frames for the guest, which holds no more than that. */
 	u32 minimum, allowance, held;
+	bool pinned;	/* a device has its frames, so they stay */
 	u32 *map;
 	/* Frames of pages that were given up. They count as held until nothing can reach them. */
 	u32 *leaving, leaving_count;
@@ -233,6 +234,9 @@ int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request)
 			return khv_refuse(&request->refusal, KHV_REFUSED_RANGE, request->runs[i].first);
 	}
 
+	if (giving && vm->pinned)
+		return khv_refuse(&request->refusal, KHV_REFUSED_NOT_PINNED, 0);
+
 	if (!giving)
 		err = let_go(vm);
 	for (u32 i = 0; !err && i < request->count; i++)
@@ -342,6 +346,31 @@ int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_r
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, range.base);
 	vm->registers[vm->register_count++] = range;
 	return map_registers(vm) ? 0 : khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, 0);
+}
+
+/* A device cannot wait for a page, so its guest has them all, and keeps them. */
+int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal)
+{
+	guard(mutex)(&vm->guest->mutex);
+	guard(mutex)(&vm->cluster->mutex);
+	if (vm->holes || vm->lazy || (vm->minimum && vm->minimum != vm->pages))
+		return khv_refuse(refusal, KHV_REFUSED_NOT_PINNED, 0);
+	vm->minimum = vm->pages;
+	vm->pinned = true;
+	return 0;
+}
+
+/* Maps a pinned guest's memory as the guest sees it. */
+bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables)
+{
+	for (u32 first = 0, end; first < vm->pages; first = end) {
+		for (end = first + 1; end < vm->pages && vm->map[end] == vm->map[end - 1] + 1;)
+			end++;
+		if (!khv_stage2_map(tables, KHV_VM_MEMORY_BASE + PFN_PHYS(first), PFN_PHYS(vm->map[first]),
+				    PFN_PHYS(end - first)))
+			return false;
+	}
+	return true;
 }
 
 /* Turns a start of the guest into a start of the hypervisor. */

@@ -76,6 +76,24 @@ static bool pmp_works(struct sbi_scratch *scratch)
 	return khv_pmp_load(&plan) && works;
 }
 
+static void probe_iopmp(const void *fdt)
+{
+	int node = fdt_node_offset_by_compatible(fdt, -1, "riscv,iopmp");
+	struct khv_range range;
+
+	if (node < 0 || !fdt_node_is_enabled(fdt, node))
+		return;
+	while (khv.iopmp.count < 2 &&
+	       !fdt_get_node_addr_size(fdt, node, khv.iopmp.count, &range.base, &range.size) &&
+	       range.size && !((range.base | range.size) % khv.pmp_grain))
+		khv.iopmp.ranges[khv.iopmp.count++] = range;
+	/* A new generation has the root's harts load our plan, which closes the registers. */
+	if (khv.iopmp.count && khv_root_plan_fits() && khv_iopmp_start())
+		khv.root_generation++;
+	else
+		khv.iopmp.count = 0;
+}
+
 static void probe(struct sbi_scratch *scratch)
 {
 	if (!read_tree(fdt_get_address()))
@@ -95,6 +113,7 @@ static void probe(struct sbi_scratch *scratch)
 	khv.pmp_grain = MAX(PAGE_SIZE, KHV_BIT(sbi_hart_pmp_log2gran(scratch)));
 	khv_root_probe(scratch);
 	khv_irqchip_probe(fdt_get_address());
+	probe_iopmp(fdt_get_address());
 }
 
 static int handle(unsigned long extension, unsigned long function, struct sbi_trap_regs *regs,

@@ -27,7 +27,7 @@ u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 	if (base + size <= base || (base | size) % khv.pmp_grain || !khv_machine_is_roots(base, size) ||
 	    khv_partition_overlaps(&khv.pool, base, size) ||
 	    khv_partition_overlaps(&control, base, size) ||
-	    khv_partition_overlaps(&khv.guarded, base, size))
+	    khv_partition_overlaps(&khv.guarded, base, size) || khv_partition_overlaps(&khv.iopmp, base, size))
 		return KHV_REFUSED_RANGE;
 	khv_for_each_guest(other) {
 		if (khv_partition_overlaps(&other->devices, base, size))
@@ -80,6 +80,7 @@ u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source
 
 void khv_release_devices(struct khv_guest *guest)
 {
+	khv_iopmp_release(guest);
 	khv_lock(&guest->lock);
 	khv_for_each_bit(source, guest->routed)
 		khv_machine_return_irq(route_of(guest, source));

@@ -5,7 +5,6 @@
  */
 
 #include <libfdt.h>
-#include <sbi/riscv_io.h>
 #include <sbi/sbi_irqchip.h>
 #include <sbi_utils/fdt/fdt_helper.h>
 
@@ -35,14 +34,12 @@ static u16 contexts[KHV_MAX_HARTS];
 
 static u32 get(u32 offset)
 {
-	return readl((void *)(base + offset));
+	return khv_machine_read(base + offset);
 }
 
 static void put(u32 offset, u32 value)
 {
-	writel(value, (void *)(base + offset));
-	/* Before the guest's lock is let go, whose release need not order I/O. */
-	mb();
+	khv_machine_write(base + offset, value);
 }
 
 static u32 context_of(const struct khv_hart *hart)

@@ -101,10 +101,11 @@ struct khv_state {
 	struct khv_partition pool;
 	bool can_seal;			/* the tree says what to guard, and the root is confined */
 	struct khv_partition guarded;	/* registers that could undo a seal, such as the reset's */
+	struct khv_partition iopmp;	/* its registers, which are closed to the root for good */
 	struct khv_pmp root_pmp;	/* what OpenSBI wants for the root */
 
 	u32 shut_guests;
-	u64 root_generation;		/* counts the changes of that number */
+	u64 root_generation;		/* counts the changes of the root's plan */
 
 	struct khv_partition partitions[KHV_MAX_PARTITIONS];
 	struct khv_guest guests[KHV_MAX_GUESTS];
@@ -192,6 +193,13 @@ u64 khv_digest(const struct khv_guest *guest, u64 word, u64 *value);
 void khv_unseal(struct khv_guest *guest);
 bool khv_is_shut_off(u64 base, u64 size);
 void khv_measure(struct khv_hart *self);
+
+/* iopmp.c. All but the first need khv.lock, and do nothing on a board without one. */
+bool khv_iopmp_start(void);
+void khv_iopmp_follow_root(void);
+u64 khv_iopmp_give(struct khv_guest *guest, u64 id);
+void khv_iopmp_release(struct khv_guest *guest);
+void khv_iopmp_collect(void);
 
 /* log.c */
 u64 khv_log(struct khv_guest *guest, const void *text, u64 size);

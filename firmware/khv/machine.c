@@ -23,6 +23,18 @@ void khv_machine_doorbell(void)
 		writel(khv_doorbell.value, (void *)khv_doorbell.address);
 }
 
+u32 khv_machine_read(u64 address)
+{
+	return readl((void *)address);
+}
+
+void khv_machine_write(u64 address, u32 value)
+{
+	writel(value, (void *)address);
+	/* Before a lock is let go, whose release need not order I/O. */
+	mb();
+}
+
 u64 khv_machine_milliseconds(void)
 {
 	return sbi_timer_value() / (sbi_timer_get_device()->timer_freq / 1000);

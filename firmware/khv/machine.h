@@ -14,6 +14,10 @@ void khv_machine_kick(struct khv_hart *hart);
 void khv_machine_doorbell(void);
 u64 khv_machine_milliseconds(void);
 
+/* A device's 32-bit register. */
+u32 khv_machine_read(u64 address);
+void khv_machine_write(u64 address, u32 value);
+
 /* Whether the root itself may read and write the range. */
 bool khv_machine_is_roots(u64 base, u64 size);
 /* Returns once no hart of the root runs with a PMP from before now. */

@@ -48,7 +48,7 @@ void khv_root_probe(struct sbi_scratch *scratch)
 	}
 }
 
-/* The calling hart, if it is the root's and a seal has ever been shut. */
+/* The calling hart, if it is the root's and we have ever changed what the root may reach. */
 static struct khv_hart *root_hart(void)
 {
 	if (!khv_acquire(&khv.root_generation) || sbi_domain_thishart_ptr() != &root)

@@ -128,6 +128,8 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 		return khv_add_registers(guest, args[1], args[2]);
 	if (function == KHV_SBI_GUEST_ADD_INTERRUPT)
 		return khv_add_interrupt(guest, args[1], args[2], value);
+	if (function == KHV_SBI_GUEST_ADD_REQUESTER)
+		return khv_iopmp_give(guest, args[1]);
 	khv_guest_destroy(guest);
 	return 0;
 }
@@ -146,10 +148,14 @@ static u64 inject(const u64 *args)
 
 static u64 locked_call(u64 function, const u64 *args, u64 *value)
 {
-	u64 refusal;
+	u64 refusal = 0;
 
 	khv_lock(&khv.lock);
-	if (function < KHV_SBI_PARTITION_ADD)
+	if (function == KHV_SBI_REQUESTER_RETURN)
+		refusal = khv_iopmp_give(NULL, args[0]);
+	else if (function == KHV_SBI_COLLECT_DMA_FAULT)
+		khv_iopmp_collect();
+	else if (function < KHV_SBI_PARTITION_ADD)
 		refusal = hart_call(function, args, value);
 	else if (function < KHV_SBI_GUEST_CREATE)
 		refusal = partition_call(function, args);
@@ -173,10 +179,10 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 	case KHV_SBI_GUEST_INJECT:
 		refusal = khv.problem ?: inject(args);
 		break;
-	case KHV_SBI_HART_MOVE ... KHV_SBI_HART_STATE:
+	case KHV_SBI_HART_MOVE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
-	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_ADD_INTERRUPT:
+	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_ADD_REQUESTER:
 		refusal = khv.problem ?: locked_call(function, args, &value);
 		break;
 	case KHV_SBI_IO_READ ... KHV_SBI_OWN_DIGEST:

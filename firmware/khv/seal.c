@@ -27,6 +27,7 @@ void khv_root_plan(struct khv_pmp *plan, bool worst_case)
 	}
 	if (plan->count)
 		khv_pmp_add(plan, &khv.guarded, 0);
+	khv_pmp_add(plan, &khv.iopmp, 0);
 	khv_pmp_append(plan, &khv.root_pmp);
 }
 
@@ -62,6 +63,7 @@ void khv_set_shut(struct khv_guest *guest, bool shut)
 	guest->shut = shut;
 	guest->measured &= !shut;
 	khv.shut_guests += shut ? 1 : -1;
+	khv_iopmp_follow_root();
 	khv_release(&khv.root_generation, khv.root_generation + 1);
 }
 
@@ -69,7 +71,8 @@ void khv_set_shut(struct khv_guest *guest, bool shut)
 bool khv_is_shut_off(u64 base, u64 size)
 {
 	/* OpenSBI's own check lets a range that wraps through, into the firmware itself. */
-	bool denied = khv_partition_overlaps(&khv.guarded, base, size) || base + size < base;
+	bool denied = base + size < base || khv_partition_overlaps(&khv.guarded, base, size) ||
+		      khv_partition_overlaps(&khv.iopmp, base, size);
 
 	khv_lock(&khv.lock);
 	khv_for_each_guest(guest) {

@@ -457,6 +457,8 @@ pub struct MovePages {
 pub const DEVICE_RANGES: usize = 6;
 /// Size of a device's name, with its closing NUL.
 pub const DEVICE_NAME_SIZE: usize = 64;
+/// Flag of [`AddDevice`]: refuse the device unless its DMA can be fenced. If it can, it is anyway.
+pub const DEVICE_NEEDS_FENCE: u32 = 1;
 
 /// `/dev/khv`: unbinds the root's driver from a device, and gives the device to a guest that is not
 /// committed yet. The driver gets it back when the guest is destroyed. If this fails after the
@@ -468,13 +470,13 @@ pub struct AddDevice {
     pub refusal: Refusal,
     /// The guest.
     pub guest: u32,
-    /// Must be 0.
+    /// [`DEVICE_NEEDS_FENCE`], or 0.
     pub flags: u32,
-    /// The device's name in `/sys/bus/platform/devices`.
+    /// The device's name in `/sys/bus/platform/devices` or `/sys/bus/pci/devices`.
     pub name: [u8; DEVICE_NAME_SIZE],
     /// Out: the source of its first interrupt in the guest's PLIC, or 0.
     pub source: u64,
-    /// Out: its registers, by `reg` entry. The guest has them at the same addresses, rounded
+    /// Out: its registers, by `reg` entry or BAR. The guest has them at the same addresses, rounded
     /// out to pages.
     pub ranges: [Range; DEVICE_RANGES],
 }

@@ -52,6 +52,10 @@ pub struct GuestPage {
     pub last_registers: [AtomicU64; 32],
     /// That hart's `satp`.
     pub last_satp: AtomicU64,
+    /// Accesses by the guest's devices that an IOMMU or IOPMP has blocked and recorded.
+    pub dma_faults: AtomicU64,
+    /// The address of the last.
+    pub dma_fault_address: AtomicU64,
 }
 
 /// Bit of `GuestPage::pending`: the guest has stopped.

@@ -89,3 +89,9 @@ pub const REFUSED_INTERRUPT_SHARED: u64 = 36;
 pub const REFUSED_PAGES_PINNED: u64 = 37;
 /// The device tree has no `khv,guarded`, so no guest can be sealed.
 pub const REFUSED_NO_SEALING: u64 = 38;
+/// No IOMMU or IOPMP can confine the device's DMA to this guest.
+pub const REFUSED_NO_FENCE: u64 = 39;
+/// The IOMMU's tables, or the IOPMP's domains, are all in use.
+pub const REFUSED_FENCE_FULL: u64 = 40;
+/// A VM guest cannot both own a device that does DMA and do without some of its pages.
+pub const REFUSED_NOT_PINNED: u64 = 41;

@@ -14,6 +14,10 @@ pub const SBI_HART_MOVE: u32 = 0x11;
 /// Root: `hart_state(hart) -> place | runs << 8 | reserved_for << 16`, where place is a `HART_`
 /// constant and the others are guest numbers or 0.
 pub const SBI_HART_STATE: u32 = 0x12;
+/// Root: `requester_return(rrid)` lets a requester that no guest has reach the root's memory again.
+pub const SBI_REQUESTER_RETURN: u32 = 0x13;
+/// Root: `collect_dma_fault()` moves the IOPMP's record of a violation into its guest's counters.
+pub const SBI_COLLECT_DMA_FAULT: u32 = 0x14;
 
 /// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
 /// Guest N's own partition is number N, and cluster N's is `MAX_GUESTS + N`.
@@ -48,6 +52,8 @@ pub const SBI_GUEST_ADD_REGISTERS: u32 = 0x3a;
 /// Root: `guest_add_interrupt(guest, irq, trigger) -> source` takes an interrupt of the board's
 /// controller for the guest. `trigger` is as in the device tree.
 pub const SBI_GUEST_ADD_INTERRUPT: u32 = 0x3b;
+/// Root: `guest_add_requester(guest, rrid)` has the IOPMP confine a requester to the guest's memory.
+pub const SBI_GUEST_ADD_REQUESTER: u32 = 0x3c;
 
 /// Guest: `io_read(offset, width) -> value`, like a load from the device window.
 pub const SBI_IO_READ: u32 = 0x100;

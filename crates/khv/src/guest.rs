@@ -115,6 +115,8 @@ pub struct Counters {
     pub sync_accesses: u64,
     /// Those that no daemon answered in time.
     pub sync_timeouts: u64,
+    /// Accesses by its own devices that an IOMMU or IOPMP has blocked, unless they came too fast.
+    pub dma_faults: u64,
     /// For a VM guest: exits to the hypervisor, since its last start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exits: Option<u64>,
@@ -271,6 +273,7 @@ impl Guest {
             interrupts: page.interrupts.load(Ordering::Relaxed),
             sync_accesses: page.sync_accesses.load(Ordering::Relaxed),
             sync_timeouts: page.sync_timeouts.load(Ordering::Relaxed),
+            dma_faults: page.dma_faults.load(Ordering::Relaxed),
             exits: self.backing().map(|backing| backing.exits),
         })
     }

@@ -18,12 +18,12 @@ use rustix::process::{Pid, PidfdFlags};
 use crate::cmdline::CommandLine;
 use crate::cpu::{Cpus, ROOT_TREE};
 use crate::image::{Images, TREE_SIZE};
+use crate::passthrough::Device;
 use crate::spec::check_limits;
 use crate::sys::{self, Lock};
 use crate::tree::Machine;
 use crate::{
-    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, names, passthrough,
-    pending, refusal,
+    Board, Context, Error, Guest, GuestRef, Record, Result, Spec, State, names, pending, refusal,
 };
 
 /// How long daemons get to attach before a start, and to leave after a destroy.
@@ -70,10 +70,8 @@ impl Board {
             memory_base: spec.memory_base.or(wanted_base),
             ..spec.clone()
         };
-        for path in &spec.devices {
-            passthrough::check(Path::new(ROOT_TREE), path, spec.trusted)
-                .context(|| format!("the device {path}"))?;
-        }
+        let devices = spec.devices.iter().map(|name| Device::find(name));
+        let devices = devices.collect::<Result<Vec<_>>>()?;
         let cpus = Cpus::read(Path::new(ROOT_TREE), self.usable_harts()?)?;
         let mut record = Record {
             name: spec.name.clone(),
@@ -98,8 +96,9 @@ impl Board {
                 .remedy("mount devtmpfs on /dev")
         })?;
         let lock = Lock::exclusive(&guest.file)?;
-        for path in &spec.devices {
-            record.owned.push(self.pass_through(guest.number(), path)?);
+        for device in devices {
+            let owned = self.pass_through(guest.number(), device, spec.trusted)?;
+            record.owned.push(owned);
         }
         record.loaded = Some(images.load(&guest.file, created.memory_base)?);
         names::link(guest.number(), record.name.as_ref())?;

@@ -1,17 +1,18 @@
-//! Giving a guest one of the SoC's own devices.
+//! Giving a guest one of the SoC's own devices, or a PCI function.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use khv_abi::ioctl::{self, AddDevice};
+use khv_abi::ioctl::{self, AddDevice, DEVICE_NEEDS_FENCE};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::{ROOT_TREE, number, strings};
 use crate::{Board, Context, Error, Result};
 
 const PAGE: u64 = 4096;
+const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
 /// A device tree does not say which devices can do DMA, so all count as able but these.
 const WITHOUT_DMA: &[&str] = &[
@@ -41,12 +42,13 @@ const NOT_COPIED: &[&str] = &[
     "supply",
     "iommu",
     "phys",
+    "iopmp",
 ];
 
 /// A device that a guest owns, as its tree is to describe it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owned {
-    /// Its node's path in the root's tree.
+    /// Its node's path in the root's tree, or its PCI address.
     pub path: String,
     /// Its registers.
     pub registers: Vec<Range<u64>>,
@@ -73,11 +75,11 @@ fn pages(node: &Path) -> Vec<Range<u64>> {
         .collect()
 }
 
-/// Refuses a device that is not in `tree`, or that PMP could not fence in.
-pub fn check(tree: &Path, path: &str, trusted: bool) -> Result<()> {
-    let node = tree.join(path.trim_start_matches('/'));
+/// Refuses a node that is not there, or that PMP could not fence in.
+fn check_node(path: &str) -> Result<PathBuf> {
+    let node = Path::new(ROOT_TREE).join(path.trim_start_matches('/'));
     let own = pages(&node);
-    if !path.starts_with('/') || path.contains("..") || own.is_empty() {
+    if path.contains("..") || own.is_empty() {
         return Err(
             Error::new("the root's device tree has no such node with registers").remedy(format!(
                 "give a path under {ROOT_TREE}, such as /soc/rtc@101000"
@@ -100,14 +102,37 @@ pub fn check(tree: &Path, path: &str, trusted: bool) -> Result<()> {
             .remedy("pick a device whose registers have pages of their own"));
         }
     }
-    let harmless = |name: &String| WITHOUT_DMA.contains(&name.as_str());
-    if !trusted && !strings(&node, "compatible").iter().any(harmless) {
-        return Err(
-            Error::new("it may be able to do DMA, which nothing here fences in")
-                .remedy("give --trusted, or trusted = true, if the guest may reach all memory"),
-        );
+    Ok(node)
+}
+
+/// Refuses a function that is not there, is a bridge, or has a BAR that may share its page.
+fn check_function(address: &str) -> Result<PathBuf> {
+    const MEMORY: u64 = 0x200;
+
+    let folder = Path::new(PCI_DEVICES).join(address);
+    let resources = fs::read_to_string(folder.join("resource"));
+    let (Ok(resources), false) = (resources, address.contains('/')) else {
+        return Err(Error::new("the root has no such PCI function").remedy(format!(
+            "give a name in {PCI_DEVICES}, or a path in the device tree, such as /soc/rtc@101000"
+        )));
+    };
+    if folder.join("pci_bus").exists() {
+        return Err(Error::new("it is a bridge").remedy("give the function behind it"));
     }
-    Ok(())
+    for (bar, line) in resources.lines().take(6).enumerate() {
+        let numbers = line.split(' ').map(|word| word.trim_start_matches("0x"));
+        let numbers = numbers.filter_map(|digits| u64::from_str_radix(digits, 16).ok());
+        if let [first, last, flags] = numbers.collect::<Vec<_>>()[..]
+            && flags & MEMORY != 0
+            && last.wrapping_sub(first) < PAGE - 1
+        {
+            return Err(Error::new(format!(
+                "its BAR {bar} is smaller than a 4 KiB page, which another device may share"
+            ))
+            .remedy("pick a device whose registers have pages of their own"));
+        }
+    }
+    Ok(folder)
 }
 
 /// The name on the platform bus of the device that has this node.
@@ -141,31 +166,82 @@ fn properties(node: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
     Ok(copied)
 }
 
+/// A device of the root's that could be given to a guest.
+pub(crate) struct Device {
+    path: String,
+    bus_name: String,
+    may_do_dma: bool,
+    properties: BTreeMap<String, Vec<u8>>,
+}
+
+impl Device {
+    /// Finds it by its path in the root's tree, or by its PCI address.
+    pub fn find(path: &str) -> Result<Self> {
+        let found = match path.starts_with('/') {
+            true => Self::node(path),
+            false => Self::function(path),
+        };
+        found.context(|| format!("the device {path}"))
+    }
+
+    fn node(path: &str) -> Result<Self> {
+        let node = check_node(path)?;
+        let harmless = |name: &String| WITHOUT_DMA.contains(&name.as_str());
+        Ok(Self {
+            path: path.into(),
+            bus_name: bus_name(&node)?,
+            may_do_dma: !strings(&node, "compatible").iter().any(harmless),
+            properties: properties(&node)?,
+        })
+    }
+
+    /// It is compatible with `pciVENDOR,DEVICE`, as in Open Firmware's binding of PCI.
+    fn function(address: &str) -> Result<Self> {
+        let folder = check_function(address)?;
+        let [vendor, device] = ["vendor", "device"].map(|name| {
+            let id = fs::read_to_string(folder.join(name))?;
+            Ok::<_, Error>(id.trim().trim_start_matches(['0', 'x']).to_owned())
+        });
+        let compatible = format!("pci{},{}\0", vendor?, device?);
+        Ok(Self {
+            path: address.into(),
+            bus_name: address.into(),
+            may_do_dma: true,
+            properties: [("compatible".into(), compatible.into_bytes())].into(),
+        })
+    }
+}
+
+impl Owned {
+    /// The name of its node in the guest's tree.
+    pub(crate) fn node_name(&self) -> String {
+        match (self.path.rsplit_once('/'), self.registers.first()) {
+            (Some((_, name)), _) => name.into(),
+            (None, first) => format!("device@{:x}", first.map_or(0, |it| it.start)),
+        }
+    }
+}
+
 impl Board {
     /// Takes a device from the root for a guest that is being created on this file.
-    pub(crate) fn pass_through(&self, guest: u32, path: &str) -> Result<Owned> {
-        let take = || {
-            let node = Path::new(ROOT_TREE).join(path.trim_start_matches('/'));
-            let mut request = AddDevice {
-                guest,
-                ..Default::default()
-            };
-            let name = bus_name(&node)?;
-            request
-                .name
-                .iter_mut()
-                .zip(name.bytes())
-                .for_each(|(to, byte)| *to = byte);
-            let outcome = ioctl::call(&self.file, &mut request);
-            self.check(outcome, request.refusal)?;
-            let ranges = request.ranges.iter().filter(|range| range.size != 0);
-            Ok::<_, Error>(Owned {
-                path: path.into(),
-                registers: ranges.map(|it| it.base..it.base + it.size).collect(),
-                source: request.source as u32,
-                properties: properties(&node)?,
-            })
+    pub(crate) fn pass_through(&self, guest: u32, device: Device, trusted: bool) -> Result<Owned> {
+        let mut request = AddDevice {
+            guest,
+            flags: DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && !trusted),
+            ..Default::default()
         };
-        take().context(|| format!("the device {path}"))
+        (request.name.iter_mut())
+            .zip(device.bus_name.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        let outcome = ioctl::call(&self.file, &mut request);
+        self.check(outcome, request.refusal)
+            .context(|| format!("the device {}", device.path))?;
+        let ranges = request.ranges.iter().filter(|range| range.size != 0);
+        Ok(Owned {
+            path: device.path,
+            registers: ranges.map(|it| it.base..it.base + it.size).collect(),
+            source: request.source as u32,
+            properties: device.properties,
+        })
     }
 }

@@ -174,7 +174,19 @@ pub fn explain(board: &Board, refusal: Refusal, asked: Option<&Spec>) -> Option<
         ),
         REFUSED_NO_ROUTE => (
             format!("the firmware cannot route its interrupt, {detail}"),
-            "that takes one PLIC, or one APLIC that delivers directly (docs/sealed.md)".into(),
+            "that takes one PLIC, or one APLIC that delivers directly (docs/devices.md)".into(),
+        ),
+        REFUSED_NO_FENCE => (
+            "it may be able to do DMA, and no IOMMU or IOPMP can fence that in".into(),
+            "give --trusted, or trusted = true, if the guest may reach all memory (docs/devices.md)".into(),
+        ),
+        REFUSED_FENCE_FULL => (
+            "the IOMMU or IOPMP has no room left to fence its DMA".into(),
+            "destroy another guest that owns a device".into(),
+        ),
+        REFUSED_NOT_PINNED => (
+            "a VM guest whose device does DMA must keep all its memory".into(),
+            "leave its minimum memory out, and give it no balloon".into(),
         ),
         REFUSED_INTERRUPT_SHARED => (
             format!("another device uses its interrupt, {detail}"),

@@ -34,7 +34,7 @@ pub struct Spec {
     pub sealed: bool,
     /// For a sealed guest: how much at the end of its memory its daemons reach; by default 2 MiB.
     pub shared_memory: Option<u64>,
-    /// Paths, in the root's device tree, of the devices that it owns.
+    /// The devices that it owns: paths in the root's device tree, or PCI addresses.
     pub devices: Vec<String>,
     /// It may own devices whose DMA is not fenced in.
     pub trusted: bool,

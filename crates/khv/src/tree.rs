@@ -223,7 +223,7 @@ impl Machine<'_> {
 }
 
 fn write_owned(fdt: &mut FdtWriter, device: &Owned) -> FdtWriterResult<()> {
-    let node = fdt.begin_node(device.path.rsplit('/').next().unwrap_or_default())?;
+    let node = fdt.begin_node(&device.node_name())?;
     for (name, value) in &device.properties {
         fdt.property(name, value)?;
     }

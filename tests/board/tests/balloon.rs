@@ -272,22 +272,26 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
     board.assert_no_kernel_warning();
 }
 
-/// Reads its turn from the second disk's first page. All along, it checks direct I/O on the disk's
-/// second MiB, and reads the rest into the page cache.
+/// Reads its turn from the disk's first page. All along, it checks direct I/O on the disk's second
+/// MiB, and reads the rest into the page cache.
+///
+/// Debian's kernel keeps 73 of the 400 MiB, and its ext4 would take 9 more. So the guest stays in
+/// its RAM disk, and drops what it does not need of that.
 const TAKE_TURNS: &str = r#"set -e
+    rm -r /usr/lib/modules /usr/bin/khv-hartd
     mount -o remount,size=350m /tmp; cd /tmp
-    exec 3</dev/vdb
-    data() { { echo $turn; dd if=/dev/vdb bs=64k skip=32 count=64 status=none; } | head -c 4194304; }
+    exec 3</dev/vda
+    data() { { echo $turn; dd if=/dev/vda bs=64k skip=32 count=64 status=none; } | head -c 4194304; }
     while sleep 0.5; do
         part=$((${part:-0} + 1))
         head -c 262144 /dev/urandom >random
-        dd if=random of=/dev/vdb bs=256k seek=4 oflag=direct status=none
-        dd if=/dev/vdb bs=256k skip=4 count=1 iflag=direct status=none | cmp - random
-        dd if=/dev/vdb of=/dev/null bs=64k skip=$((32 + part % 30 * 32)) count=32 status=none
+        dd if=random of=/dev/vda bs=256k seek=4 oflag=direct status=none
+        dd if=/dev/vda bs=256k skip=4 count=1 iflag=direct status=none | cmp - random
+        dd if=/dev/vda of=/dev/null bs=64k skip=$((32 + part % 30 * 32)) count=32 status=none
     done & disk=$!
     done=0; echo "turn 0 done"
     while sleep 0.2; do
-        turn=$(dd if=/dev/vdb bs=4096 count=1 iflag=direct status=none | tr -d '\0')
+        turn=$(dd if=/dev/vda bs=4096 count=1 iflag=direct status=none | tr -d '\0')
         [ "$turn" != end ] || break
         [ "${turn:-0}" != $done ] || continue
         data >fill1
@@ -301,17 +305,14 @@ const TAKE_TURNS: &str = r#"set -e
 fn take_turns(turns: u32) {
     let board = Board::shared();
     board.set_deadline(Duration::from_secs(600));
-    board.sh("khv cluster create c --memory 512M; copy-rootfs root.img
+    board.sh("khv cluster create c --memory 512M
         for id in 1 2; do
             dd if=/dev/urandom of=$id.img bs=1M seek=2 count=4; truncate -s 64M $id.img
         done");
     let guests = [1, 2].map(|id| {
         (board.guest(id).memory("400M"))
             .flags("--cluster c --min-memory 64M")
-            // With its RAM disk, the guest has no room for 300 MiB.
-            .append("root=/dev/vda ro")
             .daemon("khv-balloon --auto")
-            .daemon("khv-blk --disk root.img --read-only")
             .daemon(&format!("khv-blk --disk {id}.img"))
             .start(TAKE_TURNS)
     });
@@ -339,7 +340,12 @@ fn take_turns(turns: u32) {
 }
 
 #[test]
-#[ignore = "a soak, and one that fails: see docs/balloon.md"]
+fn two_guests_take_turns_to_fill_more_than_half_of_their_cluster() {
+    take_turns(1);
+}
+
+#[test]
+#[ignore = "a soak"]
 fn soak_two_guests_take_ten_turns_each_to_fill_300_mib() {
     take_turns(10);
 }

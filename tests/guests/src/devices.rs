@@ -11,7 +11,7 @@ use crate::start::Machine;
 
 const PLIC_PENDING: usize = 0x1000;
 const PLIC_ENABLE: usize = 0x2000;
-const PLIC_CLAIM: usize = 0x20_0004;
+pub const PLIC_CLAIM: usize = 0x20_0004;
 
 pub const SLOT_0: usize = WINDOW_SLOTS as usize;
 const DEVICE_ID: usize = 0x08;
@@ -43,7 +43,7 @@ impl Window {
         }
     }
 
-    fn listen(self, source: u32) {
+    pub fn listen(self, source: u32) {
         self.write(4 * source as usize, 1);
         self.write(PLIC_ENABLE, 1 << source);
     }

@@ -13,6 +13,7 @@ mod attempt;
 mod balloon;
 mod devices;
 mod disk;
+mod dma;
 mod harts;
 mod hostile;
 mod isolation;
@@ -45,6 +46,8 @@ fn run(machine: &Machine, scenario: &str) {
         "leftovers" => leftovers::report_and_leave_some(machine),
         "slots" => devices::slots(machine),
         "alarms" => devices::alarms(machine, next(), next()),
+        "dma" => dma::run(machine, numbers),
+        "dma-and-leave" => dma::start_and_leave(machine, next()),
         "burst" => devices::burst(machine, next()),
         "ordered" => devices::ordered(machine, next()),
         "disk" => disk::run(machine, false, next(), next()),

@@ -60,7 +60,7 @@ pub struct GuestOptions {
     /// For a sealed guest: how much at the end of its memory its daemons reach [default: 2M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     shared_memory: Option<u64>,
-    /// Give it a device of the root's, such as /soc/rtc@101000; may be repeated
+    /// Give it a device of the root's, such as /soc/rtc@101000 or 0000:00:08.0; may be repeated
     #[arg(long, value_name = "NODE")]
     device: Vec<String>,
     /// Let it own devices whose DMA could reach all memory

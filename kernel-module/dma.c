@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Fencing the DMA of a guest's devices, with the IOMMU or the firmware's IOPMP. */
+
+#include "khv.h"
+
+#include <linux/pci.h>
+#include <linux/reset.h>
+
+/* Polled, so that a device which faults without end costs the root no more than one that does not. */
+#define REPORT_EVERY (HZ / 10)
+
+static void report(struct work_struct *work);
+static DECLARE_DELAYED_WORK(report_work, report);
+
+/* Only where no other function's DMA can carry its ID, or reach it without passing the IOMMU. */
+static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
+{
+	struct device *host = pci_find_host_bridge(function->bus)->dev.parent;
+	struct pci_dev *bridge = pci_upstream_bridge(function);
+	struct device_node *iommu = NULL;
+
+	if (!host || function->multifunction || PCI_FUNC(function->devfn) ||
+	    (bridge && pci_pcie_type(bridge) != PCI_EXP_TYPE_ROOT_PORT))
+		return NULL;
+	of_map_id(host->of_node, pci_dev_id(function), "iommu-map", "iommu-map-mask", &iommu, id);
+	return iommu;
+}
+
+/* A device can be fenced only if it can also be stopped, as its fence goes with its guest. */
+struct khv_fence khv_dma_fence_of(struct device *device)
+{
+	struct device_node *iommu __free(device_node) = NULL;
+	struct khv_fence fence = { KHV_FENCE_NONE };
+	struct of_phandle_args link;
+
+	if (dev_is_pci(device)) {
+		iommu = iommu_of_function(to_pci_dev(device), &fence.id);
+	} else if (!of_property_present(device->of_node, "resets")) {
+		return fence;
+	} else if (of_count_phandle_with_args(device->of_node, "iommus", "#iommu-cells") == 1 &&
+		   !of_parse_phandle_with_args(device->of_node, "iommus", "#iommu-cells", 0, &link)) {
+		iommu = link.np;
+		fence.id = link.args[0];
+	} else if (!of_property_read_u32(device->of_node, "khv,iopmp-rrid", &fence.id)) {
+		fence.kind = KHV_FENCE_IOPMP;
+	}
+	if (iommu && khv_iommu_is(iommu))
+		fence.kind = KHV_FENCE_IOMMU;
+	return fence;
+}
+
+int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence, struct khv_refusal *refusal)
+{
+	if (fence.kind == KHV_FENCE_NONE)
+		return 0;
+	guest->records->fences_dma = true;
+	khv_dma_watch();
+	if (fence.kind == KHV_FENCE_IOPMP)
+		return khv_ask(refusal, 0, KHV_SBI_GUEST_ADD_REQUESTER, guest->number, fence.id, 0);
+	return (guest->vm ? khv_vm_pin(guest->vm, refusal) : 0) ?: khv_iommu_attach(guest, fence.id, refusal);
+}
+
+/* Makes the device drop what its last owner told it to do. */
+int khv_dma_stop(struct device *device, struct khv_fence fence)
+{
+	if (!dev_is_pci(device))
+		return fence.kind == KHV_FENCE_NONE ? 0 : device_reset(device);
+	/* Not every function can be reset, but none starts DMA without this bit. */
+	pci_clear_master(to_pci_dev(device));
+	pci_reset_function(to_pci_dev(device));
+	return 0;
+}
+
+/* For a device that has stopped, and whose guest is gone. */
+void khv_dma_open(struct khv_fence fence)
+{
+	if (fence.kind == KHV_FENCE_IOMMU)
+		khv_iommu_return(fence.id);
+	else if (fence.kind == KHV_FENCE_IOPMP)
+		khv_sbi(KHV_SBI_REQUESTER_RETURN, fence.id, 0, 0);
+}
+
+static void report(struct work_struct *work)
+{
+	struct khv_guest *guest;
+
+	guard(mutex)(&khv_mutex);
+	khv_iommu_collect();
+	khv_sbi(KHV_SBI_COLLECT_DMA_FAULT, 0, 0, 0);
+	khv_for_each_guest(guest, n) {
+		struct khv_guest_page *page = guest->block + KHV_BLOCK_GUEST_PAGE;
+
+		if (guest->destroyed || !guest->records->fences_dma)
+			continue;
+		if (page->dma_faults != guest->dma_faults_logged)
+			pr_warn_ratelimited("blocked DMA to %#llx by a device of guest %u\n",
+					    (u64)page->dma_fault_address, n);
+		guest->dma_faults_logged = page->dma_faults;
+		khv_dma_watch();
+	}
+}
+
+/* Goes on for as long as a guest has a fenced device. */
+void khv_dma_watch(void)
+{
+	schedule_delayed_work(&report_work, REPORT_EVERY);
+}
+
+void khv_dma_exit(void)
+{
+	cancel_delayed_work_sync(&report_work);
+	khv_iommu_exit();
+}
