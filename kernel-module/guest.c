@@ -237,6 +237,16 @@ static int let_go_of_private(struct khv_guest *guest, struct khv_refusal *refusa
 	return 0;
 }
 
+/* The firmware starts the PLIC afresh, and writes only the words of its mirror that it uses. */
+static void clear_mirror(struct khv_guest *guest)
+{
+	void *mirror = phys_to_virt(khv_control + KHV_MIRRORS + (guest->number - 1) * KHV_MIRROR_STRIDE);
+
+	khv_scrub_page(mirror + KHV_MIRROR_ENABLES);
+	for (u64 at = 0; at < KHV_MIRROR_STRIDE; at += PAGE_SIZE)
+		khv_scrub_page(mirror + KHV_MIRROR_CONTEXTS + at);
+}
+
 int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 {
 	u64 entry = request->entry, argument = request->argument;
@@ -248,6 +258,7 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	guard(mutex)(&guest->mutex);
 	if (!khv_guest_is_idle(guest))
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+	clear_mirror(guest);
 	guard(rwsem_write)(&guest->mapping_sem);
 	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) :
 			  let_go_of_private(guest, &request->refusal);

@@ -133,7 +133,7 @@ static bool deliver(struct khv_hart *self, struct khv_guest *guest, u32 irq)
 	if (source) {
 		khv_machine_mask_irq(irq);
 		guest->masked |= KHV_BIT(source);
-		guest->plic.edge |= KHV_BIT(source);
+		khv_plic_edge(&guest->plic, source);
 		khv_plic_changed(self, guest);
 	}
 	khv_unlock(&guest->lock);

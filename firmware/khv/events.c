@@ -23,6 +23,8 @@ void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest)
 		struct khv_hart *hart = guest->harts[index];
 		u32 line = khv_plic_raised(&guest->plic, index);
 
+		if (guest->plic.mirrored)
+			khv_mirror_show(guest, index);
 		if (line != hart->plic_line) {
 			khv_release(&hart->plic_line, line);
 			khv_post(self, hart, KHV_EVENT_PLIC);

@@ -194,6 +194,11 @@ void khv_unseal(struct khv_guest *guest);
 bool khv_is_shut_off(u64 base, u64 size);
 void khv_measure(struct khv_hart *self);
 
+/* mirror.c */
+void khv_mirror_plan(const struct khv_guest *guest, struct khv_pmp *plan);
+bool khv_mirror_find(struct khv_guest *guest, u64 address, u64 *offset);
+void khv_mirror_show(const struct khv_guest *guest, u32 context);
+
 /* iopmp.c. All but the first need khv.lock, and do nothing on a board without one. */
 bool khv_iopmp_start(void);
 void khv_iopmp_follow_root(void);

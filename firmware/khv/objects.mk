@@ -4,7 +4,7 @@
 
 # Portable, and also built by firmware/tests.
 khv-objs := decode devices events fifo guest guest_calls harts log partition plic root_calls seal
-khv-objs += iopmp sha256 walk window
+khv-objs += iopmp mirror sha256 walk window
 # The machine and OpenSBI.
 khv-objs += board entry irqchip machine park root scrub trap
 

@@ -79,6 +79,7 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	khv_scrub();
 	khv_routes_renew(self);
 	khv_guest_plan(self->runs, &plan);
+	khv_mirror_plan(self->runs, &plan);
 	if (!khv_pmp_load(&plan)) {
 		khv_log(self->runs, unfenced, sizeof(unfenced) - 1);
 		khv_guest_end(self, KHV_STOP_CRASH);

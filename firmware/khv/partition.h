@@ -7,6 +7,7 @@
 #include "base.h"
 
 #define KHV_PMP_PLAN	32
+#define KHV_PMP_R	1
 #define KHV_PMP_RW	3
 #define KHV_PMP_RWX	7
 

@@ -4,10 +4,10 @@
 #include "plic.h"
 
 #define PENDING		0x1000
-#define ENABLE		0x2000
+#define ENABLE		PLIC_ENABLE_OF(0)
 #define ENABLE_STRIDE	0x80
-#define THRESHOLD	0x200000
-#define CLAIM		0x200004
+#define THRESHOLD	PLIC_THRESHOLD_OF(0)
+#define CLAIM		(THRESHOLD + 4)
 #define CONTEXT_STRIDE	0x1000
 #define PRIORITY_MASK	7
 
@@ -42,15 +42,43 @@ bool khv_plic_raised(const struct khv_plic *plic, u32 context)
 	return best(plic, context, plic->threshold[context]);
 }
 
+u32 khv_plic_offer(const struct khv_plic *plic, u32 context)
+{
+	/* A claim ignores the threshold (chapter "Interrupt Claim Process"). */
+	return best(plic, context, 0);
+}
+
+void khv_plic_edge(struct khv_plic *plic, u32 source)
+{
+	plic->again |= plic->edge & KHV_BIT(source);
+	plic->edge |= KHV_BIT(source);
+}
+
+/* Hardware ignores this for a disabled source, which then stays claimed for ever. */
+static void complete(struct khv_plic *plic, u32 bit)
+{
+	/* A claim that we did not see took the first edge. A later one may have come after it. */
+	if (plic->mirrored && !(plic->claimed & bit)) {
+		plic->edge &= ~bit | plic->again;
+		plic->again &= ~bit;
+	}
+	plic->claimed &= ~bit;
+}
+
+u32 khv_plic_context(u32 offset)
+{
+	return offset < THRESHOLD ? (offset - ENABLE) / ENABLE_STRIDE : (offset - THRESHOLD) / CONTEXT_STRIDE;
+}
+
 u32 khv_plic_read(struct khv_plic *plic, u32 offset)
 {
 	u32 context, source;
 
 	if (in_context(offset, CLAIM, CONTEXT_STRIDE, &context)) {
-		/* A claim ignores the threshold (chapter "Interrupt Claim Process"). */
-		source = best(plic, context, 0);
+		source = khv_plic_offer(plic, context);
 		plic->claimed |= KHV_BIT(source) & ~1;
 		plic->edge &= ~KHV_BIT(source);
+		plic->again &= ~KHV_BIT(source);
 		return source;
 	}
 	if (in_context(offset, ENABLE, ENABLE_STRIDE, &context))
@@ -67,9 +95,8 @@ void khv_plic_write(struct khv_plic *plic, u32 offset, u32 value)
 	u32 context;
 
 	if (in_context(offset, CLAIM, CONTEXT_STRIDE, &context)) {
-		/* Hardware ignores this for a disabled source, which then stays claimed for ever. */
 		if (value <= KHV_SOURCE_LAST)
-			plic->claimed &= ~KHV_BIT(value);
+			complete(plic, KHV_BIT(value));
 	} else if (in_context(offset, ENABLE, ENABLE_STRIDE, &context)) {
 		plic->enabled[context] = value & ~1;
 	} else if (in_context(offset, THRESHOLD, CONTEXT_STRIDE, &context)) {

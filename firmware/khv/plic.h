@@ -6,10 +6,15 @@
 
 #include "base.h"
 
+#define PLIC_ENABLE_OF(context)		(0x2000 + 0x80 * (context))
+#define PLIC_THRESHOLD_OF(context)	(0x200000 + 0x1000 * (context))
+
 struct khv_plic {
 	u32 level;	/* sources whose line is high */
 	u32 edge;	/* sources with an edge that nobody has claimed */
+	u32 again;	/* those of them that have had another since */
 	u32 claimed;
+	bool mirrored;	/* claims may be read from the mirror, unseen */
 	u32 enabled[KHV_MAX_GUEST_HARTS];
 	u8 threshold[KHV_MAX_GUEST_HARTS];
 	u8 priority[KHV_SOURCE_LAST + 1];
@@ -17,6 +22,11 @@ struct khv_plic {
 
 /* Whether the context's interrupt line is high. */
 bool khv_plic_raised(const struct khv_plic *plic, u32 context);
+/* What a claim would give. */
+u32 khv_plic_offer(const struct khv_plic *plic, u32 context);
+void khv_plic_edge(struct khv_plic *plic, u32 source);
+/* The context whose register this is, or one that does not exist. */
+u32 khv_plic_context(u32 offset);
 u32 khv_plic_read(struct khv_plic *plic, u32 offset);
 void khv_plic_write(struct khv_plic *plic, u32 offset, u32 value);
 

@@ -48,7 +48,7 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 			bits = guest->slots[slot].interrupt_status | (bits & INTERRUPT_BITS);
 			set_interrupt_status(NULL, guest, slot, bits);
 		} else {
-			guest->plic.edge |= KHV_BIT(source);
+			khv_plic_edge(&guest->plic, source);
 			khv_plic_changed(NULL, guest);
 		}
 	}
@@ -66,6 +66,9 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 		value = khv_plic_read(&guest->plic, offset);
 	if (guest->masked)
 		khv_routes_rearm(guest);
+	/* One hart may change the context of another, which does not run. */
+	if (guest->plic.mirrored && khv_plic_context(offset) < KHV_MAX_GUEST_HARTS)
+		khv_mirror_show(guest, khv_plic_context(offset));
 	khv_plic_changed(self, guest);
 	khv_unlock(&guest->lock);
 	return value;
@@ -179,9 +182,12 @@ bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 a
 	/* A transformed instruction is always the long form, with bit 1 clear if it was short. */
 	bool is_long = tinst & 2;
 	struct khv_access access;
+	u64 offset;
 
-	if (!khv_translate(partition, satp, address, &address) ||
-	    address - khv.control >= KHV_WINDOW_SIZE)
+	if (!khv_translate(partition, satp, address, &address))
+		return false;
+	offset = address - khv.control;
+	if (offset >= KHV_WINDOW_SIZE && !khv_mirror_find(self->runs, address, &offset))
 		return false;
 	if (!(tinst & 1)) {
 		if (!fetch_half(partition, satp, *pc, &insn))
@@ -194,7 +200,7 @@ bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 a
 		return false;
 
 	value = access.reg ? regs[access.reg] : 0;
-	if (!khv_window_access(self, address - khv.control, access.width, access.store, &value))
+	if (!khv_window_access(self, offset, access.width, access.store, &value))
 		return false;
 	unused_bits = 64 - 8 * access.width;
 	if (!access.store && access.reg)

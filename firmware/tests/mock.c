@@ -63,7 +63,8 @@ bool khv_machine_is_roots(u64 base, u64 size)
 
 void khv_machine_flush(struct khv_range range)
 {
-	CHECK(khv_partition_contains(&khv.pool, range.base, range.size));
+	CHECK(khv_partition_contains(&khv.pool, range.base, range.size) ||
+	      range.base - khv.control - KHV_MIRRORS < KHV_CONTROL_SIZE - KHV_MIRRORS);
 }
 
 void khv_machine_await_root_pmp(void)

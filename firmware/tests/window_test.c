@@ -252,3 +252,68 @@ TEST(the_log_wraps_inside_its_ring_whatever_the_root_does_to_its_head)
 	EQUAL(self->runs->page->log_head, KHV_LOG_SIZE + 1);
 	CHECK(ring[0] == 'y' && ring[KHV_LOG_SIZE - 1] == 'x' && !page->fifo);
 }
+
+static u32 shown(u64 offset)
+{
+	return *(u32 *)(khv.control + KHV_MIRRORS + (khv_guest_number(self->runs) - 1) * KHV_MIRROR_STRIDE + offset);
+}
+
+static void begin_mirrored(u32 number)
+{
+	u64 offset;
+
+	begin(number);
+	CHECK(khv_mirror_find(self->runs, khv.control + KHV_MIRRORS + (number - 1) * KHV_MIRROR_STRIDE + 8, &offset));
+	put(offset, 1);
+}
+
+TEST(the_mirror_offers_each_source_until_it_is_dealt_with)
+{
+	begin_mirrored(2);
+	put(ENABLE(31), 0x10);
+	EQUAL(shown(ENABLE(0)), 6);
+	EQUAL(shown(ENABLE(31)), 0x10);
+	inject(2, 1);
+	inject(1, 1);
+	for (u32 source = 1; source <= 2; source++) {
+		CHECK(line());
+		EQUAL(shown(CLAIM), source);
+		put(SLOT(source - 1, INTERRUPT_ACK), 1);
+		put(CLAIM, source);
+	}
+	CHECK(!line() && !shown(CLAIM));
+}
+
+TEST(an_edge_between_a_claim_from_the_mirror_and_its_completion_is_not_lost)
+{
+	begin_mirrored(1);
+	put(PRIORITY(KHV_SOURCE_POWER_BUTTON), 1);
+	put(ENABLE(0), 1 << KHV_SOURCE_POWER_BUTTON);
+	for (u32 edges = 1; edges <= 2; edges++) {
+		for (u32 i = 0; i < edges; i++)
+			inject(KHV_SOURCE_POWER_BUTTON, 0);
+		for (u32 i = 0; i < edges; i++) {
+			EQUAL(shown(CLAIM), KHV_SOURCE_POWER_BUTTON);
+			put(CLAIM, KHV_SOURCE_POWER_BUTTON);
+		}
+		CHECK(!line() && !shown(CLAIM));
+	}
+}
+
+TEST(a_mirror_is_read_only_and_not_for_a_sealed_guest_or_a_full_pmp)
+{
+	struct khv_guest *guest = create(2, 1);
+	struct khv_pmp plan = { 0 };
+
+	khv_mirror_plan(guest, &plan);
+	EQUAL(plan.count, 2);
+	EQUAL((plan.config[0] | plan.config[1]) & KHV_PMP_RWX, KHV_PMP_R);
+	plan.count = khv.pmp_entries - 1;
+	khv_mirror_plan(guest, &plan);
+	EQUAL(plan.count, khv.pmp_entries - 1);
+
+	EQUAL(root(KHV_SBI_GUEST_SEAL, 2, 2 * MIB, 0), 0);
+	plan.count = 0;
+	khv_mirror_plan(guest, &plan);
+	EQUAL(plan.count, 0);
+}

@@ -1,4 +1,4 @@
-//! The control region: memory that the firmware and the root share, and no guest can reach.
+//! The control region: memory that the firmware and the root share, and no guest can write.
 //!
 //! Guest N's block starts at `(N - 1) * BLOCK_SIZE`. The module zeroes it before it creates the
 //! guest. The firmware takes no address, length or index from it.
@@ -6,7 +6,7 @@
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Size of the control region.
-pub const CONTROL_SIZE: u64 = 0x100_0000;
+pub const CONTROL_SIZE: u64 = 0x140_0000;
 /// Size of one guest's block.
 pub const BLOCK_SIZE: u64 = 0x10_0000;
 /// Offset in a block of the [`GuestPage`].
@@ -17,6 +17,16 @@ pub const BLOCK_RECORDS: u64 = 0x1000;
 pub const BLOCK_LOG: u64 = 0x4_0000;
 /// Offset in a block of slot 0's pages.
 pub const BLOCK_SLOTS: u64 = 0x8_0000;
+
+/// Offset in the control region, after the blocks, of the second address of guest 1's PLIC. There a
+/// bare-metal guest that is not sealed reads its enable bits, thresholds and claims with no trap.
+pub const MIRRORS: u64 = 0x100_0000;
+/// From one guest's mirror to the next one's. It is also the size of a PLIC's contexts.
+pub const MIRROR_STRIDE: u64 = 0x2_0000;
+/// Offset in a PLIC of the page of enable bits.
+pub const MIRROR_ENABLES: u64 = 0x2000;
+/// Offset in a PLIC of the contexts.
+pub const MIRROR_CONTEXTS: u64 = 0x20_0000;
 
 /// Size of the log ring. Byte N of the log is at `N % LOG_SIZE`.
 pub const LOG_SIZE: u64 = 0x4_0000;
@@ -152,6 +162,9 @@ const _: () = {
     assert!(size_of::<SlotPage>() as u64 <= SLOT_DAEMON_STATE);
     assert!(BLOCK_LOG + LOG_SIZE == BLOCK_SLOTS);
     assert!(BLOCK_SLOTS + crate::MAX_SLOTS as u64 * SLOT_SIZE == BLOCK_SIZE);
-    assert!(crate::MAX_GUESTS as u64 * BLOCK_SIZE == CONTROL_SIZE);
+    assert!(crate::MAX_GUESTS as u64 * BLOCK_SIZE == MIRRORS);
+    assert!(crate::MAX_GUESTS as u64 * MIRROR_STRIDE == MIRROR_CONTEXTS);
+    assert!(crate::MAX_GUEST_HARTS as u64 * 0x1000 == MIRROR_STRIDE);
+    assert!(MIRRORS + 2 * MIRROR_CONTEXTS == CONTROL_SIZE);
     assert!(FIFO_CONTROL == 1 << crate::MAX_QUEUES);
 };

@@ -10,14 +10,14 @@ use khv_abi::ioctl::{
     self, CREATE_FIXED_BASE, CREATE_SEALED, Create, Destroy, Prepare, Resize, STOP_FLAG_FORCE,
     Start, Status, Stop,
 };
-use khv_abi::pages::{SLOT_EMPTY, SLOT_UART};
+use khv_abi::pages::{MIRROR_STRIDE, MIRRORS, SLOT_EMPTY, SLOT_UART};
 use khv_abi::refusal::REFUSED_GUEST_LINGERS;
 use khv_units::Time;
 use rustix::process::{Pid, PidfdFlags};
 
 use crate::cmdline::CommandLine;
 use crate::cpu::{Cpus, ROOT_TREE};
-use crate::image::{Images, TREE_SIZE};
+use crate::image::{Images, Loaded, TREE_SIZE};
 use crate::passthrough::Device;
 use crate::spec::check_limits;
 use crate::sys::{self, Lock};
@@ -246,7 +246,7 @@ impl Guest {
 
         // Preparing has emptied the slots that have no daemon.
         let status = self.status()?;
-        let tree = self.machine(&status, &record, loaded.initrd)?.flatten()?;
+        let tree = self.machine(&status, &record, &loaded)?.flatten()?;
         let offset = image_room(&status) - TREE_SIZE;
         sys::fill_memory(&self.file, offset, tree.len() as u64, |bytes| {
             bytes.copy_from_slice(&tree);
@@ -266,13 +266,20 @@ impl Guest {
         &self,
         status: &Status,
         record: &'a Record,
-        initrd: Option<std::ops::Range<u64>>,
+        loaded: &Loaded,
     ) -> Result<Machine<'a>> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
         let uarts = (0..)
             .zip(&status.slots)
             .filter(|(_, slot)| slot.kind == SLOT_UART);
+        // Linux completes each claim before the next, which the mirror needs. The firmware must be
+        // able to write the mirror back, if Linux can map it uncached.
+        let has = |name| record.cpus.extensions.iter().any(|it| it == name);
+        let mirrored = loaded.linux
+            && (status.sealed, status.cluster) == (0, 0)
+            && (has("zicbom") || !has("svpbmt"));
+        let mirror = status.window_base + MIRRORS + u64::from(self.number() - 1) * MIRROR_STRIDE;
         Ok(Machine {
             model: match &record.name {
                 Some(name) => format!("KHV guest {} ({name})", self.number()),
@@ -281,9 +288,10 @@ impl Guest {
             cpus: &record.cpus,
             memory: status.memory_base..status.memory_base + status.memory_size,
             window: status.window_base,
+            mirror: mirrored.then_some(mirror),
             uarts: uarts.fold(0, |mask, (slot, _): (u16, _)| mask | 1 << slot),
             command_line: CommandLine::new(&record.boot.append, status.min_harts)?,
-            initrd,
+            initrd: loaded.initrd.clone(),
             // The root's randomness is no secret from the root, and would change the digest.
             seed: (status.sealed == 0).then_some(seed),
             shared: status.memory_size - image_room(status),

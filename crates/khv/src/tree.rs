@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use khv_abi::MAX_SLOTS;
+use khv_abi::pages::{MIRROR_CONTEXTS, MIRROR_STRIDE};
 use khv_abi::window::{
     SOURCE_LAST, SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_PLIC, WINDOW_PLIC_SIZE,
     WINDOW_SLOT_SIZE, WINDOW_SLOTS, WINDOW_SPARE_HARTS,
@@ -33,6 +34,8 @@ pub struct Machine<'a> {
     pub memory: Range<u64>,
     /// Address of the device window.
     pub window: u64,
+    /// Address of the PLIC's mirror, if the guest is to use that rather than the one in the window.
+    pub mirror: Option<u64>,
     /// Bit N is set if slot N is a 16550. Every other slot is listed as virtio-mmio, even an empty
     /// one, so that a device can be attached to it later.
     pub uarts: u16,
@@ -175,13 +178,19 @@ impl Machine<'_> {
     }
 
     fn write_plic(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
-        let base = self.window + u64::from(WINDOW_PLIC);
+        let (base, size) = match self.mirror {
+            Some(mirror) => (mirror, MIRROR_CONTEXTS + MIRROR_STRIDE),
+            None => (
+                self.window + u64::from(WINDOW_PLIC),
+                WINDOW_PLIC_SIZE.into(),
+            ),
+        };
         let contexts: Vec<u32> = (0..self.cpus.count)
             .flat_map(|hart| [HART_PHANDLES + hart, SUPERVISOR_EXTERNAL_INTERRUPT])
             .collect();
         let plic = fdt.begin_node(&format!("interrupt-controller@{base:x}"))?;
         fdt.property("compatible", b"sifive,plic-1.0.0\0riscv,plic0\0")?;
-        fdt.property_array_u64("reg", &[base, WINDOW_PLIC_SIZE.into()])?;
+        fdt.property_array_u64("reg", &[base, size])?;
         fdt.property_u32("#address-cells", 0)?;
         fdt.property_u32("#interrupt-cells", 1)?;
         fdt.property_null("interrupt-controller")?;

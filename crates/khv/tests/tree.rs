@@ -34,6 +34,7 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
         cpus,
         memory: 0x1_2000_0000..0x1_3000_0000,
         window: 0x4000_0000,
+        mirror: None,
         uarts: 1 << 2,
         command_line: CommandLine::new(append, 2).unwrap(),
         initrd: Some(0x1_2f00_0000..0x1_2f00_1234),

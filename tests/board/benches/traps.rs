@@ -115,8 +115,8 @@ fn main() {
         for (workload, label) in WORKLOADS[..COMPUTING].iter().enumerate() {
             case = case.contender(label, contender(workload, counter));
             case = match (name, workload) {
-                ("traps", 0) => case.limit(7.0, label),
-                ("traps", 2) => case.limit(2.0, label),
+                ("traps", 0) => case.limit(4.0, label),
+                ("traps", 2) => case.limit(0.5, label),
                 ("sync_accesses", _) => case.limit(0.0, label),
                 _ => case,
             };

@@ -1,6 +1,8 @@
 //! A guest touches only what it was given, and neither it nor the root can bring the other down.
 
-use khv_abi::pages::{BLOCK_LOG, BLOCK_SIZE, BLOCK_SLOTS, LOG_SIZE};
+use khv_abi::pages::{
+    BLOCK_LOG, BLOCK_SIZE, BLOCK_SLOTS, LOG_SIZE, MIRROR_CONTEXTS, MIRROR_STRIDE, MIRRORS,
+};
 use khv_board_tests::{Board, Kind, test_both_kinds};
 
 const FIRMWARE: u64 = 0x8000_0000;
@@ -85,7 +87,8 @@ fn a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts(kind: Kind) {
     board.wait_for_log(9, "idle");
 
     let block = control + 8 * BLOCK_SIZE;
-    let others = [base, block, block + BLOCK_LOG, block + BLOCK_SLOTS];
+    let claims = control + MIRRORS + 8 * MIRROR_STRIDE + MIRROR_CONTEXTS + 4;
+    let others = [base, block, block + BLOCK_LOG, block + BLOCK_SLOTS, claims];
     assert_out_of_reach(&board, 1, "", &others);
     // Its own window shows no device, and what it writes there goes nowhere.
     let log = board.probe("--harts 2", "slots burst,100 signals,10 calls");

@@ -37,7 +37,7 @@ impl Layout {
         let end = RAM + memory - 2 * MIB;
         let start = end - (memory / 2).max(memory.saturating_sub(1024 * MIB));
         Ok(Self {
-            control: start - 16 * MIB..start,
+            control: start - 20 * MIB..start,
             pool: start..end,
         })
     }

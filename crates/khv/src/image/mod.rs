@@ -80,6 +80,8 @@ pub struct Loaded {
     pub entry: u64,
     /// The initrd's addresses.
     pub initrd: Option<Range<u64>>,
+    /// The kernel has Linux's header.
+    pub(crate) linux: bool,
     stamps: Vec<Stamp>,
 }
 
@@ -226,6 +228,7 @@ impl Images {
         let mut loaded = Loaded {
             entry: memory_base + base + self.kernel.entry,
             initrd: None,
+            linux: self.kernel.kind == linux::KIND,
             stamps: vec![self.source.stamp()],
         };
         if let Some(initrd) = &self.initrd {
