@@ -141,16 +141,18 @@ impl Apt {
             .to_owned())
     }
 
-    /// The last package, by name, that starts with `prefix`.
-    pub(crate) fn last_named(&self, prefix: &str) -> Result<String> {
+    /// The packages whose names start with `prefix`, sorted.
+    pub(crate) fn named(&self, prefix: &str) -> Result<Vec<String>> {
         let names = self.command("apt-cache", &["pkgnames", prefix]).capture()?;
-        let name = names
-            .lines()
-            .filter(|name| !name.ends_with("-dbgsym"))
-            .max();
-        Ok(name
-            .with_context(|| format!("Debian has no package {prefix}*"))?
-            .to_owned())
+        let names = names.lines().filter(|name| !name.ends_with("-dbgsym"));
+        let mut names = Vec::from_iter(names.map(String::from));
+        names.sort();
+        Ok(names)
+    }
+
+    /// The last of them.
+    pub(crate) fn last_named(&self, prefix: &str) -> Result<String> {
+        (self.named(prefix)?.pop()).with_context(|| format!("Debian has no package {prefix}*"))
     }
 
     /// Unpacks just `packages` into `tree`. None of their scripts is run.

@@ -67,6 +67,11 @@ impl Kernel {
         self.tree.join(format!("boot/vmlinux-{}", self.release))
     }
 
+    /// The folder of its boards' device trees.
+    pub(crate) fn trees(&self) -> PathBuf {
+        (self.tree).join(format!("usr/lib/linux-image-{}", self.release))
+    }
+
     /// Puts these modules and those that they need into a root file system, ready for `modprobe`.
     /// They are decompressed here, which is slow under emulation.
     pub(crate) fn install_modules(&self, names: &[&str], root: &Path) -> Result<()> {

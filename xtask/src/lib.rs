@@ -2,6 +2,7 @@
 
 pub mod apt;
 pub mod board;
+pub mod boards;
 pub mod cache;
 pub mod command;
 mod cross;

@@ -84,6 +84,7 @@ pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
             1024,
             &["-O", "^has_journal", "-N", "1024"],
         )?;
+        files::copy(&share.join("initrd.img"), &dir.join("initrd.img"))?;
         files::remove_dir(&tree)?;
         files::remove_dir(&share)
     })?;

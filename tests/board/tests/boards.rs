@@ -43,6 +43,16 @@ fn vm_guests_work_without_sstc_and_without_a_doorbell() {
 }
 
 #[test]
+fn sifive_u_works_and_its_hart_without_s_mode_is_refused() {
+    let board = Board::builder().interrupts(Interrupts::SifiveU);
+    let board = board.harts(5).boot();
+    board.sh("pidof khv-doorbell");
+    let create = "khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe --hart-ids 0";
+    board.assert_refused(create, &["hart 0", "S-mode"]);
+    assert_works(&board);
+}
+
+#[test]
 fn a_cpu_with_no_pmp_is_refused_by_name() {
     let board = Board::builder().cpu("rv64,pmp=false").boot();
     let refused = board.try_sh("khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe");

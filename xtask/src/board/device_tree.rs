@@ -55,7 +55,10 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
         )
     };
     let mut doorbell = String::new();
-    if config.interrupts != Interrupts::Plic {
+    if matches!(
+        config.interrupts,
+        Interrupts::Aplic | Interrupts::AplicImsic
+    ) {
         let aplic = tool("fdtget")
             .arg(blob)
             .args(["/soc/serial@10000000", "interrupt-parent"])
@@ -75,6 +78,11 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
     );
     let (initrd_start, initrd_end) = (cells(INITRD), cells(INITRD + initrd_size));
     let extra = &config.device_tree;
+    let reset = match config.interrupts {
+        // Its reset is a pin of this GPIO controller.
+        Interrupts::SifiveU => 0x1006_0000,
+        _ => 0x10_0000,
+    };
     let source = format!(
         r#"{qemu}
         / {{
@@ -91,7 +99,7 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
             }};
             khv {{
                 compatible = "khv,root";
-                khv,guarded = <0 0x100000 0 0x1000>;
+                khv,guarded = <0 {reset:#x} 0 0x1000>;
                 memory-region = <&khv_control>, <&khv_pool>;
                 {doorbell}
             }};

@@ -23,6 +23,9 @@ pub enum Interrupts {
     AplicImsic,
     /// A PLIC, which software cannot raise: the board has no doorbell.
     Plic,
+    /// The PLIC of QEMU's `sifive_u`, which then is the machine. That has no disks, so the root has
+    /// only busybox, KHV, and the sample guest without `rootfs.img`.
+    SifiveU,
 }
 
 /// What kind of board to boot.
@@ -114,17 +117,22 @@ impl Config {
         let guests = cross::test_guests(&workspace)?;
         let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
         let packages = Vec::from_iter(self.packages.iter().map(String::as_str));
+        let sample = sample::disk(&stock, &for_guests)?;
+        let in_memory = match self.interrupts {
+            Interrupts::SifiveU => vec![kernel.image(), sample.with_file_name("initrd.img")],
+            _ => Vec::new(),
+        };
+        let payload = [
+            ("", &module[..]),
+            ("bin", &programs),
+            ("tests", &guests),
+            ("share", &in_memory),
+        ];
         Ok(Parts {
             firmware,
             kernel: kernel.image(),
-            initrd: root::initrd(
-                kernel,
-                &[("", &module), ("bin", &programs), ("tests", &guests)],
-            )?,
-            disks: [
-                root::disk(kernel, &packages)?,
-                sample::disk(&stock, &for_guests)?,
-            ],
+            initrd: root::initrd(kernel, &payload)?,
+            disks: [root::disk(kernel, &packages)?, sample],
         })
     }
 }

@@ -60,7 +60,8 @@ impl Qemu {
             "-device",
             &format!("loader,file=initrd,addr={INITRD:#x},force-raw=on"),
         ]);
-        for (index, disk) in parts.disks.iter().enumerate() {
+        let has_pci = config.interrupts != Interrupts::SifiveU;
+        for (index, disk) in parts.disks.iter().enumerate().filter(|_| has_pci) {
             let file = disk.to_string_lossy().replace(',', ",,");
             qemu.args([
                 "-drive",
@@ -81,8 +82,12 @@ impl Qemu {
         ]);
         qemu.args(["-chardev", "file,id=serial,append=on,path=/dev/stderr"]);
         qemu.args(["-mon", "monitor,mode=control", "-serial", "chardev:serial"]);
-        qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
-        qemu.args(["-device", "virtserialport,chardev=agent,nr=1"]);
+        if has_pci {
+            qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
+            qemu.args(["-device", "virtserialport,chardev=agent,nr=1"]);
+        } else {
+            qemu.args(["-serial", "chardev:agent"]);
+        }
         if config.terminal {
             qemu.args(["-chardev", "stdio,id=terminal,signal=off"]);
             qemu.args(["-device", "virtconsole,chardev=terminal,nr=0"]);
@@ -144,20 +149,23 @@ impl Drop for Qemu {
 
 /// The part of the command line that shapes the device tree.
 fn machine(config: &Config, dir: &Path) -> Command {
-    let aia = match config.interrupts {
-        Interrupts::Aplic => "aplic",
-        Interrupts::AplicImsic => "aplic-imsic",
-        Interrupts::Plic => "none",
+    let virt = |aia| {
+        vec![
+            format!("virt,acpi=off,aia={aia}"),
+            "-cpu".into(),
+            config.cpu.clone(),
+        ]
+    };
+    let machine = match config.interrupts {
+        Interrupts::Aplic => virt("aplic"),
+        Interrupts::AplicImsic => virt("aplic-imsic"),
+        Interrupts::Plic => virt("none"),
+        Interrupts::SifiveU => vec!["sifive_u".into()],
     };
     let mut qemu = tool("qemu-system-riscv64");
     qemu.current_dir(dir)
         .args(["-nodefaults", "-display", "none"]);
-    qemu.args([
-        "-machine",
-        &format!("virt,acpi=off,aia={aia}"),
-        "-cpu",
-        &config.cpu,
-    ]);
+    qemu.arg("-machine").args(machine);
     qemu.args([
         "-smp",
         &config.harts.to_string(),
@@ -175,8 +183,12 @@ fn command_line(config: &Config) -> String {
         (true, true) => "try",
         (true, false) => "load",
     };
+    let console = match config.interrupts {
+        Interrupts::SifiveU => "ttySIF0",
+        _ => "ttyS0",
+    };
     format!(
-        "console=ttyS0 loglevel=5 cryptomgr.notests khv_module={module} {}",
+        "console={console} loglevel=5 cryptomgr.notests khv_module={module} {}",
         config.append
     )
 }
