@@ -320,11 +320,12 @@ fn take_turns(turns: u32) {
     for turn in 0..=turns {
         for id in [1, 2] {
             tell(id, &turn.to_string());
-            let log = format!("khv logs {id}");
-            board.sh(&format!(
-                "await -t 500 \"{log} | grep -qE 'turn {turn} done|exit status|panic'\""
+            // Polling would take a core from the guests.
+            let log = board.sh(&format!(
+                "mkfifo log; khv logs --follow {id} >log &
+                 grep -qE 'turn {turn} done|exit status|panic' log; kill $! || true; rm log
+                 khv logs {id}"
             ));
-            let log = board.sh(&log);
             assert!(log.contains(&format!("turn {turn} done")), "{log}");
         }
     }

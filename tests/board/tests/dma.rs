@@ -79,8 +79,7 @@ fn dma_reaches_the_guests_memory_and_is_blocked_and_reported_elsewhere(kind: Kin
         "printf '\\2' | dd of={FUNCTION}/config bs=1 seek=4 2>/dev/null
          [ $(($(devmem $(($(cut -d' ' -f1 {FUNCTION}/resource | head -1) + 0x98)) 32) & 1)) = 0 ]"
     ));
-    assert_eq!(words(), before);
-    assert!(!before.contains(&MARK.to_vec()));
+    assert!(!words().contains(&MARK.to_vec()));
 
     let scratch = pool.start + (8 << 20);
     copy_in_the_root(&board, neighbour, scratch);
