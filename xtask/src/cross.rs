@@ -14,7 +14,7 @@ use crate::workspace::{self, Target, Workspace};
 const LINUX: &str = "riscv64gc-unknown-linux-gnu";
 const BARE: &str = "riscv64gc-unknown-none-elf";
 /// The packages outside `crates/` that have programs for the board.
-const EXTRAS: [&str; 2] = ["khv-board-agent", "khv-dice"];
+const EXTRAS: [&str; 3] = ["khv-board-agent", "khv-dice", "khv-work"];
 
 /// Builds every binary of `crates/*` and of [`EXTRAS`], statically, and returns their paths.
 ///

@@ -20,6 +20,7 @@ Each task first installs and builds what it needs. See docs/development.md.
   lint                 Run rustfmt, shellcheck, clippy and rustdoc
   soak [NAME]          Run the long tests
   bench [NAME]         Run the benchmarks
+      --quick          Scale `paper` down from hours to about ten minutes
 
 BOARD:
   --harts N            Harts (4)
@@ -48,11 +49,23 @@ fn dispatch() -> Result<u8> {
         "test" => tasks::test::main(last_word(args)?.as_deref())?,
         "lint" => end(args).and_then(|()| tasks::lint::main())?,
         "soak" => tasks::soak::main(last_word(args)?.as_deref())?,
-        "bench" => tasks::bench::main(last_word(args)?.as_deref())?,
+        "bench" => bench(args)?,
         "help" => print!("{USAGE}"),
         other => bail!("there is no task {other:?}\n\n{USAGE}"),
     }
     Ok(0)
+}
+
+fn bench(mut args: Parser) -> Result<()> {
+    let (mut name, mut quick) = (None, false);
+    while let Some(arg) = args.next()? {
+        match arg {
+            Arg::Long("quick") => quick = true,
+            Arg::Value(word) if name.is_none() => name = Some(word.string()?),
+            other => return Err(other.unexpected().into()),
+        }
+    }
+    tasks::bench::main(name.as_deref(), quick)
 }
 
 fn word(args: &mut Parser) -> Result<Option<String>> {

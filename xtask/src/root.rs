@@ -79,13 +79,17 @@ pub fn busybox() -> Result<PathBuf> {
 }
 
 /// The root's initial RAM disk. `payload` lists folders of `/opt/khv`, and the files for each.
-pub fn initrd(kernel: &Kernel, payload: &[(&str, &[PathBuf])]) -> Result<Vec<u8>> {
+pub fn initrd(
+    kernel: &Kernel,
+    modules: &[&str],
+    payload: &[(&str, &[PathBuf])],
+) -> Result<Vec<u8>> {
     let busybox = busybox()?;
     let recipe = [include_str!("root.rs"), include_str!("image.rs")];
-    let base = cache::entry("root-initrd", (kernel, &busybox, recipe), |tree| {
+    let base = cache::entry("root-initrd", (kernel, modules, &busybox, recipe), |tree| {
         image::skeleton(tree)?;
         files::copy(&busybox, &tree.join("usr/bin/busybox"))?;
-        kernel.install_modules(&["virtio_blk", "ext4", "crc32c_generic"], tree)
+        kernel.install_modules(modules, tree)
     })?;
     let tree = tempfile::tempdir()?;
     let tree = tree.path();

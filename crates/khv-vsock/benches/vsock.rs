@@ -43,6 +43,7 @@ fn install_peer() -> PathBuf {
 struct Client {
     driver: Driver,
     host: UnixStream,
+    listener: UnixListener,
     header: Packet,
     sent: u32,
     read: u32,
@@ -85,6 +86,7 @@ impl Client {
         Self {
             payload: driver.frontend.memory.alloc_with(&vec![1; WINDOW as usize]),
             host: listener.accept().unwrap().0,
+            listener,
             driver,
             header,
             sent: 0,
@@ -198,6 +200,25 @@ fn round_trips<const SPIN: bool>(daemon: &Process, client: &mut Client, time: Du
     measure(daemon, time, 1, step)
 }
 
+fn among<const COUNT: u32>(daemon: &Process, client: &mut Client, time: Duration) -> Sample {
+    let open = |index| {
+        let (src_port, op) = (2000 + index, REQUEST);
+        client.driver.send(
+            Packet {
+                src_port,
+                op,
+                ..client.header
+            },
+            &[],
+        );
+        let (answer, _) = client.driver.receive(Some(DEADLINE)).expect("an answer");
+        assert_eq!(answer.op, RESPONSE);
+        client.listener.accept().unwrap().0
+    };
+    let _others = Vec::from_iter((1..COUNT).map(open));
+    round_trips::<true>(daemon, client, time)
+}
+
 /// The ceiling for whatever copies through a Unix socket: a bare loop in the daemon's place.
 fn bare_socket(to_host: bool, time: Duration) -> Sample {
     let (host, bare) = UnixStream::pair().unwrap();
@@ -301,5 +322,15 @@ fn main() {
             Goal::AtMost(limit) => case.limit(limit, OURS).run(),
         }
     }
+    bench
+        .case("round trips among idle connections", "trips/s")
+        .contender("100", |time| {
+            run(ours, &["--socket-path"], among::<100>, time)
+        })
+        .contender("1000", |time| {
+            run(ours, &["--socket-path"], among::<1000>, time)
+        })
+        .at_least(0.9, "1000", "100")
+        .run();
     bench.finish();
 }

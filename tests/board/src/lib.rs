@@ -15,6 +15,7 @@
 
 mod board;
 mod builder;
+mod counter;
 mod guest;
 mod inventory;
 mod kind;
@@ -22,6 +23,7 @@ mod probe;
 
 pub use board::{Board, Output};
 pub use builder::Builder;
+pub use counter::{Counter, Counts};
 pub use guest::{Guest, GuestBuilder};
 pub use kind::Kind;
 pub use xtask::board::{Interrupts, Layout};

@@ -16,8 +16,8 @@ pub const PLIC_CLAIM: usize = 0x20_0004;
 pub const SLOT_0: usize = WINDOW_SLOTS as usize;
 const DEVICE_ID: usize = 0x08;
 pub const QUEUE_NOTIFY: usize = 0x50;
-const INTERRUPT_STATUS: usize = 0x60;
-const INTERRUPT_ACK: usize = 0x64;
+pub const INTERRUPT_STATUS: usize = 0x60;
+pub const INTERRUPT_ACK: usize = 0x64;
 pub const STATUS: usize = 0x70;
 
 /// The window's registers, by load and store or by SBI call.
@@ -76,13 +76,13 @@ pub const USED: usize = 0x200;
 const BUFFER: usize = 0x300;
 
 /// A ring whose every entry is descriptor 0, a small writable buffer.
-struct Ring {
+pub struct Ring {
     base: usize,
     offered: u16,
 }
 
 impl Ring {
-    fn new(machine: &Machine, window: Window) -> Self {
+    pub fn new(machine: &Machine, window: Window) -> Self {
         let ring = Self {
             base: machine.ring,
             offered: 0,
@@ -105,7 +105,7 @@ impl Ring {
         self.word(offset).store(value, Ordering::Release);
     }
 
-    fn offer(&mut self, window: Window) {
+    pub fn offer(&mut self, window: Window) {
         self.offered = self.offered.wrapping_add(1);
         self.put(AVAILABLE, u32::from(self.offered) << 16);
         fence(Ordering::SeqCst);

@@ -1,7 +1,5 @@
 //! DMA by QEMU's `edu` device, which copies between memory and a buffer of its own.
 
-use fdt::Fdt;
-
 use crate::attempt::{EXTERNAL_INTERRUPT, await_interrupt};
 use crate::devices::{PLIC_CLAIM, Window};
 use crate::start::Machine;
@@ -27,12 +25,10 @@ struct Edu {
 
 impl Edu {
     fn new(machine: &Machine) -> Self {
-        // SAFETY: the tree is still where the guest was given it.
-        let tree = unsafe { Fdt::from_ptr(machine.tree.start as *const u8) }.unwrap();
-        let node = tree.find_compatible(&["pci1234,11e8"]).unwrap();
+        let device = machine.device("pci1234,11e8").unwrap();
         let edu = Self {
-            registers: node.reg().unwrap().next().unwrap().starting_address as usize,
-            source: node.property("interrupts").unwrap().as_usize().unwrap() as u32,
+            registers: device.registers.start,
+            source: device.source.unwrap(),
             window: Window::At(machine.window),
         };
         // The device has no reset, so its last owner may have left a cause.

@@ -11,6 +11,7 @@ mod sbi;
 #[macro_use]
 mod attempt;
 mod balloon;
+mod cost;
 mod devices;
 mod disk;
 mod dma;
@@ -46,6 +47,7 @@ fn run(machine: &Machine, scenario: &str) {
         "leftovers" => leftovers::report_and_leave_some(machine),
         "slots" => devices::slots(machine),
         "alarms" => devices::alarms(machine, next(), next()),
+        "cost" => cost::run(machine, next()),
         "dma" => dma::run(machine, numbers),
         "dma-and-leave" => dma::start_and_leave(machine, next()),
         "burst" => devices::burst(machine, next()),

@@ -10,6 +10,7 @@ use anyhow::Result;
 
 pub use self::device_tree::Layout;
 pub use self::machine::{Machine, Stream};
+use crate::command::Run;
 use crate::kernel::Kernel;
 use crate::workspace::Workspace;
 use crate::{cross, files, firmware, root, sample, setup};
@@ -76,6 +77,14 @@ impl Default for Config {
     }
 }
 
+/// Builds `tests/counter`, a plugin for QEMU, and returns its path.
+pub fn counter_plugin() -> Result<PathBuf> {
+    let workspace = Workspace::load()?;
+    let build = ["build", "--release", "--package=khv-counter"];
+    cross::cargo_sharing_dependencies(&workspace, &build)?.capture()?;
+    Ok(workspace.work("cargo/release/libkhv_counter.so"))
+}
+
 /// Everything that a board boots from.
 struct Parts {
     firmware: PathBuf,
@@ -118,9 +127,12 @@ impl Config {
         let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
         let packages = Vec::from_iter(self.packages.iter().map(String::as_str));
         let sample = sample::disk(&stock, &for_guests)?;
-        let in_memory = match self.interrupts {
-            Interrupts::SifiveU => vec![kernel.image(), sample.with_file_name("initrd.img")],
-            _ => Vec::new(),
+        let (modules, in_memory): (&[_], _) = match self.interrupts {
+            Interrupts::SifiveU => (
+                &["macb"],
+                vec![kernel.image(), sample.with_file_name("initrd.img")],
+            ),
+            _ => (&["virtio_blk", "ext4", "crc32c_generic"], Vec::new()),
         };
         let payload = [
             ("", &module[..]),
@@ -131,7 +143,7 @@ impl Config {
         Ok(Parts {
             firmware,
             kernel: kernel.image(),
-            initrd: root::initrd(kernel, &payload)?,
+            initrd: root::initrd(kernel, modules, &payload)?,
             disks: [root::disk(kernel, &packages)?, sample],
         })
     }

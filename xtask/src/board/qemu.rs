@@ -86,7 +86,11 @@ impl Qemu {
             qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
             qemu.args(["-device", "virtserialport,chardev=agent,nr=1"]);
         } else {
-            qemu.args(["-serial", "chardev:agent"]);
+            // Its second UART would drop bytes. This network leads nowhere else.
+            qemu.args([
+                "-nic",
+                "user,restrict=on,guestfwd=tcp:10.0.2.100:1-chardev:agent",
+            ]);
         }
         if config.terminal {
             qemu.args(["-chardev", "stdio,id=terminal,signal=off"]);

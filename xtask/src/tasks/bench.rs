@@ -12,8 +12,8 @@ use crate::{files, setup};
 
 const OUT: &str = "KHV_BENCH_OUT";
 
-/// Runs the benchmark called `name`, or all of them.
-pub fn main(name: Option<&str>) -> Result<()> {
+/// Runs the benchmark called `name`, or all of them. `quick` shortens those that take hours.
+pub fn main(name: Option<&str>, quick: bool) -> Result<()> {
     let workspace = Workspace::load()?;
     let mut benches = workspace.targets("bench");
     let known = Vec::from_iter(benches.iter().map(|bench| bench.name)).join(", ");
@@ -45,6 +45,7 @@ pub fn main(name: Option<&str>) -> Result<()> {
     let mut checks = Checks::default();
     for bench in &benches {
         let mut run = cargo(&["bench", "--quiet", "--workspace", "--bench", bench.name]);
+        run.arg("--").args(quick.then_some("--quick"));
         checks.run(bench.name, || run.env(OUT, &out).show());
     }
     say(&format!("the figures are in {}, as JSON", out.display()));

@@ -114,7 +114,8 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-fn knob<T: FromStr + PartialOrd + Default>(name: &str, default: T) -> T {
+/// The value of an environment variable, which must be above zero.
+pub fn knob<T: FromStr + PartialOrd + Default>(name: &str, default: T) -> T {
     let Ok(text) = env::var(name) else {
         return default;
     };
@@ -126,7 +127,8 @@ fn knob<T: FromStr + PartialOrd + Default>(name: &str, default: T) -> T {
     value.unwrap_or_else(|| panic!("{name} is {text:?}; give a number above zero"))
 }
 
-fn selected(variable: &str, name: &str) -> bool {
+/// Whether an environment variable that lists parts of names is unset, or has a part of this one.
+pub fn selected(variable: &str, name: &str) -> bool {
     env::var(variable).map_or(true, |words| {
         words.split(',').any(|word| name.contains(word))
     })
@@ -200,18 +202,27 @@ type Run<'a> = Box<dyn FnMut(Duration) -> Sample + 'a>;
 pub struct Case<'a> {
     bench: &'a mut Bench,
     report: CaseReport,
-    runs: Vec<Run<'a>>,
+    /// Each with its contender's index.
+    runs: Vec<(usize, Run<'a>)>,
 }
 
 impl<'a> Case<'a> {
     /// Adds a contender: a function that measures one run of the given length.
     pub fn contender(mut self, name: &str, run: impl FnMut(Duration) -> Sample + 'a) -> Self {
         if selected("KHV_BENCH_CONTENDERS", name) {
+            self.runs
+                .push((self.report.contenders.len(), Box::new(run)));
+        }
+        self.measured(name, &[])
+    }
+
+    /// Adds a contender whose runs the caller has made, and interleaved.
+    pub fn measured(mut self, name: &str, values: &[f64]) -> Self {
+        if selected("KHV_BENCH_CONTENDERS", name) {
             self.report.contenders.push(Summary {
                 name: name.into(),
-                samples: Vec::new(),
+                samples: values.iter().copied().map(Sample::new).collect(),
             });
-            self.runs.push(Box::new(run));
         }
         self
     }
@@ -260,14 +271,18 @@ impl<'a> Case<'a> {
 
     /// Runs the rounds and prints the case's table.
     pub fn run(mut self) {
-        if !self.bench.wants(&self.report.name) {
+        if !self.runs.is_empty() && !self.bench.wants(&self.report.name) {
+            return;
+        }
+        if self.report.contenders.is_empty() {
             return;
         }
         let count = self.runs.len();
         for round in 0..self.bench.rounds {
             for index in (round..round + count).map(|turn| turn % count) {
-                let sample = self.runs[index](self.bench.duration);
-                self.report.contenders[index].samples.push(sample);
+                let (contender, run) = &mut self.runs[index];
+                let sample = run(self.bench.duration);
+                self.report.contenders[*contender].samples.push(sample);
             }
         }
         println!("{}: {}", self.bench.name, self.report);

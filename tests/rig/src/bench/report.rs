@@ -116,6 +116,7 @@ fn short(value: f64) -> String {
         1e9.. => format!("{:.2}G", value / 1e9),
         1e6.. => format!("{:.2}M", value / 1e6),
         1e4.. => format!("{:.1}k", value / 1e3),
+        0.001..0.1 => format!("{value:.4}"),
         _ => format!("{value:.2}"),
     }
 }
@@ -166,7 +167,7 @@ impl fmt::Display for CaseReport {
         for target in &self.targets {
             let (figure, met) = self.judge(target);
             match &target.peer {
-                Some(peer) => write!(f, "  {} / {peer} = {figure:.2}", target.ours)?,
+                Some(peer) => write!(f, "  {} / {peer} = {figure:.3}", target.ours)?,
                 None => write!(f, "  {} = {figure:.2}", target.ours)?,
             }
             for (relation, bound) in [("least", target.min), ("most", target.max)] {

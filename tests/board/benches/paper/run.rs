@@ -1,0 +1,154 @@
+//! One contender's turn: a fresh boot, its workloads, and what they measured.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use khv_board_tests::{Board, Counter, Counts, quote};
+
+/// A command that runs its standard input as a script in a real board's root, such as `ssh board sh`.
+const ROOT: &str = "KHV_BENCH_ROOT";
+/// A disk of that board, whose contents may be destroyed.
+const DISK: &str = "KHV_BENCH_DISK";
+/// About what a good SD card does.
+const THROTTLED: &str = "if=none,id=slow,driver=null-co,read-zeroes=on,size=64M,\
+                         throttling.iops-total=500,throttling.bps-total=20971520";
+
+/// The variables of `root.sh` and `work.sh`.
+#[derive(Clone)]
+pub struct Settings(Vec<(&'static str, String)>);
+
+impl Settings {
+    pub fn new(quick: bool) -> Self {
+        let both = [
+            ("guests", "1", "1"),
+            ("memory", "256M", "256M"),
+            ("disk_size", "32", "32"),
+            ("khv_poll", "100us", "100us"),
+            ("kvm_poll", "", ""),
+            ("parts", "switch compute read fio iperf3 cyclictest", ""),
+            (
+                "hackbench",
+                "-s 512 -l 200 -g 15 -f 25 -p",
+                "-s 512 -l 10 -g 1 -f 10 -p",
+            ),
+            ("runs", "10", "25"),
+            ("laps", "5000", "100"),
+            ("steps", "1000000000", "20000000"),
+            ("mebibytes", "128", "32"),
+            ("reads", "5000", "300"),
+            ("requests", "8000", "1600"),
+            ("transfer", "256", "8"),
+            ("loops", "60000", "2000"),
+        ];
+        let pick = |(name, full, short): (_, &str, &str)| {
+            (
+                name,
+                if quick && !short.is_empty() {
+                    short
+                } else {
+                    full
+                }
+                .into(),
+            )
+        };
+        Self(both.map(pick).into())
+    }
+
+    pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.0.retain(|(other, _)| *other != name);
+        self.0.push((name, value.to_string()));
+        self
+    }
+
+    pub fn get(&self, name: &str) -> &str {
+        &self.0.iter().find(|it| it.0 == name).expect(name).1
+    }
+
+    pub fn number(&self, name: &str) -> f64 {
+        self.get(name).trim_end_matches('M').parse().expect(name)
+    }
+
+    fn before(&self, script: &str) -> String {
+        let lines = self
+            .0
+            .iter()
+            .map(|(name, value)| format!("{name}={}\n", quote(value)));
+        lines.collect::<String>() + script
+    }
+}
+
+/// One run of one workload. Only the emulated board has counts.
+pub struct Run {
+    pub name: String,
+    pub values: Vec<f64>,
+    pub counts: Option<Counts>,
+}
+
+pub fn on_hardware() -> bool {
+    std::env::var_os(ROOT).is_some()
+}
+
+fn script(contender: &str, settings: &Settings, slow_disk: &str) -> String {
+    let work = quote(&settings.before(include_str!("work.sh")));
+    let settings = (settings.clone().with("contender", contender)).with("slow_disk", slow_disk);
+    let root = settings.before(include_str!("root.sh"));
+    format!("cd $(mktemp -d -p /var/tmp); printf %s {work} >work.sh\n{root}")
+}
+
+fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
+    let counter = Counter::new();
+    let harts = settings.number("harts") + settings.number("guests");
+    let memory = 1024 + (settings.number("memory") as u64 + 256).max(1024);
+    let board = (counter.watch(Board::builder().harts(harts as u32)))
+        .memory(&format!("{memory}M"))
+        // Without it KVM offers no counters, and its guest cannot read the time in user mode.
+        .cpu("rv64,sscofpmf=true")
+        .packages(&["qemu-system-riscv"])
+        .qemu_args(&[
+            "-drive",
+            THROTTLED,
+            "-device",
+            "virtio-blk-pci,drive=slow,addr=8",
+        ])
+        .boot();
+    board.set_deadline(Duration::from_secs(24 * 60 * 60));
+    let output = board.sh(&script(contender, settings, "/dev/vdc"));
+    (output, counter.take())
+}
+
+fn real(contender: &str, settings: &Settings) -> String {
+    let variable = |name| std::env::var(name).unwrap_or_else(|_| panic!("set {ROOT} and {DISK}"));
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &variable(ROOT)]);
+    let mut shell = (shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
+    // As an argument, so that no command of the script reads the rest of it.
+    let script = quote(&script(contender, settings, &variable(DISK)));
+    writeln!(shell.stdin.take().unwrap(), "sh -c {script}").unwrap();
+    String::from_utf8_lossy(&shell.wait_with_output().unwrap().stdout).into()
+}
+
+pub fn turn(contender: &str, settings: &Settings) -> Vec<Run> {
+    eprintln!("paper: {contender}: {}", settings.get("parts"));
+    let (output, counts) = match on_hardware() {
+        true => (real(contender, settings), Vec::new()),
+        false => emulated(contender, settings),
+    };
+    let finished = contender == "native" || output.contains("khv.run: exit status 0");
+    let lines = output.lines().filter_map(|line| line.strip_prefix("run "));
+    let runs = Vec::from_iter(lines.enumerate().map(|(index, line)| {
+        let mut words = line.split_whitespace();
+        Run {
+            name: words.next().unwrap().into(),
+            values: words.map(|word| word.parse().expect(line)).collect(),
+            counts: counts.get(index).copied(),
+        }
+    }));
+    let matched = on_hardware() || runs.len() == counts.len();
+    assert!(
+        finished && matched && !runs.is_empty(),
+        "{} counts for:\n{output}",
+        counts.len()
+    );
+    runs
+}

@@ -1,0 +1,102 @@
+//! Each basic step between two marks, for `tests/board/benches/paper/steps.rs`.
+
+use core::arch::asm;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::SeqCst;
+
+use khv_abi::window::SOURCE_SLOTS;
+
+use crate::attempt::{
+    EXTERNAL_INTERRUPT, SOFTWARE_INTERRUPT, await_interrupt, pending_interrupts, time,
+};
+use crate::devices::{
+    INTERRUPT_ACK, INTERRUPT_STATUS, PLIC_CLAIM, QUEUE_NOTIFY, Ring, SLOT_0, STATUS, Window,
+};
+use crate::sbi;
+use crate::start::Machine;
+
+static IPIS: AtomicUsize = AtomicUsize::new(0);
+
+fn mark() {
+    // SAFETY: a hint, which changes no state.
+    unsafe { asm!("slti x0, x0, 0x6b1") };
+}
+
+fn marked(step: impl FnOnce()) {
+    mark();
+    step();
+    mark();
+}
+
+fn count_ipis(_: usize) {
+    loop {
+        IPIS.fetch_add(1, SeqCst);
+        await_interrupt(SOFTWARE_INTERRUPT);
+        // SAFETY: clears the interrupt that is pending.
+        unsafe { asm!("csrc sip, {}", in(reg) SOFTWARE_INTERRUPT) };
+    }
+}
+
+fn acknowledge(window: Window) {
+    assert_eq!(window.read(PLIC_CLAIM), SOURCE_SLOTS);
+    window.write(
+        SLOT_0 + INTERRUPT_ACK,
+        window.read(SLOT_0 + INTERRUPT_STATUS),
+    );
+    window.write(PLIC_CLAIM, SOURCE_SLOTS);
+}
+
+/// An alarm that is due at once interrupts the store that sets it.
+fn device_interrupt(window: Window, (clock, source): (usize, u32)) {
+    let clock = Window::At(clock);
+    window.listen(source);
+    clock.write(0x10, 1);
+    clock.write(0xc, 0);
+    marked(|| {
+        clock.write(0x8, 0);
+        await_interrupt(EXTERNAL_INTERRUPT);
+    });
+    while pending_interrupts() & EXTERNAL_INTERRUPT != 0 {
+        assert_eq!(window.read(PLIC_CLAIM), source);
+        clock.write(0x1c, 1);
+        window.write(PLIC_CLAIM, source);
+    }
+}
+
+pub fn run(machine: &Machine, repeats: usize) {
+    let window = Window::At(machine.window);
+    let mut ring = Ring::new(machine, window);
+    let repeat = |step: &mut dyn FnMut()| {
+        for _ in 0..repeats {
+            // Until the daemon sleeps, so that a notify has to ring the doorbell.
+            let until = time() + machine.ticks_per_second / 200;
+            while time() < until {}
+            step();
+        }
+    };
+    repeat(&mut || marked(|| _ = sbi::call(sbi::KHV, 0, &[])));
+    for way in [window, Window::Calls] {
+        repeat(&mut || marked(|| way.write(SLOT_0 + QUEUE_NOTIFY, 0)));
+    }
+    repeat(&mut || device_interrupt(window, machine.clock.unwrap()));
+    window.listen(SOURCE_SLOTS);
+    repeat(&mut || {
+        ring.offer(window);
+        await_interrupt(EXTERNAL_INTERRUPT);
+        marked(|| acknowledge(window));
+    });
+    repeat(&mut || {
+        ring.offer(window);
+        marked(|| await_interrupt(EXTERNAL_INTERRUPT));
+        acknowledge(window);
+    });
+    khv_guest::harts::start(1, count_ipis).unwrap();
+    repeat(&mut || {
+        while IPIS.swap(0, SeqCst) == 0 {}
+        marked(|| {
+            sbi::call(sbi::IPI, 0, &[2, 0]);
+            while IPIS.load(SeqCst) == 0 {}
+        });
+    });
+    repeat(&mut || marked(|| _ = window.read(SLOT_0 + STATUS)));
+}
