@@ -25,10 +25,14 @@ void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest)
 
 		if (guest->plic.mirrored)
 			khv_mirror_show(guest, index);
-		if (line != hart->plic_line) {
-			khv_release(&hart->plic_line, line);
+		if (line == hart->plic_line)
+			continue;
+		khv_release(&hart->plic_line, line);
+		/* A hart that has yet to enter would scrub the line away. */
+		if (hart == self && self->entered)
+			khv_machine_set_plic_line(line);
+		else
 			khv_post(self, hart, KHV_EVENT_PLIC);
-		}
 	}
 }
 

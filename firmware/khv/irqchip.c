@@ -105,7 +105,7 @@ void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target)
 	put(is_aplic ? APLIC_SETIENUM : PLIC_CLAIM(context_of(target)), irq);
 }
 
-static int handle(void)
+static int __attribute__((flatten)) handle(void)
 {
 	struct khv_hart *self = &khv.harts[current_hartid() % KHV_MAX_HARTS];
 	u32 context = context_of(self);
