@@ -57,15 +57,14 @@ if [ "$contender" = KVM ]; then
 	# Its memory is there from the start, in huge pages. Its I/O has the hart that KHV's daemons have.
 	echo always >/sys/kernel/mm/transparent_hugepage/enabled
 	drive=if=none,format=raw,aio=native,cache.direct=on
-	# QEMU lists the transports from the last one given to the first.
 	taskset -c "$first" qemu-system-riscv64 -accel kvm -M virt -smp "$harts" -m "$memory" -mem-prealloc \
 		-name kvm,debug-threads=on -nodefaults -display none -no-reboot -serial file:kvm.log \
-		-kernel $share/Image -initrd $share/initrd.img -append "console=ttyS0 swiotlb=noforce $append" \
+		-kernel $share/Image -initrd $share/initrd.img -append "console=ttyS0 panic=-1 swiotlb=noforce $append" \
 		-global virtio-mmio.force-legacy=off -object "iothread,id=io$kvm_poll" \
-		-netdev tap,id=net,ifname=paper0,script=no,downscript=no,vhost=on -device virtio-net-device,netdev=net \
-		-drive "$drive,id=slow,file=$slow_disk" -device virtio-blk-device,drive=slow,iothread=io \
+		-drive if=none,format=raw,id=root,file=root.img -device virtio-blk-device,drive=root \
 		-drive "$drive,id=ram,file=ram/disk" -device virtio-blk-device,drive=ram,iothread=io \
-		-drive if=none,format=raw,id=root,file=root.img -device virtio-blk-device,drive=root &
+		-drive "$drive,id=slow,file=$slow_disk" -device virtio-blk-device,drive=slow,iothread=io \
+		-netdev tap,id=net,ifname=paper0,script=no,downscript=no,vhost=on -device virtio-net-device,netdev=net &
 	qemu=$!
 	index=0
 	for cpu in $(echo "$cpus" | tail -n +2); do
