@@ -12,6 +12,7 @@ pub struct GuestBuilder<'a> {
     id: u32,
     harts: u32,
     memory: String,
+    kernel: String,
     append: String,
     flags: String,
     daemons: Vec<String>,
@@ -31,6 +32,7 @@ impl<'a> GuestBuilder<'a> {
             id,
             harts: 1,
             memory: "256M".into(),
+            kernel: "/usr/share/khv/Image".into(),
             append,
             flags,
             daemons,
@@ -46,6 +48,12 @@ impl<'a> GuestBuilder<'a> {
     /// The memory, such as `512M`.
     pub fn memory(mut self, size: &str) -> Self {
         self.memory = size.into();
+        self
+    }
+
+    /// Another kernel, by its path in the root. It must have its drivers built in.
+    pub fn kernel(mut self, path: &str) -> Self {
+        self.kernel = quote(path);
         self
     }
 
@@ -76,6 +84,7 @@ impl<'a> GuestBuilder<'a> {
             id,
             harts,
             memory,
+            kernel,
             append,
             flags,
             daemons,
@@ -84,7 +93,7 @@ impl<'a> GuestBuilder<'a> {
         board.write(&format!("guest-{id}.sh"), script);
         board.sh(&format!(
             "khv create {id} --harts {harts} --memory {memory}{flags} \
-             --kernel /usr/share/khv/Image --initrd /usr/share/khv/initrd.img \
+             --kernel {kernel} --initrd /usr/share/khv/initrd.img \
              --append {append}\"$(gzip <guest-{id}.sh | base64 -w0)\""
         ));
         for (index, daemon) in daemons.iter().enumerate() {
