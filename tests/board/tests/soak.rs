@@ -37,15 +37,15 @@ const LINUX_SCRIPT: &str = "while head -c 4096 /dev/urandom >/tmp/a
 do echo ordered; sleep 0.5; done
 echo c >/proc/sysrq-trigger";
 
-struct Soak {
-    board: Board,
+struct Soak<'a> {
+    board: &'a Board,
     random: u64,
     /// By guest number.
     kinds: [Kind; 4],
     taken: BTreeSet<Step>,
 }
 
-impl Soak {
+impl Soak<'_> {
     fn below(&mut self, limit: u64) -> u64 {
         self.random = self
             .random
@@ -205,10 +205,9 @@ impl Kind {
     }
 }
 
-/// Gives the kinds of step that were taken.
-fn soak(steps: u32) -> BTreeSet<Step> {
+/// Gives the kinds of step that were taken. The board needs 5 harts.
+fn soak(board: &Board, steps: u32) -> BTreeSet<Step> {
     let seed = std::env::var("KHV_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let board = Board::builder().harts(5).boot();
     board.write("linux", LINUX_SCRIPT);
     board.sh("truncate -s 1M disk1 disk2 disk3");
     // Each open descriptor, mapping and guest holds a reference to the module.
@@ -225,7 +224,6 @@ fn soak(steps: u32) -> BTreeSet<Step> {
     };
     (0..steps).for_each(|_| soak.step());
 
-    let board = soak.board;
     board.sh(
         "for id in 1 2 3; do [ ! -e /dev/khv$id ] || khv destroy $id; done; khv harts --pool 0",
     );
@@ -238,12 +236,36 @@ fn soak(steps: u32) -> BTreeSet<Step> {
 
 #[test]
 fn fifty_random_steps_leave_every_hart_page_and_descriptor_back() {
-    let taken = soak(50);
+    let taken = soak(&Board::builder().harts(5).boot(), 50);
     assert!(taken.len() >= 8, "only {taken:?}");
 }
 
 #[test]
 #[ignore = "takes many minutes"]
 fn soak_a_thousand_random_steps_leave_every_hart_page_and_descriptor_back() {
-    assert_eq!(soak(1000).len(), 9);
+    let board = Board::builder().harts(5).boot();
+    assert_eq!(soak(&board, 1000).len(), 9);
+}
+
+#[test]
+#[ignore = "builds a kernel, and takes minutes"]
+fn soak_lockdep_and_kasan_find_nothing_in_the_root() {
+    let board = Board::builder().harts(5).checked_kernel().boot();
+    // What the random steps leave out: a seal, a device, a cluster and unloading.
+    board.sh("khv cluster create vms --memory 64M");
+    for kind in ["--sealed", "--cluster vms"] {
+        let flags = format!("{kind} --device /soc/rtc@101000");
+        board.create_probe(1, &flags, "ordered,5 alarms,2,5");
+        board.serve(1, "khv-rng");
+        board.finish_probe(1);
+    }
+    board.sh("khv cluster destroy vms; await 'rmmod khv'; insmod /opt/khv/khv.ko");
+    board.assert_no_kernel_warning();
+
+    let taken = soak(&board, 50);
+    assert!(taken.len() >= 8, "only {taken:?}");
+    // Lockdep switches itself off when it finds something, or runs out of room.
+    board.sh(
+        "grep -q 'debug_locks: *1$' /proc/lockdep_stats; grep -q ' kasan_report$' /proc/kallsyms",
+    );
 }
