@@ -213,6 +213,7 @@ fn main() {
     if !on_hardware() && report.bench.wants("steps") {
         steps::run(&mut report.bench);
     }
+    report.bench.finish();
     if let Some(out) = std::env::var_os("KHV_BENCH_OUT") {
         for (name, panels) in ["times", "instructions"].iter().zip(&report.plots) {
             if !panels.is_empty() {
@@ -221,5 +222,4 @@ fn main() {
             }
         }
     }
-    report.bench.finish();
 }

@@ -59,7 +59,8 @@ if [ "$contender" = KVM ]; then
 	drive=if=none,format=raw,aio=native,cache.direct=on
 	taskset -c "$first" qemu-system-riscv64 -accel kvm -M virt -smp "$harts" -m "$memory" -mem-prealloc \
 		-name kvm,debug-threads=on -nodefaults -display none -no-reboot -serial file:kvm.log \
-		-kernel $share/Image -initrd $share/initrd.img -append "console=ttyS0 panic=-1 swiotlb=noforce $append" \
+		-kernel $share/Image -initrd $share/initrd.img \
+		-append "console=ttyS0 panic=-1 printk.devkmsg=on swiotlb=noforce $append" \
 		-global virtio-mmio.force-legacy=off -object "iothread,id=io$kvm_poll" \
 		-drive if=none,format=raw,id=root,file=root.img -device virtio-blk-device,drive=root \
 		-drive "$drive,id=ram,file=ram/disk" -device virtio-blk-device,drive=ram,iothread=io \

@@ -62,7 +62,8 @@ if wanted cyclictest; then
 	# The root runs hackbench for as long as this connection is open, and says when it has begun.
 	mkfifo loaded
 	socat -u "TCP:$root:7000" OPEN:loaded &
-	read -r _ <loaded
+	exec 3<loaded
+	read -r _ <&3
 	latency loaded
 	kill $!
 fi
