@@ -21,6 +21,9 @@ const KVM: &str = CONTENDERS[3];
 /// Every run of each contender.
 type Results = Vec<(&'static str, Vec<Run>)>;
 
+/// Each contender's figure in every run.
+type Figures = Vec<(&'static str, Vec<f64>)>;
+
 struct Report {
     bench: Bench,
     /// The panels of the times, and of the instructions.
@@ -41,11 +44,7 @@ fn compete(entries: &[(&'static str, &str, Settings)], rounds: usize) -> Results
     results
 }
 
-fn figures(
-    results: &Results,
-    name: &str,
-    figure: impl Fn(&Run) -> Option<f64>,
-) -> Vec<(&'static str, Vec<f64>)> {
+fn figures(results: &Results, name: &str, figure: impl Fn(&Run) -> Option<f64>) -> Figures {
     let of = |runs: &[Run]| {
         Vec::from_iter(
             runs.iter()
@@ -65,114 +64,128 @@ fn variance(values: &[f64]) -> f64 {
 }
 
 impl Report {
-    /// Each contender is compared with the first.
+    /// Each contender is compared with the first, unless that has nothing.
     fn case(
         &mut self,
-        (name, unit, plot): (&str, &str, Option<usize>),
-        figures: Vec<(&'static str, Vec<f64>)>,
+        (name, unit): (&str, &str),
+        figures: Figures,
         targets: impl FnOnce(Case) -> Case,
     ) {
-        let Some(&(first, _)) = figures.first() else {
+        let medians =
+            (figures.iter()).map(|(name, values)| (*name, median(values.iter().copied())));
+        let medians = Vec::from_iter(medians);
+        let Some(&(first, base)) = medians.first() else {
             return;
         };
-        if let Some(plot) = plot {
-            let bars =
-                (figures.iter()).map(|(name, values)| (*name, median(values.iter().copied())));
-            self.plots[plot].push((format!("{name} ({unit})"), bars.collect()));
-        }
         let mut case = self.bench.case(name, unit);
         for (contender, values) in &figures {
             case = case.measured(contender, values);
         }
-        case = targets(case);
-        (figures[1..].iter())
-            .fold(case, |case, other| case.compare(other.0, first))
+        let others = medians[1..].iter().filter(|_| base > 0.0);
+        others
+            .fold(targets(case), |case, other| case.compare(other.0, first))
             .run();
+        if !name.contains("traps") {
+            let plot = usize::from(name.contains("instructions"));
+            self.plots[plot].push((format!("{name} ({unit})"), medians));
+        }
     }
 
-    /// A workload's own figure, and beside it the counts for each of its `units` of work.
+    /// A workload's own figure, and beside it the counts for each of a run's `units` of work.
     fn workload(
         &mut self,
         results: &Results,
         (name, unit): (&str, &str),
-        (each, units): (&str, f64),
-        targets: impl FnOnce(Case) -> Case,
+        each: &str,
+        units: impl Fn(&Run) -> f64,
     ) {
         let own = figures(results, name, |run| Some(run.values[0]));
-        self.case((name, unit, Some(0)), own, |case| case);
+        self.case((name, unit), own, |case| case);
         let count = |pick: fn(Counts) -> u64| {
-            figures(results, name, |run| Some(pick(run.counts?) as f64 / units))
+            figures(results, name, |run| {
+                Some(pick(run.counts?) as f64 / units(run))
+            })
         };
         let title = format!("{name}: instructions");
-        self.case(
-            (&title, each, Some(1)),
-            count(|it| it.instructions),
-            targets,
-        );
+        self.case((&title, each), count(|it| it.instructions), |case| case);
         let title = format!("{name}: traps and exits");
-        self.case(
-            (&title, each, None),
-            count(|it| it.traps + it.exits),
-            |case| case,
-        );
+        self.case((&title, each), count(|it| it.traps + it.exits), |case| case);
     }
 
     fn workloads(&mut self, results: &Results, settings: &Settings) {
-        let run = ("a run", 1.0);
+        for name in ["hackbench", "ring", "cpu", "memory"] {
+            self.workload(results, (name, "s"), "a run", |_| 1.0);
+        }
         for name in ["hackbench", "ring"] {
-            self.workload(results, (name, "s"), run, |case| {
-                case.at_most(1.005, BARE, NATIVE).at_most(1.02, VM, NATIVE)
-            });
             let mut times = figures(results, name, |run| Some(1000.0 * run.values[0]));
             (times.iter_mut()).for_each(|(_, values)| *values = vec![variance(values)]);
             let title = format!("{name}: variance");
-            self.case((&title, "ms²", Some(0)), times, |case| {
-                case.at_most(0.5, BARE, KVM)
-            });
+            self.case((&title, "ms²"), times, |case| case.at_most(0.5, BARE, KVM));
         }
-        for name in ["cpu", "memory"] {
-            self.workload(results, (name, "s"), run, |case| case);
-        }
-        let reads = ("a request", settings.number("reads"));
-        self.workload(results, ("read", "s"), reads, |case| {
-            case.at_most(0.5, BARE, KVM)
+        self.workload(results, ("read", "s"), "a request", |_| {
+            settings.number("reads")
         });
         for (disk, share) in [("ram", 1.0), ("throttled", 8.0)] {
             for pattern in ["read", "write", "randread", "randwrite"] {
                 let name = format!("fio-{disk}-{pattern}");
-                let each = ("a request", settings.number("requests") / share);
-                self.workload(results, (&name, "requests/s"), each, |case| case);
+                let requests = |_: &Run| settings.number("requests") / share;
+                self.workload(results, (&name, "requests/s"), "a request", requests);
             }
         }
         for name in ["iperf3-send", "iperf3-receive"] {
-            let each = ("a MiB", settings.number("transfer"));
-            self.workload(results, (name, "Mbit/s"), each, |case| case);
+            self.workload(results, (name, "MiB/s"), "a MiB", |run| run.values[1]);
         }
         for name in ["cyclictest-idle", "cyclictest-loaded"] {
-            let each = ("a wake-up", settings.number("loops"));
-            self.workload(results, (name, "mean µs"), each, |case| case);
-            let worst = figures(results, name, |run| Some(run.values[1]));
-            self.case((&format!("{name}: worst"), "µs", Some(0)), worst, |case| {
-                case
+            self.workload(results, (name, "mean µs"), "a wake-up", |_| {
+                settings.number("loops")
             });
+            let worst = figures(results, name, |run| Some(run.values[1]));
+            self.case((&format!("{name}: worst"), "µs"), worst, |case| case);
         }
     }
 
-    /// With no polling, whose instructions grow with the emulator's speed.
-    fn scaling(&mut self, settings: &Settings) {
-        let usual = (settings.clone().with("parts", "read")).with("khv_poll", "off");
-        let entries = [
-            ("1 guest", BARE, usual.clone()),
-            ("8 guests", BARE, usual.clone().with("guests", 8)),
-            ("10 x disk", BARE, usual.clone().with("disk_size", 320)),
-            ("10 x memory", BARE, usual.clone().with("memory", "2560M")),
-            (KVM, KVM, usual.with("kvm_poll", ",poll-max-ns=0")),
-        ];
+    /// Timer ticks and polling add instructions as the emulator slows down. So here nobody polls,
+    /// and the board is told that its clock is 16 times as fast as it is: ticks are then about as
+    /// many instructions apart as on hardware.
+    fn exact(&mut self, settings: &Settings) {
+        let exact = (settings.clone().with("slowed", 16))
+            .with("khv_poll", "off")
+            .with("kvm_poll", ",poll-max-ns=0");
+        let instructions = |results: &Results, name, units: f64| {
+            figures(results, name, |run| {
+                Some(run.counts?.instructions as f64 / units)
+            })
+        };
         let reads = settings.number("reads");
-        let each = |run: &Run| Some(run.counts?.instructions as f64 / reads);
-        let figures = figures(&compete(&entries, 1), "read", each);
-        let title = ("read, no polling: instructions", "a request", None);
-        self.case(title, figures, |case| case.at_most(0.5, "1 guest", KVM));
+
+        let usual = exact.clone().with("parts", "switch read").with("runs", 10);
+        let results = compete(&CONTENDERS.map(|name| (name, name, usual.clone())), 1);
+        for name in ["hackbench", "ring"] {
+            let title = format!("exact, {name}: instructions");
+            self.case(
+                (&title, "a run"),
+                instructions(&results, name, 1.0),
+                |case| case.at_most(1.005, BARE, NATIVE).at_most(1.02, VM, NATIVE),
+            );
+        }
+        let title = ("exact, read: instructions", "a request");
+        self.case(title, instructions(&results, "read", reads), |case| {
+            case.at_most(0.5, BARE, KVM)
+        });
+
+        let small = exact.with("parts", "read").with("memory", "256M");
+        let entries = [
+            ("1 guest", BARE, small.clone()),
+            ("8 guests", BARE, small.clone().with("guests", 8)),
+            ("10 x disk", BARE, small.clone().with("disk_size", 320)),
+            ("10 x memory", BARE, small.with("memory", "2560M")),
+        ];
+        let title = ("exact, scaling: instructions", "a request");
+        self.case(
+            title,
+            instructions(&compete(&entries, 1), "read", reads),
+            |case| case,
+        );
     }
 }
 
@@ -193,7 +206,7 @@ fn main() {
         "mebibytes",
         "reads",
         "requests",
-        "transfer",
+        "seconds",
         "loops",
     ] {
         println!("  {name} = {}", settings.get(name));
@@ -207,8 +220,8 @@ fn main() {
         let entries = CONTENDERS.map(|name| (name, name, settings.clone()));
         report.workloads(&compete(&entries, rounds), &settings);
     }
-    if !on_hardware() && report.bench.wants("scaling") {
-        report.scaling(&settings);
+    if !on_hardware() && report.bench.wants("exact") {
+        report.exact(&settings);
     }
     if !on_hardware() && report.bench.wants("steps") {
         steps::run(&mut report.bench);

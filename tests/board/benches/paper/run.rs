@@ -21,10 +21,12 @@ pub struct Settings(Vec<(&'static str, String)>);
 impl Settings {
     pub fn new(quick: bool) -> Self {
         let both = [
-            ("guests", "1", "1"),
-            ("memory", "256M", "256M"),
-            ("disk_size", "32", "32"),
-            ("khv_poll", "100us", "100us"),
+            ("guests", "1", ""),
+            // Below 512 MiB, Linux turns its huge pages off.
+            ("memory", "640M", ""),
+            ("slowed", "1", ""),
+            ("disk_size", "32", ""),
+            ("khv_poll", "100us", ""),
             ("kvm_poll", "", ""),
             ("parts", "switch compute read fio iperf3 cyclictest", ""),
             (
@@ -38,7 +40,7 @@ impl Settings {
             ("mebibytes", "128", "32"),
             ("reads", "5000", "300"),
             ("requests", "8000", "1600"),
-            ("transfer", "256", "8"),
+            ("seconds", "10", "2"),
             ("loops", "60000", "2000"),
         ];
         let pick = |(name, full, short): (_, &str, &str)| {
@@ -99,12 +101,20 @@ fn script(contender: &str, settings: &Settings, slow_disk: &str) -> String {
 fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
     let counter = Counter::new();
     let harts = settings.number("harts") + settings.number("guests");
-    let memory = 1024 + (settings.number("memory") as u64 + 256).max(1024);
+    let memory = settings.number("memory") as u64;
+    // A root has half of a small board, but for the control region, and 1 GiB of a large one.
+    let memory = match contender {
+        "native" => 2 * (memory + 20),
+        _ => 1024 + (memory + 256).max(1024),
+    };
+    let timebase = 10_000_000 * settings.number("slowed") as u32;
+    let clock = format!("&{{/cpus}} {{ timebase-frequency = <{timebase}>; }};");
     let board = (counter.watch(Board::builder().harts(harts as u32)))
         .memory(&format!("{memory}M"))
         // Without it KVM offers no counters, and its guest cannot read the time in user mode.
         .cpu("rv64,sscofpmf=true")
         .packages(&["qemu-system-riscv"])
+        .device_tree(&clock)
         .qemu_args(&[
             "-drive",
             THROTTLED,

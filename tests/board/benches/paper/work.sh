@@ -1,5 +1,5 @@
 #!/bin/sh
-# What every contender runs. A line "run NAME VALUE" follows each pair of marks.
+# What every contender runs. A line "run NAME VALUE..." follows each pair of marks.
 # The driver puts the scale, the disks and the root's address before this text.
 # shellcheck disable=SC2154
 set -e
@@ -45,9 +45,9 @@ fi
 if wanted iperf3; then
 	for way in send receive; do
 		khv-work mark
-		iperf3 --client "$root" --bytes "${transfer}M" --format m "$([ $way = send ] && echo -4 || echo -R)" >log
+		iperf3 --client "$root" --time "$seconds" --format M "$([ $way = send ] && echo -4 || echo -R)" >log
 		khv-work mark
-		awk -v way=$way '/receiver/ { print "run iperf3-" way, $7 }' log
+		awk -v way=$way '/receiver/ { split($3, span, "-"); print "run iperf3-" way, $7, $7 * span[2] }' log
 	done
 fi
 

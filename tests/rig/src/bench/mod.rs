@@ -254,10 +254,12 @@ impl<'a> Case<'a> {
         min: Option<f64>,
         max: Option<f64>,
     ) -> Self {
-        if [Some(ours), peer]
-            .into_iter()
-            .flatten()
-            .all(|name| selected("KHV_BENCH_CONTENDERS", name))
+        let same = |other: &Target| other.ours == ours && other.peer.as_deref() == peer;
+        if !self.report.targets.iter().any(same)
+            && [Some(ours), peer]
+                .into_iter()
+                .flatten()
+                .all(|name| selected("KHV_BENCH_CONTENDERS", name))
         {
             self.report.targets.push(Target {
                 ours: ours.into(),
