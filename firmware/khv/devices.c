@@ -134,9 +134,8 @@ static bool deliver(struct khv_hart *self, struct khv_guest *guest, u32 irq)
 		khv_machine_mask_irq(irq);
 		guest->masked |= KHV_BIT(source);
 		khv_plic_edge(&guest->plic, source);
-		khv_plic_changed(self, guest);
 	}
-	khv_unlock(&guest->lock);
+	khv_plic_unlock(self, guest);
 	return source;
 }
 

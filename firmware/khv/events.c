@@ -17,8 +17,11 @@ void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event)
 		khv_machine_kick(hart);
 }
 
-void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest)
+/* Brings the harts' lines up to date with the PLIC, and lets go of the guest's lock. */
+void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 {
+	u64 kicks = 0;
+
 	khv_for_each_bit(index, guest->running) {
 		struct khv_hart *hart = guest->harts[index];
 		u32 line = khv_plic_raised(&guest->plic, index);
@@ -29,10 +32,19 @@ void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest)
 			continue;
 		khv_release(&hart->plic_line, line);
 		/* A hart that has yet to enter would scrub the line away. */
-		if (hart == self && self->entered)
+		if (hart == self && self->entered) {
 			khv_machine_set_plic_line(line);
-		else
-			khv_post(self, hart, KHV_EVENT_PLIC);
+		} else {
+			/* Pairs with the exchange in khv_serve. */
+			khv_set_bits(&hart->events, KHV_EVENT_PLIC);
+			kicks |= (u64)(hart != self) << khv_hart_id(hart);
+		}
+	}
+	khv_unlock(&guest->lock);
+	/* Only now, as the hart soon wants the lock. A kick that finds it gone does no harm. */
+	for (struct khv_hart *hart = khv.harts; kicks; hart++, kicks >>= 1) {
+		if (kicks & 1)
+			khv_machine_kick(hart);
 	}
 }
 

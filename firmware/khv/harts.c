@@ -86,8 +86,7 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 	guest->harts[index] = hart;
 	guest->running |= KHV_BIT(index);
 	khv_routes_follow(guest);
-	khv_plic_changed(NULL, guest);
-	khv_unlock(&guest->lock);
+	khv_plic_unlock(NULL, guest);
 
 	khv_machine_kick(hart);
 	return true;

@@ -154,9 +154,9 @@ void khv_guest_end(struct khv_hart *self, u32 reason);
 void khv_guest_stopped(struct khv_guest *guest);
 void khv_guest_destroy(struct khv_guest *guest);
 
-/* events.c. khv_post and khv_plic_changed need the guest's lock. */
+/* events.c. The first two need the guest's lock. */
 void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event);
-void khv_plic_changed(struct khv_hart *self, struct khv_guest *guest);
+void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest);
 void khv_serve_fences(struct khv_hart *self);
 bool khv_serve(struct khv_hart *self);
 void khv_send_ipi(struct khv_hart *self, struct khv_guest *guest, u32 targets);

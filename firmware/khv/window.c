@@ -15,13 +15,12 @@
 #define INTERRUPT_BITS		3
 
 /* Needs the guest's lock. */
-static void set_interrupt_status(struct khv_hart *self, struct khv_guest *guest, u32 slot, u32 bits)
+static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
 {
 	u32 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
 
 	khv_release(&guest->slots[slot].interrupt_status, bits);
 	guest->plic.level = bits ? guest->plic.level | line : guest->plic.level & ~line;
-	khv_plic_changed(self, guest);
 }
 
 static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
@@ -29,8 +28,8 @@ static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&guest->lock);
-	set_interrupt_status(self, guest, slot, guest->slots[slot].interrupt_status & ~bits);
-	khv_unlock(&guest->lock);
+	set_interrupt_status(guest, slot, guest->slots[slot].interrupt_status & ~bits);
+	khv_plic_unlock(self, guest);
 }
 
 void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
@@ -46,13 +45,12 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 			khv_count(&page->interrupts);
 		if (page && khv_peek(&page->kind) != KHV_SLOT_UART) {
 			bits = guest->slots[slot].interrupt_status | (bits & INTERRUPT_BITS);
-			set_interrupt_status(NULL, guest, slot, bits);
+			set_interrupt_status(guest, slot, bits);
 		} else {
 			khv_plic_edge(&guest->plic, source);
-			khv_plic_changed(NULL, guest);
 		}
 	}
-	khv_unlock(&guest->lock);
+	khv_plic_unlock(NULL, guest);
 }
 
 static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
@@ -69,8 +67,7 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 	/* One hart may change the context of another, which does not run. */
 	if (guest->plic.mirrored && khv_plic_context(offset) < KHV_MAX_GUEST_HARTS)
 		khv_mirror_show(guest, khv_plic_context(offset));
-	khv_plic_changed(self, guest);
-	khv_unlock(&guest->lock);
+	khv_plic_unlock(self, guest);
 	return value;
 }
 
