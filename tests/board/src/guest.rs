@@ -145,11 +145,7 @@ impl Guest<'_> {
     /// Waits until the guest's log holds `text`.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
-        self.board.wait_until(&format!(
-            "khv logs {} | grep -qF -- {}",
-            self.id,
-            quote(text)
-        ));
+        self.board.wait_for_log(self.id, text);
     }
 
     /// Waits until the guest powers off, and returns how its script ended. All that the script

@@ -146,9 +146,10 @@ impl Report {
 
     /// Timer ticks and polling add instructions as the emulator slows down. So here nobody polls,
     /// and the board is told that its clock is 16 times as fast as it is: ticks are then about as
-    /// many instructions apart as on hardware.
+    /// many instructions apart as on hardware. Tasks run first in, first out, and so in one order.
     fn exact(&mut self, settings: &Settings) {
         let exact = (settings.clone().with("slowed", 16))
+            .with("policy", "chrt -f 1")
             .with("khv_poll", "off")
             .with("kvm_poll", ",poll-max-ns=0");
         let instructions = |results: &Results, name, units: f64| {

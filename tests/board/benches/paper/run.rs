@@ -28,6 +28,7 @@ impl Settings {
             ("disk_size", "32", ""),
             ("khv_poll", "100us", ""),
             ("kvm_poll", "", ""),
+            ("policy", "", ""),
             ("parts", "switch compute read fio iperf3 cyclictest", ""),
             (
                 "hackbench",

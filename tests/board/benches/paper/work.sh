@@ -9,8 +9,8 @@ wanted() {
 
 if wanted switch; then
 	# shellcheck disable=SC2086
-	khv-work hackbench "$runs" command hackbench $hackbench
-	khv-work ring "$runs" ring "$laps"
+	$policy khv-work hackbench "$runs" command hackbench $hackbench
+	$policy khv-work ring "$runs" ring "$laps"
 fi
 if wanted compute; then
 	khv-work cpu 3 cpu "$steps"
