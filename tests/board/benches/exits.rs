@@ -11,7 +11,10 @@ fn growth(board: &Board) -> (f64, f64) {
     let snapshot = |script| {
         let stats = board.json(script);
         let requests = &stats["slots"][0]["daemon"]["queues"][0]["requests"];
-        (stats["exits"].as_f64().unwrap(), requests.as_f64().unwrap())
+        (
+            stats["exits"].as_f64().unwrap(),
+            requests.as_f64().unwrap_or(0.0),
+        )
     };
     let before = snapshot("khv stats 1 --json");
     let after = snapshot("sleep 2; khv stats 1 --json");
@@ -34,9 +37,10 @@ fn main() {
     case.limit(0.0, "computing").run();
     guest.destroy();
 
-    let _guest = start(READ);
+    let guest = start(READ);
+    guest.wait_for_log("khv.run: start");
     // Until fio has been loaded, and reads in earnest.
-    khv_rig::wait_until("fio to start", || growth(&board).1 > 1000.0);
+    khv_rig::wait_until("fio to start", || growth(&board).1 > 300.0);
     let case = bench.case("disk: exits", "a request");
     case.contender("depth 1", |_| {
         let (exits, requests) = growth(&board);
