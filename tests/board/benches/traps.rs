@@ -8,8 +8,16 @@ use khv_board_tests::{Board, Guest};
 use khv_rig::bench::{Bench, Sample};
 
 const COUNTERS: [&str; 4] = ["traps", "doorbells", "interrupts", "sync_accesses"];
-const WORKLOADS: [&str; 4] = ["depth 1", "depth 32", "depth 32, batched", "computing"];
+const WORKLOADS: [&str; 5] = [
+    "depth 1",
+    "depth 32",
+    "depth 32, batched",
+    "computing",
+    "polled",
+];
 const COMPUTING: usize = 3;
+/// Not Linux's, but that of a second guest, which uses khv-guest.
+const POLLED: usize = 4;
 
 /// The root picks each run's workload by making the disk grow, which the guest sees without I/O.
 /// The guest then rests, so that the root counts from a standstill to a standstill.
@@ -41,13 +49,13 @@ struct Counting<'a> {
     guest: Guest<'a>,
     sectors: usize,
     /// For each workload and round, each counter's growth: per request, if there were any.
-    runs: [Vec<[f64; 4]>; 4],
+    runs: [Vec<[f64; 4]>; 5],
 }
 
 impl Counting<'_> {
-    /// The counters, and the requests that both disks have completed.
-    fn snapshot(&self) -> ([f64; 4], f64) {
-        let stats = self.board.json("khv stats 1 --json");
+    /// The counters, and the requests that the guest's disks have completed.
+    fn snapshot(&self, guest: u32, disks: usize) -> ([f64; 4], f64) {
+        let stats = self.board.json(&format!("khv stats {guest} --json"));
         let requests = |slot: usize| {
             stats["slots"][slot]["daemon"]["queues"][0]["requests"]
                 .as_f64()
@@ -55,7 +63,7 @@ impl Counting<'_> {
         };
         (
             COUNTERS.map(|name| stats[name].as_f64().unwrap()),
-            requests(0) + requests(1),
+            (0..disks).map(requests).sum(),
         )
     }
 
@@ -64,9 +72,9 @@ impl Counting<'_> {
         self.board
             .sh(&format!("truncate -s {} data.img", self.sectors * 512));
         self.guest.wait_for_log(&format!("start {}.", self.sectors));
-        let (before, requests_before) = self.snapshot();
+        let (before, requests_before) = self.snapshot(1, 2);
         self.guest.wait_for_log(&format!("end {}.", self.sectors));
-        let (after, requests_after) = self.snapshot();
+        let (after, requests_after) = self.snapshot(1, 2);
         let requests = requests_after - requests_before;
         assert_eq!(
             requests == 0.0,
@@ -76,10 +84,29 @@ impl Counting<'_> {
         std::array::from_fn(|counter| (after[counter] - before[counter]) / requests.max(1.0))
     }
 
+    fn run_polled(&self) -> [f64; 4] {
+        self.board.sh("truncate -s 1M polled.img");
+        self.board.create_probe(2, "", "polled,1000000,0");
+        self.board
+            .serve(2, "khv-blk --disk polled.img --poll always");
+        self.board.sh("khv start 2");
+        self.board.wait_for_log(2, "verified");
+        let (before, requests_before) = self.snapshot(2, 1);
+        let (after, requests_after) = khv_rig::wait_for("1024 requests", || {
+            Some(self.snapshot(2, 1)).filter(|(_, requests)| requests - requests_before >= 1024.0)
+        });
+        self.board.sh("khv destroy 2");
+        let requests = requests_after - requests_before;
+        std::array::from_fn(|counter| (after[counter] - before[counter]) / requests)
+    }
+
     /// One run gives every counter, so later cases reuse the runs of the first.
     fn sample(&mut self, workload: usize, round: usize, counter: usize) -> Sample {
         if self.runs[workload].len() == round {
-            let run = self.run(workload);
+            let run = match workload {
+                POLLED => self.run_polled(),
+                _ => self.run(workload),
+            };
             self.runs[workload].push(run);
         }
         Sample::new(self.runs[workload][round][counter])
@@ -112,12 +139,13 @@ fn main() {
     let mut bench = Bench::new("traps");
     for (counter, name) in COUNTERS.into_iter().enumerate() {
         let mut case = bench.case(&format!("disk: {name}"), "a request");
-        for (workload, label) in WORKLOADS[..COMPUTING].iter().enumerate() {
+        for workload in (0..COMPUTING).chain([POLLED]) {
+            let label = WORKLOADS[workload];
             case = case.contender(label, contender(workload, counter));
             case = match (name, workload) {
                 ("traps", 0) => case.limit(4.0, label),
                 ("traps", 2) => case.limit(0.5, label),
-                ("sync_accesses", _) => case.limit(0.0, label),
+                ("sync_accesses", _) | (_, POLLED) => case.limit(0.0, label),
                 _ => case,
             };
         }
