@@ -23,6 +23,7 @@ static struct task_struct *poller;
 
 static void wake_slot(struct khv_guest *guest, u32 index)
 {
+	/* The exchange in answer orders this after the firmware's push. */
 	unsigned long fifo = READ_ONCE(khv_slot_page(guest, index)->fifo), bit;
 	struct khv_slot *slot = &guest->slots[index];
 

@@ -125,6 +125,8 @@ static inline struct khv_slot_page *khv_slot_page(struct khv_guest *guest, u32 s
 
 static inline void khv_guest_changed(struct khv_guest *guest)
 {
+	/* Pairs with the acquire in node.c: whoever sees the count sees the change. */
+	smp_mb__before_atomic();
 	atomic_inc(&guest->changes);
 	wake_up_all(&guest->changed);
 }

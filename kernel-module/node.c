@@ -79,7 +79,7 @@ static int status(struct file *file, struct khv_status *out)
 	struct khv_guest *guest = own->guest;
 	struct khv_records *records = guest->records;
 
-	/* Before looking, so that a change while we look is reported again. */
+	/* Pairs with khv_guest_changed. Before looking, so that a change meanwhile is reported again. */
 	WRITE_ONCE(own->changes_seen, atomic_read_acquire(&guest->changes));
 	out->state = khv_guest_state(guest, &out->stop_reason);
 	if (!records->committed)

@@ -151,7 +151,10 @@ static int bind_wake(struct khv_guest *guest, u32 index, u32 bit, int fd)
 	if (IS_ERR(eventfd))
 		return PTR_ERR(eventfd);
 	khv_doorbell_set_wake(&guest->slots[index], bit, eventfd);
-	/* Its doorbell rang while nobody listened, and will not ring again. */
+	/*
+	 * Its doorbell rang while nobody listened, and will not ring again. The doorbell's lock orders
+	 * the two: an answer sees the eventfd, or we see the bit that it was for.
+	 */
 	if (READ_ONCE(khv_slot_page(guest, index)->fifo) & BIT_ULL(bit))
 		eventfd_signal(eventfd);
 	return 0;
@@ -200,6 +203,7 @@ void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *inf
 {
 	struct khv_slot_page *page = khv_slot_page(guest, index);
 
+	/* Pairs with the daemon's release in State::announce, after the ID. */
 	info->kind = smp_load_acquire(&page->kind);
 	info->device_id = READ_ONCE(page->device_id);
 	info->held = !!guest->slots[index].holder;

@@ -114,6 +114,7 @@ static void serve_wants(struct work_struct *work)
 
 	guard(mutex)(&vm->cluster->mutex);
 	for (u32 hart = 0; hart < vm->layout.hart_count; hart++) {
+		/* The doorbell orders this after the store in await_frame. */
 		u64 page = READ_ONCE(vm->shared->harts[hart].wanted) - 1;
 
 		if (page < vm->pages)
@@ -156,6 +157,7 @@ static void make_hole(struct khv_vm *vm, u32 page)
 static bool harts_caught_up(struct khv_vm *vm)
 {
 	for (u32 hart = 0; hart < vm->layout.hart_count; hart++) {
+		/* Pairs with Vcpu::catch_up and step_aside: the hart's accesses to old frames are done. */
 		u64 seen = smp_load_acquire(&vm->shared->harts[hart].seen);
 
 		/* A hart that was stopped by force has not said so. */
@@ -170,6 +172,7 @@ static int shoot_down(struct khv_vm *vm)
 {
 	bool done;
 
+	/* Pairs with the load in Vcpu::catch_up: the stale flags are visible. */
 	smp_store_release(&vm->shared->generation, ++vm->generation);
 	/* Pairs with Vcpu::catch_up. */
 	smp_mb();

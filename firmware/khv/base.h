@@ -19,6 +19,10 @@ typedef uint64_t u64;
 #include "khv_abi.h"
 
 #define KHV_BIT(n)		(1ULL << (n))
+/*
+ * These order memory only. Device registers need mb() or the like, whatever fences one compiler
+ * emits. A peek or a count orders nothing: it is for a hint, a counter, or a guest's own bytes.
+ */
 #define khv_peek(p)		__atomic_load_n(p, __ATOMIC_RELAXED)
 #define khv_acquire(p)		__atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define khv_release(p, v)	__atomic_store_n(p, v, __ATOMIC_RELEASE)
@@ -49,6 +53,7 @@ static inline void khv_lock(struct khv_lock *lock)
 {
 	u32 ticket = khv_count(&lock->next);
 
+	/* Pairs with the release in khv_unlock. */
 	while (khv_acquire(&lock->serving) != ticket)
 		;
 }

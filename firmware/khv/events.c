@@ -30,6 +30,7 @@ void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 			khv_mirror_show(guest, index);
 		if (line == hart->plic_line)
 			continue;
+		/* Pairs with the acquire in khv_serve, which takes no lock. */
 		khv_release(&hart->plic_line, line);
 		/* A hart that has yet to enter would scrub the line away. */
 		if (hart == self && self->entered) {
@@ -66,6 +67,7 @@ bool khv_serve(struct khv_hart *self)
 {
 	u32 events;
 
+	/* An event that this misses has its kick still to come. */
 	if (!khv_peek(&self->events))
 		return true;
 	events = __atomic_fetch_and(&self->events, KHV_EVENT_LEAVE, __ATOMIC_SEQ_CST);

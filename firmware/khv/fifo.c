@@ -36,6 +36,7 @@ void khv_fifo_push(struct khv_guest *guest, u32 slot, u64 entry)
 
 void khv_slot_reset(struct khv_guest *guest, u32 slot)
 {
+	/* The push orders this for the daemon, which clears the bit before it looks. */
 	khv_count(&khv_slot_page(guest, slot)->resets);
 	khv_fifo_push(guest, slot, KHV_FIFO_CONTROL);
 }
@@ -66,6 +67,7 @@ static bool ask_daemon(struct khv_hart *self, u32 slot, u64 request, u32 *value)
 	state->overdue = false;
 	state->tag++;
 	khv_count(&guest->page->sync_accesses);
+	/* Pairs with the daemon's load: it sees the resets and the rings as they were before this. */
 	khv_release(&page->request, request | (u64)state->tag << KHV_ACCESS_TAG_SHIFT);
 	khv_fifo_push(guest, slot, KHV_FIFO_CONTROL);
 
@@ -88,6 +90,7 @@ bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, boo
 	u64 request = (u64)offset << KHV_ACCESS_OFFSET_SHIFT | (u64)width << KHV_ACCESS_WIDTH_SHIFT;
 	bool done;
 
+	/* Pairs with the release below, and guards the tag. */
 	while (__atomic_exchange_n(&state->busy, 1, __ATOMIC_ACQUIRE)) {
 		if (!khv_serve(self))
 			return false;

@@ -114,7 +114,8 @@ static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args, u64
 		return KHV_INVALID_PARAM;
 	if (function == HSM_START)
 		return start_hart(guest, args[0], args[1], args[2]);
-	*value = khv_peek(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED : HSM_STOPPED;
+	/* Pairs with the barrier with which a hart leaves: its last stores are visible. */
+	*value = khv_acquire(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED : HSM_STOPPED;
 	return 0;
 }
 

@@ -18,13 +18,15 @@ void khv_machine_kick(struct khv_hart *hart)
 
 void khv_machine_doorbell(void)
 {
-	/* writel fences earlier stores against the write. */
+	/* writel fences earlier stores against the write; pairs with the module's exchange. */
 	if (khv_doorbell.address)
 		writel(khv_doorbell.value, (void *)khv_doorbell.address);
 }
 
 u32 khv_machine_read(u64 address)
 {
+	/* After a lock is taken, whose acquire need not order I/O; pairs with khv_machine_write. */
+	rmb();
 	return readl((void *)address);
 }
 
@@ -102,6 +104,7 @@ void khv_machine_flush(struct khv_range range)
 	/* cbo.flush, at a stride no larger than any cache block in use. */
 	for (u64 at = range.base; at < range.base + range.size; at += 32)
 		asm volatile(".insn i 0x0f, 2, x0, %0, 2" : : "r"(at) : "memory");
+	/* The blocks reach DRAM before the caller's next access, or its release of khv.lock. */
 	mb();
 }
 

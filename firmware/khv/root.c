@@ -68,7 +68,8 @@ static void load(struct khv_hart *self)
 	/* A hart that cannot be shut out must not run the root. Nor does the guest start. */
 	if (!khv_pmp_load(&plan))
 		sbi_hart_hang();
-	/* Pairs with khv_machine_await_root_pmp: this hart's earlier stores are visible. */
+	/* Pairs with the acquire in is_behind: this hart's earlier stores, to devices too, are done. */
+	mb();
 	khv_release(&self->root_generation, generation);
 }
 
@@ -85,7 +86,11 @@ bool khv_root_catch_up(void)
 
 bool khv_root_pmp(struct sbi_scratch *scratch)
 {
-	struct khv_hart *self = root_hart();
+	struct khv_hart *self;
+
+	/* Pairs with the one in khv_machine_await_root_pmp, for a hart that starts or resumes. */
+	mb();
+	self = root_hart();
 
 	/*
 	 * Smepmp's lockdown would shut M-mode out of guests' page tables and the control region, which
@@ -114,7 +119,10 @@ void khv_machine_await_root_pmp(void)
 {
 	u64 generation = khv_acquire(&khv.root_generation);
 
-	/* Pairs with the exchange by which a hart leaves those states: it sees the new generation. */
+	/*
+	 * Pairs with those in khv_root_pmp and khv_trap_exit: we see that a hart has left those states,
+	 * or it sees the new generation. OpenSBI's compare-and-swap of the state is no full barrier.
+	 */
 	mb();
 	khv_for_each_hart(hart) {
 		for (u64 kicked = -1; is_behind(hart, generation);) {

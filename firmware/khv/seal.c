@@ -64,6 +64,7 @@ void khv_set_shut(struct khv_guest *guest, bool shut)
 	guest->measured &= !shut;
 	khv.shut_guests += shut ? 1 : -1;
 	khv_iopmp_follow_root();
+	/* Pairs with the acquires in root.c, which then take khv.lock for the plan. */
 	khv_release(&khv.root_generation, khv.root_generation + 1);
 }
 

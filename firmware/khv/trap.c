@@ -30,6 +30,11 @@ static void __noreturn leave(struct khv_hart *self, const struct sbi_trap_regs *
 		page->last_satp = csr_read(CSR_SATP);
 	}
 	self->entered = false;
+	/*
+	 * Pairs with HSM_STATUS's acquire, and with the next holder of khv.lock: all that the guest did
+	 * here, to its devices too, is done before anyone sees that the hart has left.
+	 */
+	mb();
 	khv_hart_leave(self);
 	khv_park(self);
 }
@@ -102,8 +107,11 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 {
 	struct khv_hart *self = guest_hart();
 
-	/* Clear the kick before looking at why it came; pairs with the fence in sbi_ipi_raw_send. */
-	if (context->trap.cause & MCAUSE_IRQ_MASK)
+	/*
+	 * Clear the kick before looking at why it came; pairs with the fence in sbi_ipi_raw_send. After
+	 * a suspend, it pairs with the one in khv_machine_await_root_pmp.
+	 */
+	if (context->trap.cause & MCAUSE_IRQ_MASK || context->regs.a7 == SBI_EXT_HSM)
 		mb();
 	if (!self) {
 		khv_root_catch_up();

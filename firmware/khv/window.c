@@ -19,6 +19,7 @@ static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
 {
 	u32 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
 
+	/* Pairs with the acquire in virtio_access, which takes no lock. */
 	khv_release(&guest->slots[slot].interrupt_status, bits);
 	guest->plic.level = bits ? guest->plic.level | line : guest->plic.level & ~line;
 }
@@ -111,6 +112,7 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 
 static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 value)
 {
+	/* Pairs with the daemon's release in State::announce: the slot's pages are ready. */
 	switch (khv_acquire(&khv_slot_page(self->runs, slot)->kind)) {
 	case KHV_SLOT_VIRTIO:
 		return virtio_access(self, slot, offset, width, write, value);

@@ -37,6 +37,8 @@ pub(crate) struct Shared {
     /// The least that a discard can free.
     pub allocation_unit: u32,
     pub config_changed: Signal,
+    /// These two and `size` are relaxed. The driver learns of a change before it sends a request
+    /// that relies on it, and the acquire of the available index orders that.
     pub writeback: AtomicBool,
     pub driver_flushes: AtomicBool,
     engine: Engine,

@@ -27,6 +27,7 @@ struct Shared {
     /// Of the ports after the first.
     names: Vec<String>,
     size: Mutex<WindowSize>,
+    /// Only a flag: the mutex orders `size`.
     resized: AtomicBool,
     config_changed: Signal,
 }

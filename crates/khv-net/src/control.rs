@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use khv_transport::slot::Keepsake;
 use khv_transport::{Activation, Handler, Queue, Reader, Wake};
@@ -46,7 +46,8 @@ impl Control {
     fn apply(&self) {
         if let Some(words) = &self.keepsake {
             words[1].store(self.offloads, Relaxed);
-            words[0].store(self.pairs.into(), Relaxed);
+            // Last, for a successor after a crash in between.
+            words[0].store(self.pairs.into(), Release);
         }
         self.state.allow_pairs(self.pairs);
         self.state

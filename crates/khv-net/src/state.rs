@@ -1,4 +1,5 @@
-//! What a device's workers share. The data path reads only atomics.
+//! What a device's workers share. The data path reads only atomics. They are relaxed: each
+//! stands alone, and the rings order a change before the frames that a driver sends after it.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;

@@ -14,6 +14,7 @@ use crate::Signal;
 /// Room for two memory tables of the 509 regions that vhost-user allows, four times over.
 const CAPACITY: usize = 4096;
 
+/// Sequentially consistent throughout. The store of `len` pairs with the handler's load of it.
 struct Entry {
     start: AtomicUsize,
     /// 0 while the entry is free.

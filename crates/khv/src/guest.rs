@@ -314,6 +314,7 @@ impl LogReader<'_> {
         let _pinned = self.guest.pin()?;
         let map = GuestPageMap::new(file).context(|| "cannot map the guest's log")?;
         let head = || {
+            // Pairs with the firmware's unlock: bytes of a later chunk show in a later head.
             fence(Ordering::Acquire);
             let head = map.page().log_head.load(Ordering::Relaxed);
             // Pairs with the firmware's release of `log_head` after the bytes.

@@ -105,6 +105,7 @@ impl GStage<'_> {
     /// Rebuilds the chunks that the module has marked.
     pub fn refresh(&self) {
         for (chunk, flag) in self.stale.iter().enumerate() {
+            // Pairs with the release in the module's `make_hole`.
             // The flag is cleared before the map is read, so a change in between marks it again.
             if flag.load(Relaxed) != 0 && flag.swap(0, SeqCst) != 0 {
                 self.rebuild(chunk * CHUNK);

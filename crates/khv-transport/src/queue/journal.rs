@@ -24,6 +24,7 @@ const BITS: usize = 2;
 pub(crate) struct Journal(Area);
 
 /// Marks a point between two stores that a successor can tell apart, and keeps them in order.
+/// Only the compiler needs telling: a process's exit is a full barrier, so all else is relaxed.
 #[inline]
 pub(super) fn step() {
     compiler_fence(SeqCst);

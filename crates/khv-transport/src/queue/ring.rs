@@ -118,6 +118,7 @@ impl Ring {
         u16::from_le(word.load(Relaxed))
     }
 
+    /// Acquire pairs with the release of a predecessor's [`Self::set_used_index`].
     pub fn used_index(&self) -> u16 {
         u16::from_le(self.used_word(2).load(Acquire))
     }
@@ -135,7 +136,7 @@ impl Ring {
         self.memory.mark_dirty(entry.as_ptr().cast(), 8);
     }
 
-    /// Release makes the entries and their buffers visible first.
+    /// Release pairs with the driver's barrier between this index and the entries and their buffers.
     #[inline]
     pub fn set_used_index(&self, index: u16) {
         self.set_used_word(2, index);

@@ -31,7 +31,7 @@ pub(super) trait Model {
 pub(super) fn run(slot: &Slot, model: &mut impl Model, stop: &Signal) -> Result<Ended> {
     let page = slot.state.page();
     loop {
-        // The bit is cleared before the look, so whatever the look misses rings the doorbell.
+        // Pairs with the firmware's `khv_fifo_push`: whatever the look misses rings the doorbell.
         slot.control.take();
         page.fifo.fetch_and(!FIFO_CONTROL, SeqCst);
         answer(page, model);
@@ -54,11 +54,12 @@ pub(super) fn run(slot: &Slot, model: &mut impl Model, stop: &Signal) -> Result<
 }
 
 fn answer(page: &SlotPage, model: &mut impl Model) {
-    // The request first: every reset that came before it is then seen too.
+    // Pairs with the release in `ask_daemon`, so every reset before the request is seen too.
     let access = Access::unpack(page.request.load(SeqCst));
     let resets = page.resets.load(SeqCst);
     if resets != page.resets_done.load(Relaxed) {
         model.reset();
+        // Pairs with the module's acquire in `try_prepare`: no I/O reaches guest memory any more.
         page.resets_done.store(resets, Release);
     }
     if access.tag == Access::unpack(page.reply.load(Acquire)).tag {
@@ -72,5 +73,6 @@ fn answer(page: &SlotPage, model: &mut impl Model) {
             0
         }
     };
+    // Pairs with the firmware's acquire in `answered`.
     page.reply.store(access.reply(value), Release);
 }

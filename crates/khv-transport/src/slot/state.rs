@@ -1,7 +1,7 @@
 //! A slot's pages: the firmware's part, then all that a successor needs to know.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
 
 use khv_abi::MAX_QUEUES;
 use khv_abi::pages::{SLOT_DAEMON_STATE, SLOT_SIZE, SlotPage};
@@ -122,6 +122,8 @@ impl State {
     /// Puts the virtio device's state as it is after a reset.
     pub fn clear(&self) {
         self.mmio().status.set(0);
+        // For a successor: the relaxed stores must not overtake that one.
+        compiler_fence(SeqCst);
         self.part(REGISTERS, END).clear();
         self.mmio().format.set(FORMAT);
     }
@@ -129,6 +131,7 @@ impl State {
     /// Lets the guest see the device.
     pub fn announce(&self, kind: u32, device_id: u32) {
         self.page().device_id.store(device_id, Relaxed);
+        // Pairs with the acquires of the firmware's `slot_access` and the module's `khv_slot_info`.
         self.page().kind.store(kind, Release);
     }
 }

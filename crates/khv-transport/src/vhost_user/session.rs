@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::fs::{FileType, MemfdFlags, fstat, ftruncate, memfd_create};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
@@ -184,7 +184,8 @@ impl Session {
         if area[0].load(Relaxed) != INFLIGHT_MAGIC {
             config.clear();
             journals.clear();
-            area[0].store(INFLIGHT_MAGIC, Relaxed);
+            // Last, for a successor that finds the area after a crash in between.
+            area[0].store(INFLIGHT_MAGIC, Release);
         }
         let earlier = std::mem::replace(&mut self.config_log, ConfigLog(config));
         earlier.replay(|offset, data| self.config_log.record(offset, data));
@@ -284,11 +285,8 @@ fn check_size(file: &File, offset: u64, len: u64) -> Result<(), String> {
 fn mark(log: &Area, address: u64, len: u64) {
     for page in address / LOG_PAGE..(address + len).div_ceil(LOG_PAGE) {
         if let Some(word) = log.get((page / 64) as usize) {
-            // Release: whoever sees the bit must see the write that it stands for.
-            word.fetch_or(
-                (1u64 << (page % 64)).to_le(),
-                std::sync::atomic::Ordering::Release,
-            );
+            // Pairs with the frontend's exchange of the word: it then sees the write.
+            word.fetch_or((1u64 << (page % 64)).to_le(), Release);
         }
     }
 }

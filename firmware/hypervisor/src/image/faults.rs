@@ -54,6 +54,7 @@ fn map(vcpu: &Vcpu, page: usize) -> bool {
 
 fn await_frame(vcpu: &Vcpu, page: usize) {
     vcpu.step_aside();
+    // The doorbell orders this before the module's load in `serve_wants`.
     vcpu.shared.wanted.store(page as u64 + 1, Release);
     let _ = sbi::call(sbi::KHV, SBI_WANT_PAGES.into(), &[]);
     while vcpu.vm.gstage.backing(page) == Backing::Lazy {

@@ -105,6 +105,7 @@ impl Vcpu {
     /// Before anything that may wait, so that the module does not wait for this hart in turn. The
     /// hart must not touch the guest's memory again until it runs the guest.
     pub fn step_aside(&self) {
+        // Pairs with the module's acquire in `harts_caught_up`.
         self.shared.seen.store(0, Release);
     }
 
@@ -122,7 +123,8 @@ impl Vcpu {
 
     pub fn take_interrupt(&mut self, number: u64) {
         if 1 << number == SOFTWARE {
-            // Cleared first, so that an IPI marked after our look interrupts again.
+            // Cleared first, so that an IPI marked after our look interrupts again. The firmware
+            // sets it on this hart, so that takes no fence. The acquire pairs with `mark_ipis`.
             change_csr!("csrc", "sip", SOFTWARE);
             let me = 1 << self.index;
             if self.vm.page.ipis.fetch_and(!me, Acquire) & me != 0 {

@@ -35,6 +35,7 @@ impl Vm {
     /// Runs `work` alone among the guest's harts. If the guest is stopped meanwhile, the lock stays
     /// taken until the module makes the page anew.
     pub fn locked<T>(&self, work: impl FnOnce() -> T) -> T {
+        // Pairs with the release below.
         while self.page.lock.swap(1, Acquire) != 0 {
             spin_loop();
         }

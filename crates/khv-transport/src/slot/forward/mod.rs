@@ -341,6 +341,7 @@ impl Backend for Remote<'_> {
 
     fn catch_up(&mut self) {
         let fifo = &self.slot.state.page().fifo;
+        // Pairs with the firmware's `khv_fifo_push`. The kick passes the order on to the backend.
         let notified = fifo.fetch_and(!u64::from(u32::MAX), SeqCst);
         for (queue, lane) in self.lanes.iter().enumerate() {
             if notified >> queue & 1 != 0 && lane.layout.is_some() {
