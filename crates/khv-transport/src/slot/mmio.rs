@@ -56,14 +56,14 @@ impl<'a, B: Backend> Mmio<'a, B> {
             state,
             backend,
         };
+        // A reset that this misses is seen by the control loop.
         let reset_due = page.resets.load(Acquire) != page.resets_done.load(Relaxed);
         if reset_due || (state.status.get() == 0 && state.format.get() != FORMAT) {
             slot.state.clear();
         }
-        if state.status.get() == 0 {
-            return Ok(this);
-        }
-        if let Some(reason) = this.misfit() {
+        if state.status.get() != 0
+            && let Some(reason) = this.misfit()
+        {
             return Err(Error::Attach {
                 guest: slot.guest,
                 reason: format!("it is using the device in slot {} {reason}", slot.number),

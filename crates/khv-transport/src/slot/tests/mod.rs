@@ -135,6 +135,16 @@ fn a_successor_completes_what_was_in_flight_and_knows_what_was_written() {
 }
 
 #[test]
+fn a_successor_knows_what_was_written_before_the_driver_set_any_status() {
+    let mut guest = Guest::new();
+    let daemon = serve(&mut guest, Echo::new());
+    guest.access(0x101, 1, Some(9));
+    daemon.stop();
+    let _daemon = serve(&mut guest, Echo::new());
+    assert_eq!(guest.read(0x100), 0x0403_0901);
+}
+
+#[test]
 fn a_successor_that_offers_less_is_refused_and_changes_nothing() {
     struct Lesser(u32, u64, u16);
     impl Device for Lesser {
