@@ -17,3 +17,16 @@ test: $(O)/firmware-tests
 $(O)/firmware-tests: $(sources) $(wildcard *.h ../khv/*.h) $(ABI)/khv_abi.h Makefile
 	mkdir -p $(O)
 	$(CC) $(CFLAGS) -o $@ $(sources)
+
+# A fuzzer is the same files and mocks, with one of fuzz/ in place of the tests.
+fuzzed := $(filter-out main.c %_test.c,$(sources))
+
+$(O)/fuzz-%: fuzz/%.c $(fuzzed) $(wildcard *.h fuzz/*.h ../khv/*.h) $(ABI)/khv_abi.h Makefile
+	mkdir -p $(O)
+	clang $(CFLAGS) -fsanitize=fuzzer -I. $(wrap_$*) -o $@ $< $(fuzzed)
+
+wrap_calls := -Wl,--wrap=khv_machine_kick
+
+.PHONY: lint-fuzzers
+lint-fuzzers:
+	$(CC) $(CFLAGS) -I. -fsyntax-only fuzz/*.c

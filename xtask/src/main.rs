@@ -18,6 +18,8 @@ Each task first installs and builds what it needs. See docs/development.md.
   test [FILTER]        Lint, and run every test; or run only one test file, the tests
                        whose names hold FILTER, or `firmware`
   lint                 Run rustfmt, shellcheck, clippy and rustdoc
+  fuzz [NAME]          Run a fuzz target, or each in turn
+      --seconds N      For how long each runs (600)
   soak [NAME]          Run the long tests
   bench [NAME]         Run the benchmarks
       --quick          Scale `paper` down from hours to about ten minutes
@@ -46,6 +48,7 @@ fn dispatch() -> Result<u8> {
     match task.as_deref().unwrap_or("help") {
         "run" => return tasks::run::main(args),
         "exec" => return tasks::exec::main(args),
+        "fuzz" => tasks::fuzz::main(args)?,
         "test" => tasks::test::main(last_word(args)?.as_deref())?,
         "lint" => end(args).and_then(|()| tasks::lint::main())?,
         "soak" => tasks::soak::main(last_word(args)?.as_deref())?,

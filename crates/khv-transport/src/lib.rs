@@ -69,3 +69,5 @@ pub use signal::Signal;
 pub use stats::{Latency, QueueStats, Stats};
 pub use vm_memory;
 pub use vmm_sys_util::eventfd::EventFd;
+#[cfg(fuzzing)]
+pub use worker::fuzzing::Stepper;

@@ -45,6 +45,7 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
             .args(DENY_WARNINGS)
             .show()
     });
+    checks.run("the fuzz targets' code", || super::fuzz::lint(workspace));
     checks.run("rustdoc", || {
         let mut doc = cargo(&["doc", "--workspace", "--lib", "--no-deps", "--keep-going"]);
         doc.env("RUSTDOCFLAGS", "--deny warnings").show()

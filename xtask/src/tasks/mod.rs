@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod exec;
+pub mod fuzz;
 pub mod lint;
 pub mod run;
 pub mod soak;

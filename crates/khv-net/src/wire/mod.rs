@@ -70,6 +70,19 @@ impl Wire {
         Ok(Self(Arc::new(Kind::Tap(Tap::new(queues)?))))
     }
 
+    /// A tap whose queues are packet sockets that do not block, so that a fuzzer's frames reach no
+    /// network stack.
+    #[cfg(fuzzing)]
+    pub fn pretend(queues: Vec<OwnedFd>) -> Self {
+        Self(Arc::new(Kind::Tap(Tap {
+            name: "pretend".into(),
+            queues,
+            offloads: Offloads::ALL,
+            mtu: None,
+            monitor: None,
+        })))
+    }
+
     /// Starts passt, with `arguments` added to its command line. It ends when the wire is dropped.
     pub fn passt(mtu: Option<u16>, arguments: &[OsString]) -> Result<Self> {
         check_mtu(mtu)?;

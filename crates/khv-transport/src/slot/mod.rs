@@ -8,6 +8,8 @@ mod attach;
 mod backend;
 mod control;
 mod forward;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod mmio;
 mod state;
 #[cfg(test)]

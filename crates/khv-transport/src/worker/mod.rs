@@ -1,6 +1,8 @@
 //! The loop that runs one handler: process, publish, poll, sleep.
 
 mod control;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 
 use std::fs::File;
 use std::mem::MaybeUninit;
@@ -51,6 +53,7 @@ impl Mailbox {
     }
 
     pub fn ring(&self) {
+        // Pairs with the swap in `Worker::run`. The eventfd orders it for a worker that sleeps.
         self.rung.store(true, Release);
         self.signal.raise();
     }
@@ -251,6 +254,7 @@ impl Worker {
             // A failed queue keeps its bit, so that its notifies ring no doorbell.
             let running = self.queues.iter().filter(|queue| queue.is_running());
             let bits = running.fold(0u64, |bits, queue| bits | 1 << queue.index());
+            // Pairs with the firmware's `khv_fifo_push`: it rings, or we see the guest's buffers.
             slot.fifo[0].fetch_and(!bits, SeqCst);
         }
         // Pairs with the driver's barrier between its index and its check whether to kick.
