@@ -18,8 +18,13 @@ static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 	struct device *host = pci_find_host_bridge(function->bus)->dev.parent;
 	struct pci_dev *bridge = pci_upstream_bridge(function);
 	struct device_node *iommu = NULL;
+	u32 mask = U16_MAX;
 
-	if (!host || function->multifunction || PCI_FUNC(function->devfn) ||
+	if (!host)
+		return NULL;
+	/* A mask that drops more than the function's number gives other slots the same ID. */
+	of_property_read_u32(host->of_node, "iommu-map-mask", &mask);
+	if ((u16)(mask | 7) != U16_MAX || function->multifunction || PCI_FUNC(function->devfn) ||
 	    (bridge && pci_pcie_type(bridge) != PCI_EXP_TYPE_ROOT_PORT))
 		return NULL;
 	of_map_id(host->of_node, pci_dev_id(function), "iommu-map", "iommu-map-mask", &iommu, id);

@@ -131,6 +131,7 @@ static int set_context(u64 *context, bool valid, u64 second_stage)
 	if (invalidate())
 		return -ETIMEDOUT;
 	WRITE_ONCE(context[1], second_stage);
+	/* The IOMMU that finds the context valid finds its second word, and the tables behind that. */
 	dma_wmb();
 	WRITE_ONCE(context[0], valid);
 	return invalidate();

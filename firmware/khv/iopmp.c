@@ -99,6 +99,14 @@ static struct khv_guest *owner_of(u32 id)
 	return bits ? owners[khv_lowest(bits)] : NULL;
 }
 
+/* The guest's first requester from this ID on, or -1. They do not change while it runs. */
+u32 khv_iopmp_next(const struct khv_guest *guest, u32 id)
+{
+	while (domains && id < requesters && owner_of(id) != guest)
+		id++;
+	return domains && id < requesters ? id : -1u;
+}
+
 /* With no guest, the requester goes back to the root, from the nowhere in which a destroy left it. */
 u64 khv_iopmp_give(struct khv_guest *guest, u64 id)
 {

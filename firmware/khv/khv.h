@@ -199,8 +199,9 @@ void khv_mirror_plan(const struct khv_guest *guest, struct khv_pmp *plan);
 bool khv_mirror_find(struct khv_guest *guest, u64 address, u64 *offset);
 void khv_mirror_show(const struct khv_guest *guest, u32 context);
 
-/* iopmp.c. All but the first need khv.lock, and do nothing on a board without one. */
+/* iopmp.c. All but the first two need khv.lock. They do nothing on a board without one. */
 bool khv_iopmp_start(void);
+u32 khv_iopmp_next(const struct khv_guest *guest, u32 id);
 void khv_iopmp_follow_root(void);
 u64 khv_iopmp_give(struct khv_guest *guest, u64 id);
 void khv_iopmp_release(struct khv_guest *guest);

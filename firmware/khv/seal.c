@@ -114,6 +114,9 @@ void khv_measure(struct khv_hart *self)
 			khv_sha256_add(&hash, page, 8 * PAGE_WORDS / KHV_SHA256_BLOCK);
 		}
 	}
+	/* These reach the private memory, and the root may have given one whose registers it keeps. */
+	for (u32 id = khv_iopmp_next(guest, 0); id != -1u; id = khv_iopmp_next(guest, id + 1))
+		measure_words(&hash, (u64[8]){ -1ULL, id });
 	khv_sha256_end(&hash);
 
 	khv_lock(&khv.lock);

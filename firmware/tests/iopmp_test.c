@@ -112,6 +112,33 @@ TEST(a_seal_shuts_the_roots_devices_out_and_disturbs_no_other_dma)
 	CHECK(reaches(0, memory_of(1)));
 }
 
+static u64 digest(void)
+{
+	u64 word;
+
+	EQUAL(root(KHV_SBI_GUEST_START, 1, memory_of(1), 0), 0);
+	khv_measure(khv.guests[0].harts[0]);
+	EQUAL(khv_digest(&khv.guests[0], 0, &word), 0);
+	khv_hart_leave(khv.guests[0].harts[0]);
+	return word;
+}
+
+TEST(a_device_that_reaches_a_sealed_guest_shows_in_its_digest)
+{
+	u64 alone;
+
+	iopmp_reset(8, 32);
+	CHECK(start());
+	create(1, 1);
+	create(2, 1);
+	EQUAL(root(KHV_SBI_GUEST_SEAL, 1, 2 * MIB, 0), 0);
+	alone = digest();
+	EQUAL(give(2, 1), 0);
+	EQUAL(digest(), alone);
+	EQUAL(give(1, IOPMP_RRIDS - 1), 0);
+	CHECK(digest() != alone);
+}
+
 TEST(an_iopmp_that_cannot_hold_our_rules_is_left_off_and_fences_nothing)
 {
 	create(1, 1);

@@ -233,10 +233,9 @@ static void check_address(u64 address)
 		hidden = offset < owner->private_size || offset >= owner->partition->ranges[0].size;
 		EQUAL(pmp_allows(&plan, address), !hidden);
 	}
-	/* The root chooses the requesters, so none may reach what is hidden from it. */
 	for (u32 id = 0; id < IOPMP_RRIDS; id++) {
 		if (iopmp_allows(id, address, 1, true))
-			CHECK(!hidden && (!requesters[id] || requesters[id] == owner));
+			CHECK(requesters[id] ? requesters[id] == owner : !hidden);
 	}
 }
 
