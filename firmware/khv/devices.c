@@ -24,7 +24,9 @@ u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 	struct khv_pmp plan;
 	u64 refusal = 0;
 
-	if (base + size <= base || (base | size) % khv.pmp_grain || !khv_machine_is_roots(base, size) ||
+	/* PMP drops an address's bits from 56 on, which would make it another address. */
+	if (base + size <= base || (base + size) >> 56 || (base | size) % khv.pmp_grain ||
+	    !khv_machine_is_roots(base, size) ||
 	    khv_partition_overlaps(&khv.pool, base, size) ||
 	    khv_partition_overlaps(&control, base, size) ||
 	    khv_partition_overlaps(&khv.guarded, base, size) || khv_partition_overlaps(&khv.iopmp, base, size))

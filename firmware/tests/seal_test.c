@@ -124,6 +124,7 @@ TEST(registers_or_an_interrupt_that_are_not_the_roots_to_give_are_refused)
 	u64 ranges[][2] = {
 		{ FIRMWARE, 4096 }, { mock.pool + 32 * MIB, 4096 }, { khv.control, 4096 },
 		{ RTC + 8, 4096 },  { RTC, 0 },			    { -4096, 8192 },
+		{ KHV_BIT(56) + FIRMWARE, 4096 },
 	};
 
 	create(1, 1);
