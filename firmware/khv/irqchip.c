@@ -149,7 +149,7 @@ static bool read_contexts(const void *fdt, int node)
 void khv_irqchip_probe(const void *fdt)
 {
 	static const char *const names[] = { "riscv,aplic", "riscv,plic0", "sifive,plic-1.0.0" };
-	static struct sbi_irqchip_device device = { .irq_handle = handle };
+	static struct khv_irqchip chip = { .handle = handle };
 
 	for (u32 i = 0; i < array_size(names); i++) {
 		for (int node = -1; (node = fdt_node_offset_by_compatible(fdt, node, names[i])) >= 0;) {
@@ -159,7 +159,7 @@ void khv_irqchip_probe(const void *fdt)
 			    !fdt_get_node_addr_size(fdt, node, 0, &base, NULL)) {
 				is_aplic = !i;
 				last_irq = fdt32_to_cpu(*count);
-				sbi_irqchip_add_device(&device);
+				khv_irqchip_add(&chip);
 				return;
 			}
 		}

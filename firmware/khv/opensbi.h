@@ -9,11 +9,49 @@
 #include <sbi/riscv_encoding.h>
 #include <sbi/sbi_domain.h>
 #include <sbi/sbi_hart.h>
+#include <sbi/sbi_ipi.h>
+#include <sbi/sbi_irqchip.h>
 #include <sbi/sbi_scratch.h>
 #include <sbi/sbi_trap.h>
+#include <sbi/sbi_version.h>
 
 #include "hooks.h"
 #include "machine.h"
+
+/* What differs between OpenSBI's versions. The rest is in the folders of firmware/patches. */
+#define KHV_OPENSBI_SINCE(major, minor) (OPENSBI_VERSION >= ((major) << 16 | (minor)))
+
+#if KHV_OPENSBI_SINCE(1, 8)
+#include <sbi/sbi_hart_pmp.h>
+#define sbi_ipi_raw_send(index) sbi_ipi_raw_send(index, false)
+#endif
+
+struct khv_irqchip {
+	struct sbi_irqchip_device device;
+	int (*handle)(void);
+};
+
+#if KHV_OPENSBI_SINCE(1, 9)
+static inline int khv_irqchip_handle(struct sbi_irqchip_device *device)
+{
+	return container_of(device, struct khv_irqchip, device)->handle();
+}
+#endif
+
+/* Has OpenSBI call the chip's handler for every hart's M-mode external interrupt. */
+static inline void khv_irqchip_add(struct khv_irqchip *chip)
+{
+#if KHV_OPENSBI_SINCE(1, 9)
+	/* The controller's own driver keeps its ID and its sources. */
+	chip->device.id = KHV_SBI_EXTENSION;
+	chip->device.num_hwirq = 1;
+	chip->device.process_hwirqs = khv_irqchip_handle;
+	sbi_hartmask_set_all(&chip->device.target_harts);
+#else
+	chip->device.irq_handle = chip->handle;
+#endif
+	sbi_irqchip_add_device(&chip->device);
+}
 
 /* board.c */
 struct khv_doorbell {
