@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
 
 use crate::command::{Run, tool};
 use crate::{cache, files};
@@ -35,17 +36,27 @@ impl Archive<'_> {
     pub fn unpack_with_dependencies(self, packages: &[&str]) -> Result<PathBuf> {
         cache::entry("packages", (self, packages, "with dependencies"), |tree| {
             let apt = self.open()?;
-            let plan = apt
-                .get(&["install", "--simulate", "--no-install-recommends"])
-                .args(packages)
-                .capture()?;
-            let installs = plan.lines().filter_map(|line| line.strip_prefix("Inst "));
-            apt.unpack(
-                &installs
-                    .filter_map(|line| line.split(' ').next())
-                    .collect::<Vec<_>>(),
-                tree,
-            )
+            let all = apt.with_dependencies(packages)?;
+            apt.unpack(&Vec::from_iter(all.iter().map(String::as_str)), tree)
+        })
+    }
+
+    /// The same, with a database in which dpkg finds them installed. Their scripts have not run.
+    pub(crate) fn unpack_as_installed(self, packages: &[&str]) -> Result<PathBuf> {
+        cache::entry("packages", (self, packages, "as installed"), |tree| {
+            let apt = self.open()?;
+            let all = apt.with_dependencies(packages)?;
+            let downloads = apt.download(&Vec::from_iter(all.iter().map(String::as_str)))?;
+            let (database, mut status) = (tree.join("var/lib/dpkg"), String::new());
+            for package in files::list(downloads.path())? {
+                extract(&package, tree)?;
+                let fields = tool("dpkg-deb").arg("--field").arg(package).capture()?;
+                status += &format!("Status: install ok installed\n{fields}\n");
+            }
+            for name in all {
+                files::write(&database.join(format!("info/{name}.list")), "")?;
+            }
+            files::write(&database.join("status"), status)
         })
     }
 
@@ -157,19 +168,28 @@ impl Apt {
 
     /// Unpacks just `packages` into `tree`. None of their scripts is run.
     pub fn unpack(&self, packages: &[&str], tree: &Path) -> Result<()> {
+        let downloads = self.download(packages)?;
+        (files::list(downloads.path())?.iter()).try_for_each(|package| extract(package, tree))
+    }
+
+    fn download(&self, packages: &[&str]) -> Result<TempDir> {
         let downloads = tempfile::tempdir_in(&self.state)?;
         self.get(&["download"])
             .args(packages)
             .current_dir(&downloads)
             .capture()?;
-        for package in files::list(downloads.path())? {
-            tool("dpkg-deb")
-                .arg("--extract")
-                .arg(package)
-                .arg(tree)
-                .capture()?;
-        }
-        Ok(())
+        Ok(downloads)
+    }
+
+    fn with_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let plan = self
+            .get(&["install", "--simulate", "--no-install-recommends"])
+            .args(packages)
+            .capture()?;
+        let installs = plan.lines().filter_map(|line| line.strip_prefix("Inst "));
+        Ok(installs
+            .filter_map(|line| Some(line.split(' ').next()?.into()))
+            .collect())
     }
 
     /// Unpacks the upstream source of `package`, whose version starts with `version`, into `tree`.
@@ -184,14 +204,47 @@ impl Apt {
             .find(|file| file.to_string_lossy().contains(&wanted));
         let tarball =
             tarball.with_context(|| format!("Debian's {package} is no longer {version}"))?;
-        tool("tar")
-            .args(["--no-same-owner", "--strip-components=1", "-xf"])
-            .arg(tarball)
-            .arg("-C")
-            .arg(tree)
-            .capture()?;
-        Ok(())
+        untar(&tarball, tree)
     }
+
+    /// Unpacks the newest upstream source of `package` that the mirror has into `tree`. A mirror
+    /// may list a version before, or after, it has all of its files.
+    pub fn unpack_newest_source(&self, package: &str, tree: &Path) -> Result<()> {
+        let listing = self.command("apt-cache", &["madison", package]).capture()?;
+        let sources = listing.lines().filter(|line| line.ends_with("Sources"));
+        let versions = sources.filter_map(|line| Some(line.split('|').nth(1)?.trim()));
+        let mut versions = Vec::from_iter(versions);
+        versions.sort_by_key(|version| {
+            Vec::from_iter(version.split(['.', '-']).map(|it| it.parse::<u32>().ok()))
+        });
+        for version in versions.iter().rev() {
+            let downloads = tempfile::tempdir_in(&self.state)?;
+            let mut get = self.get(&["source", "--download-only", &format!("{package}={version}")]);
+            let _ = get.current_dir(&downloads).capture();
+            // apt renames a file whose checksum is wrong.
+            let upstream = |file: &PathBuf| {
+                file.with_extension("")
+                    .to_string_lossy()
+                    .ends_with(".orig.tar")
+            };
+            if let Some(tarball) = files::list(downloads.path())?.into_iter().find(upstream) {
+                return untar(&tarball, tree);
+            }
+        }
+        bail!("the mirror has the source of none of {package} {versions:?}")
+    }
+}
+
+fn untar(tarball: &Path, tree: &Path) -> Result<()> {
+    let mut tar = tool("tar");
+    tar.args(["--no-same-owner", "--strip-components=1", "-xf"]);
+    tar.arg(tarball).arg("-C").arg(tree).capture().map(drop)
+}
+
+fn extract(package: &Path, tree: &Path) -> Result<()> {
+    let mut dpkg = tool("dpkg-deb");
+    dpkg.arg("--extract").args([package, tree]);
+    dpkg.capture().map(drop)
 }
 
 /// The codename of this machine's Debian.

@@ -157,7 +157,7 @@ pub fn cargo_sharing_dependencies(workspace: &Workspace, args: &[&str]) -> Resul
 }
 
 /// Points `cargo` at a target, whose standard library is installed or else built from `crates`.
-fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
+pub fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
     cargo.args(["--target", target]);
     let rustlib = Path::new(rustc(&["--print", "sysroot"])?.trim()).join("lib/rustlib");
     if rustlib.join(target).exists() {

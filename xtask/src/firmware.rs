@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::cache::{self, fingerprint};
 use crate::command::{Run, tool};
 use crate::workspace::{self, Workspace};
-use crate::{apt, cross, files};
+use crate::{apt, cross, files, opensbi};
 
 const IMAGE: &str = "fw_dynamic.bin";
 /// The name of the generated header.
@@ -38,8 +38,12 @@ pub fn make(dir: &Path) -> Command {
     make
 }
 
-fn source() -> Result<PathBuf> {
+/// OpenSBI's source in the cache: a copy of `tree`, or else Debian 13's.
+pub fn source(tree: Option<&Path>) -> Result<PathBuf> {
     const VERSION: &str = "1.6";
+    if let Some(tree) = tree {
+        return opensbi::snapshot(tree);
+    }
     cache::entry("opensbi-source", VERSION, |dir| {
         apt::RISCV.open()?.unpack_source("opensbi", VERSION, dir)
     })
@@ -69,20 +73,20 @@ fn compile(tree: &Path, objects: &Path, into: &Path) -> Result<()> {
 
 /// OpenSBI as released.
 pub fn stock() -> Result<PathBuf> {
-    let source = source()?;
+    let source = source(None)?;
     let entry = cache::entry("stock-firmware", &source, |dir| {
         compile(&source, tempfile::tempdir()?.path(), dir)
     })?;
     Ok(entry.join(IMAGE))
 }
 
-/// OpenSBI with KHV's patches and files.
-pub fn patched(workspace: &Workspace) -> Result<PathBuf> {
+/// An OpenSBI from [`source`], with KHV's patches and files.
+pub fn patched(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
     let (patches, ours) = (
         workspace::path("firmware/patches"),
         workspace::path("firmware/khv"),
     );
-    let (source, header) = (source()?, abi_header(workspace)?.join(HEADER));
+    let header = abi_header(workspace)?.join(HEADER);
     let inputs = (
         &source,
         fingerprint(&header)?,
@@ -92,16 +96,14 @@ pub fn patched(workspace: &Workspace) -> Result<PathBuf> {
     let entry = cache::entry("firmware", inputs, |dir| {
         let fresh = tempfile::tempdir()?;
         let fresh = fresh.path();
-        files::overlay(&source, fresh)?;
-        for patch in files::list(&patches)? {
-            if patch.extension().is_some_and(|end| end == "patch") {
-                tool("patch")
-                    .args(["--batch", "--no-backup-if-mismatch", "-p1", "-d"])
-                    .arg(fresh)
-                    .arg("-i")
-                    .arg(patch)
-                    .capture()?;
-            }
+        files::overlay(source, fresh)?;
+        for patch in opensbi::patches(opensbi::version(source)?)? {
+            tool("patch")
+                .args(["--batch", "--no-backup-if-mismatch", "-p1", "-d"])
+                .arg(fresh)
+                .arg("-i")
+                .arg(patch)
+                .capture()?;
         }
         files::overlay(&ours, &fresh.join("lib/sbi/khv"))?;
         files::copy(&header, &fresh.join("lib/sbi/khv").join(HEADER))?;

@@ -72,6 +72,11 @@ impl Kernel {
         (self.tree).join(format!("usr/lib/linux-image-{}", self.release))
     }
 
+    /// The folder that modules are built against.
+    pub fn headers(&self) -> PathBuf {
+        (self.tree).join(format!("usr/src/linux-headers-{}", self.release))
+    }
+
     /// Puts these modules and those that they need into a root file system, ready for `modprobe`.
     /// They are decompressed here, which is slow under emulation.
     pub(crate) fn install_modules(&self, names: &[&str], root: &Path) -> Result<()> {
@@ -141,15 +146,11 @@ impl Kernel {
                 let build = tempfile::tempdir()?;
                 files::overlay(&source, build.path())?;
                 files::copy(&header, &build.path().join(HEADER))?;
-                firmware::make(
-                    &self
-                        .tree
-                        .join(format!("usr/src/linux-headers-{}", self.release)),
-                )
-                .arg(format!("M={}", build.path().display()))
-                .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
-                .args(["CC=riscv64-linux-gnu-gcc", "modules"])
-                .capture()?;
+                firmware::make(&self.headers())
+                    .arg(format!("M={}", build.path().display()))
+                    .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
+                    .args(["CC=riscv64-linux-gnu-gcc", "modules"])
+                    .capture()?;
                 let mut strip = tool("riscv64-linux-gnu-strip");
                 strip
                     .arg("--strip-debug")

@@ -23,12 +23,19 @@ Each task first installs and builds what it needs. See docs/development.md.
   soak [NAME]          Run the long tests
   bench [NAME]         Run the benchmarks
       --quick          Scale `paper` down from hours to about ten minutes
+  dist                 Build the Debian packages and the tarballs (docs/install.md)
+      --arch NAME           Only for riscv64, or only for amd64
+      --opensbi-src DIR     Another OpenSBI tree
+      --kernel-headers DIR  The headers of another kernel, to build the module for
+      --revision N          The packages' Debian revision (1)
+      --out DIR             Where to put them (target/khv/dist)
 
 BOARD:
   --harts N            Harts (4)
   --memory SIZE        Memory (2G). Guests get half, or all but 1G if that is more
   --cpu MODEL          QEMU's CPU, such as sifive-u54 or rv64,h=false (rv64)
   --package NAME       Add a Debian package to the root (repeatable)
+  --opensbi-src DIR    Build the firmware from another OpenSBI tree
 ";
 
 /// Tells our own failure from that of a script, as `env` and `timeout` do.
@@ -53,6 +60,7 @@ fn dispatch() -> Result<u8> {
         "lint" => end(args).and_then(|()| tasks::lint::main())?,
         "soak" => tasks::soak::main(last_word(args)?.as_deref())?,
         "bench" => bench(args)?,
+        "dist" => tasks::dist::main(args)?,
         "help" => print!("{USAGE}"),
         other => bail!("there is no task {other:?}\n\n{USAGE}"),
     }

@@ -18,6 +18,7 @@ pub fn main<A: Parser>(
     features: &[&str],
     run: impl FnOnce(A) -> Result<()>,
 ) -> ExitCode {
+    khv_manual::write_if_asked(A::command);
     // The convention is that this flag makes all others irrelevant, even wrong ones.
     if std::env::args_os().any(|argument| argument == "--print-capabilities") {
         let capabilities = json!({ "type": kind, "features": features });

@@ -32,6 +32,7 @@ pub mod pending;
 mod record;
 mod refusal;
 pub mod run;
+pub mod service;
 pub mod signals;
 mod spec;
 mod sys;

@@ -4,9 +4,10 @@ mod commands;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, run, stats, top,
+    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, run, service,
+    stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -65,9 +66,13 @@ enum Command {
     Top(top::Top),
     /// Check the board's firmware, module and set-up, and say how to fix them
     Doctor(doctor::Doctor),
+    /// What KHV's systemd units run
+    #[command(subcommand)]
+    Service(service::Service),
 }
 
 fn main() -> ExitCode {
+    khv_manual::write_if_asked(Khv::command);
     let outcome = match Khv::parse().command {
         Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
@@ -90,6 +95,7 @@ fn main() -> ExitCode {
         Command::Balloon(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Doctor(command) => command.run(),
+        Command::Service(command) => command.run(),
     };
     outcome.unwrap_or_else(|error| {
         khv::note(error);

@@ -136,6 +136,14 @@ impl Board {
         must(self.machine().await_new_root());
     }
 
+    /// Runs a script that reboots the board, and waits until the root is back.
+    #[track_caller]
+    pub fn reboot(&self, script: &str) {
+        self.monitor("set-action", serde_json::json!({ "reboot": "reset" }));
+        self.spawn(script);
+        must(self.machine().await_new_root());
+    }
+
     /// Writes a file in the root. A relative path starts at `/work`.
     #[track_caller]
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {

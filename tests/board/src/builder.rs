@@ -46,6 +46,12 @@ impl Builder {
         self
     }
 
+    /// Builds the firmware from another OpenSBI tree.
+    pub fn opensbi(mut self, tree: &std::path::Path) -> Self {
+        self.0.opensbi = Some(tree.into());
+        self
+    }
+
     /// Leaves `/opt/khv/khv.ko` unloaded.
     pub fn without_module(mut self) -> Self {
         self.0.load_module = false;
@@ -57,6 +63,12 @@ impl Builder {
         self.0
             .packages
             .extend(packages.iter().map(|name| name.to_string()));
+        self
+    }
+
+    /// Makes the root Debian with systemd, with the packages of this folder in `/work`.
+    pub fn debian(mut self, packages: &std::path::Path) -> Self {
+        self.0.debian = Some(packages.into());
         self
     }
 

@@ -1,5 +1,6 @@
 //! The emulated board: QEMU's `virt` machine, with KHV's firmware and a Debian root.
 
+mod debian;
 mod device_tree;
 mod machine;
 mod qemu;
@@ -44,6 +45,8 @@ pub struct Config {
     pub stock_firmware: bool,
     /// Boot the root on [`Kernel::checked`], which has lockdep and KASAN.
     pub checked_kernel: bool,
+    /// An OpenSBI tree to build KHV into, instead of Debian 13's. By default `$KHV_OPENSBI_SRC`.
+    pub opensbi: Option<PathBuf>,
     /// Load `/opt/khv/khv.ko` at boot.
     pub load_module: bool,
     /// More Debian packages for the root. Each set makes a disk of its own in the cache.
@@ -56,6 +59,8 @@ pub struct Config {
     pub device_tree: String,
     /// Connect our terminal to the root's `/dev/hvc0`.
     pub terminal: bool,
+    /// Boot Debian with systemd instead, with the packages in this folder in `/work`, uninstalled.
+    pub debian: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -67,12 +72,14 @@ impl Default for Config {
             interrupts: Interrupts::Aplic,
             stock_firmware: false,
             checked_kernel: false,
+            opensbi: std::env::var_os("KHV_OPENSBI_SRC").map(PathBuf::from),
             load_module: true,
             packages: Vec::new(),
             qemu_args: Vec::new(),
             append: String::new(),
             device_tree: String::new(),
             terminal: false,
+            debian: None,
         }
     }
 }
@@ -110,13 +117,17 @@ impl Config {
         let workspace = Workspace::load()?;
         setup::install(&workspace)?;
         let _lock = files::lock(&workspace.work("build.lock"))?;
+        let packages = Vec::from_iter(self.packages.iter().map(String::as_str));
+        if let Some(work) = &self.debian {
+            return debian::parts(&workspace, work, &packages);
+        }
         let stock = Kernel::riscv()?;
         let checked = (self.checked_kernel.then(|| Kernel::checked(&workspace))).transpose()?;
         let kernel = checked.as_ref().unwrap_or(&stock);
         let firmware = if self.stock_firmware {
             firmware::stock()?
         } else {
-            firmware::patched(&workspace)?
+            firmware::patched(&workspace, &firmware::source(self.opensbi.as_deref())?)?
         };
         let module = [
             kernel.khv_module(&workspace)?,
@@ -125,7 +136,6 @@ impl Config {
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
         let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
-        let packages = Vec::from_iter(self.packages.iter().map(String::as_str));
         let sample = sample::disk(&stock, &for_guests)?;
         let (modules, in_memory): (&[_], _) = match self.interrupts {
             Interrupts::SifiveU => (

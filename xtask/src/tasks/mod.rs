@@ -1,6 +1,7 @@
 //! The tasks of `cargo xtask`, one to a file.
 
 pub mod bench;
+pub mod dist;
 pub mod exec;
 pub mod fuzz;
 pub mod lint;
@@ -30,6 +31,7 @@ fn board_option(config: &mut Config, option: &str, args: &mut Parser) -> Result<
         }
         "memory" => config.memory = khv_units::parse_size(&value()?).context("--memory")?,
         "cpu" => config.cpu = value()?,
+        "opensbi-src" => config.opensbi = Some(value()?.into()),
         "package" => config.packages.push(value()?),
         _ => return Err(lexopt::Arg::Long(option).unexpected().into()),
     }

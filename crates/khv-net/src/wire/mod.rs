@@ -89,6 +89,22 @@ impl Wire {
         Ok(Self(Arc::new(Kind::Passt(Passt::start(mtu, arguments)?))))
     }
 
+    /// Lets this user open the tap from now on, and no other without `CAP_NET_ADMIN`.
+    pub fn reserve_for(&self, user: u32) -> Result<()> {
+        self.administer("give away", libc::TUNSETOWNER, user)
+    }
+
+    /// Deletes the tap, also one that was made to stay.
+    pub fn delete(self) -> Result<()> {
+        self.administer("delete", libc::TUNSETPERSIST, 0)
+    }
+
+    fn administer(&self, verb: &str, code: libc::Ioctl, value: u32) -> Result<()> {
+        let tap = self.as_tap().ok_or(io::ErrorKind::Unsupported.into());
+        tap.and_then(|tap| tap::set(&tap.queues[0], code, value.into()))
+            .map_err(|error| Error::cannot(&format!("{verb} {self}"), error, "name a tap"))
+    }
+
     fn as_tap(&self) -> Option<&Tap> {
         match &*self.0 {
             Kind::Tap(tap) => Some(tap),

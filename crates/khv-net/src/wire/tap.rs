@@ -67,7 +67,7 @@ pub(super) fn request(
     Ok((name.trim_end_matches('\0').into(), request.flags.into()))
 }
 
-/// Makes TUNSETOFFLOAD or TUNSETPERSIST.
+/// Makes TUNSETOFFLOAD, TUNSETOWNER or TUNSETPERSIST.
 pub(super) fn set(fd: &OwnedFd, code: libc::Ioctl, value: c_ulong) -> io::Result<()> {
     // SAFETY: these take their argument by value.
     checked(unsafe { libc::ioctl(fd.as_raw_fd(), code, value) }).map(drop)

@@ -55,6 +55,9 @@ pub struct Attach {
     /// How long the guest may cache the folder's contents [default: auto]
     #[arg(long, conflicts_with = "vhost_user", value_parser = ["auto", "always", "never"])]
     cache: Option<String>,
+    /// Do not have virtiofsd make namespaces, because this process is already confined to the folder
+    #[arg(long, conflicts_with = "vhost_user")]
+    confined: bool,
 
     #[command(flatten)]
     daemon: Flags,
@@ -145,6 +148,7 @@ impl Attach {
             .args(["--fd=0", "--log-level=error", "--shared-dir"])
             .arg(&folder)
             .args(self.read_only.then_some("--readonly"))
+            .args(self.confined.then_some("--sandbox=none"))
             .args(self.cache.iter().map(|cache| format!("--cache={cache}")))
             .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::from(OwnedFd::from(listener)))

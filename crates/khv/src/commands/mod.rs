@@ -14,6 +14,7 @@ pub mod logs;
 mod output;
 mod relay;
 pub mod run;
+pub mod service;
 pub mod stats;
 pub mod top;
 

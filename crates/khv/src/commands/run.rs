@@ -74,43 +74,14 @@ impl Run {
         // From before the guest exists, so that no signal can leave it behind.
         let ending = Signals::catch(ENDING)?;
         let guest = board.create(&config.guest())?;
-        let (number, title) = (guest.number(), board.title(guest.number()));
+        let title = board.title(guest.number());
         let end = match attached {
             true => with_console(&guest, config, &title, || {
                 supervise(&board, &guest, config, &ending)
             }),
             false => supervise(&board, &guest, config, &ending),
         };
-        if let Ok(End {
-            state, keep: true, ..
-        }) = end
-        {
-            note(format!(
-                "{title} {state}, and is kept\n  `khv dump {number} core` saves it, and `khv destroy {number}` ends it"
-            ));
-            return Ok(life::exit_code(state));
-        }
-        if guest.state()? != State::Destroyed {
-            // A `khv destroy` that has stopped the guest may still be at work, and finish first.
-            let watcher = guest.reopen();
-            let remains = |guest: khv::Guest| guest.state().is_ok_and(|it| it != State::Destroyed);
-            if let Err(error) = life::destroy(&board, guest)
-                && watcher.is_ok_and(remains)
-            {
-                return Err(error);
-            }
-        }
-        match end? {
-            End { asked: true, .. }
-            | End {
-                state: State::Stopped(Stopped::PowerOff),
-                ..
-            } => Ok(ExitCode::SUCCESS),
-            End { state, .. } => {
-                note(format!("{title} {state}"));
-                Ok(life::exit_code(state))
-            }
-        }
+        conclude(&board, guest, &title, end)
     }
 
     fn config(self) -> std::result::Result<Config, Vec<khv::Error>> {
@@ -138,6 +109,41 @@ impl Run {
         }
         config.arrange().map_err(|error| vec![error])?;
         Ok(config)
+    }
+}
+
+/// Destroys a supervised guest unless it is to be kept, and says how it ended.
+pub fn conclude(board: &Board, guest: Guest, title: &str, end: Result<End>) -> Outcome {
+    let number = guest.number();
+    if let Ok(End {
+        state, keep: true, ..
+    }) = end
+    {
+        note(format!(
+            "{title} {state}, and is kept\n  `khv dump {number} core` saves it, and `khv destroy {number}` ends it"
+        ));
+        return Ok(life::exit_code(state));
+    }
+    if guest.state()? != State::Destroyed {
+        // A `khv destroy` that has stopped the guest may still be at work, and finish first.
+        let watcher = guest.reopen();
+        let remains = |guest: khv::Guest| guest.state().is_ok_and(|it| it != State::Destroyed);
+        if let Err(error) = life::destroy(board, guest)
+            && watcher.is_ok_and(remains)
+        {
+            return Err(error);
+        }
+    }
+    match end? {
+        End { asked: true, .. }
+        | End {
+            state: State::Stopped(Stopped::PowerOff),
+            ..
+        } => Ok(ExitCode::SUCCESS),
+        End { state, .. } => {
+            note(format!("{title} {state}"));
+            Ok(life::exit_code(state))
+        }
     }
 }
 

@@ -1,0 +1,276 @@
+//! What one device's unit runs, and all that it can reach.
+
+use std::fmt::Display;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Component, Path, PathBuf};
+
+use super::access::{self, Grant};
+use crate::config::Device;
+use crate::run::find_program;
+use crate::{Context, Error, Name, Result};
+
+/// The drop-in that makes an instance of a template serve one device.
+#[derive(Debug)]
+pub(super) struct DropIn {
+    /// Such as `khv-blk@web-0.service`.
+    pub unit: String,
+    pub text: String,
+    /// What must be opened to the daemons' group for it.
+    pub grants: Vec<Grant>,
+}
+
+impl DropIn {
+    pub fn new(name: &Name, number: u32, device: &Device) -> Result<Self> {
+        Self::with_programs(name, number, device, find_program)
+    }
+
+    fn with_programs(
+        name: &Name,
+        number: u32,
+        device: &Device,
+        find: fn(&str) -> Result<PathBuf>,
+    ) -> Result<Self> {
+        let template = match device.kind.command[0] {
+            "khv" => "khv-attach",
+            daemon => daemon,
+        };
+        let slot = device.slot;
+        let mut this = Self {
+            unit: format!("{template}@{name}-{slot}.service"),
+            text: format!(
+                "# Written by khv-guest@{name}.service each time that it starts.\n\
+                 [Unit]\n\
+                 Description=KHV guest {name}, slot {slot}: {}\n\
+                 Before=khv-guest@{name}.service\n\n\
+                 [Service]\n\
+                 User=khv-{number}-{slot}\n",
+                device.kind.table
+            ),
+            grants: Vec::new(),
+        };
+        // These are the template's, for serving QEMU. The last clears the read-only paths too.
+        for key in ["ExecStartPre", "ExecStart", "ExecStopPost", "BindPaths"] {
+            this.set(key, "");
+        }
+        this.set("BindReadOnlyPaths", "/usr -/lib -/lib64");
+        this.device_node(&access::node(number), true)?;
+        this.bind(&khv_daemon::run_dir(number), true)?;
+
+        let mut extra = Vec::new();
+        let mut device = device.clone();
+        let path = Path::new(device.get("path").unwrap_or_default()).to_owned();
+        let writable = device.get("read_only").is_none();
+        match device.kind.table {
+            "disk" => this.disk(&path, writable)?,
+            "net" if device.get("user").is_some() => this.passt(),
+            "net" => {
+                let tap = this.tap(&find("khv")?, number, &device)?;
+                // Only root can attach the tap to its bridge, and has.
+                let settings = &mut device.settings;
+                settings.retain(|(key, _)| !["tap", "bridge"].contains(&key.name));
+                extra.push(format!("--tap={tap}"));
+            }
+            "share" => {
+                this.share(&path, writable)?;
+                extra.push("--confined".into());
+            }
+            "vhost_user" => {
+                // The folder, because a backend makes its socket anew when it restarts.
+                this.bind(path.parent().unwrap_or(&path), false)?;
+                this.grant(&path, "rw");
+            }
+            _ => {}
+        }
+        for (folder, own) in access::socket_folders(&device) {
+            this.bind(folder, own)?;
+            if own {
+                this.grant(folder, "rwx");
+            }
+        }
+        if device.get("rt_priority").is_some() {
+            this.set("RestrictRealtime", "no");
+            this.set("LimitRTPRIO", 99);
+        }
+        if device.get("lock_memory").is_some() {
+            this.set("LimitMEMLOCK", "infinity");
+        }
+
+        let words = [device.command(number), extra].concat();
+        let program = find(&words[0])?;
+        if !program.starts_with("/usr") {
+            this.bind(&program, false)?;
+        }
+        this.set("ExecStart", command(&program, &words[1..])?);
+        Ok(this)
+    }
+
+    fn set(&mut self, key: &str, value: impl Display) {
+        self.text += &format!("{key}={value}\n");
+    }
+
+    fn grant(&mut self, path: &Path, rights: &'static str) {
+        let path = path.into();
+        self.grants.push(Grant { path, rights });
+    }
+
+    /// Shows `path` to the unit, under the same name.
+    fn bind(&mut self, path: &Path, writable: bool) -> Result<()> {
+        // systemd 257 drops the quotes from such a path however they are escaped, and binds another.
+        if path.to_string_lossy().contains(['"', '\''])
+            || path.components().any(|part| part == Component::ParentDir)
+        {
+            return Err(Error::new(format!("a unit cannot be given {path:?}"))
+                .remedy("name it by a path with no quotation mark and no .."));
+        }
+        let key = if writable {
+            "BindPaths"
+        } else {
+            "BindReadOnlyPaths"
+        };
+        self.set(key, quote_path(&PathBuf::from_iter(path.components()))?);
+        Ok(())
+    }
+
+    fn device_node(&mut self, path: &Path, writable: bool) -> Result<()> {
+        self.allow(path, writable)?;
+        self.bind(path, writable)
+    }
+
+    fn allow(&mut self, node: &Path, writable: bool) -> Result<()> {
+        let rights = if writable { "rw" } else { "r" };
+        self.set("DeviceAllow", format!("{} {rights}", quote_path(node)?));
+        Ok(())
+    }
+
+    /// A qcow2 image's backing files are left out: its daemon can rewrite the header that names them.
+    fn disk(&mut self, path: &Path, writable: bool) -> Result<()> {
+        if path.metadata()?.file_type().is_block_device() {
+            self.allow(&path.canonicalize()?, writable)?;
+        }
+        self.grant(path, if writable { "rw" } else { "r" });
+        self.bind(path, writable)
+    }
+
+    /// Has root set the tap up around each run of the daemon, and returns its name.
+    fn tap(&mut self, khv: &Path, number: u32, device: &Device) -> Result<String> {
+        let unnamed = format!("khv{number}-{}", device.slot);
+        let tap = device.get("tap").unwrap_or(&unnamed);
+        let run = |flags: Vec<String>| {
+            let words = [
+                vec!["service".into(), "tap".into()],
+                flags,
+                vec!["--".into(), tap.into()],
+            ];
+            command(khv, &words.concat()).map(|command| format!("+{command}"))
+        };
+        let passed = |key| Some(format!("--{key}={}", device.get(key)?));
+        let mut flags = Vec::from_iter(["bridge", "mtu"].into_iter().filter_map(passed));
+        let instance = self.unit.trim_end_matches(".service").replace('@', "/");
+        flags.push(format!("--for-owner-of=/run/{instance}"));
+        self.set("ExecStartPre", run(flags)?);
+        let delete = device.get("tap").is_none().then(|| "--delete".into());
+        self.set("ExecStopPost", run(Vec::from_iter(delete))?);
+        self.bind(Path::new("/dev/net/tun"), true)?;
+        // The guest's address is derived from it.
+        self.set("BindReadOnlyPaths", "-/etc/machine-id");
+        Ok(tap.into())
+    }
+
+    /// passt needs the network, and confines itself further with namespaces of its own.
+    fn passt(&mut self) {
+        self.set("BindReadOnlyPaths", "-/etc/machine-id -/etc/resolv.conf");
+        self.set("IPAddressDeny", "");
+        self.set("RestrictAddressFamilies", "AF_INET AF_INET6");
+        self.set("RestrictNamespaces", "ipc mnt pid user uts");
+        self.set("SystemCallFilter", "mount umount2 pivot_root setgroups");
+        self.set("ProcSubset", "all");
+    }
+
+    /// Files that the guest makes should belong to whoever owns the folder, unless that is root.
+    fn share(&mut self, folder: &Path, writable: bool) -> Result<()> {
+        let found = folder.metadata()?;
+        match found.uid() {
+            0 if writable => {
+                return Err(Error::new("it belongs to root, as whom no daemon runs")
+                    .remedy("give it to the user who is to own its files, or set read_only"));
+            }
+            0 => {}
+            owner => {
+                self.set("DynamicUser", "no");
+                self.set("User", owner);
+                self.set("Group", found.gid());
+                self.set("SupplementaryGroups", "khv");
+                // It would remove the user's own, when the unit stops.
+                self.set("RemoveIPC", "no");
+            }
+        }
+        self.bind(folder, writable)
+    }
+}
+
+/// A command line of a unit, in which every word stays as it is.
+fn command(program: &Path, arguments: &[String]) -> Result<String> {
+    let arguments = arguments.iter().map(|word| quote(&word.replace('$', "$$")));
+    let words = [quote_path(program)].into_iter().chain(arguments);
+    Ok(words.collect::<Result<Vec<_>>>()?.join(" "))
+}
+
+fn quote_path(path: &Path) -> Result<String> {
+    let text = path.to_str().ok_or(Error::new("it is not UTF-8"));
+    quote(text.context(|| path.display())?)
+}
+
+/// One word of a unit file, as systemd.syntax(7) has it, with no specifier in it.
+fn quote(text: &str) -> Result<String> {
+    // Not every setting takes the escapes for these.
+    if text.contains(char::is_control) {
+        return Err(Error::new(format!("{text:?} holds a control character"))
+            .remedy("rename it, as a unit file cannot"));
+    }
+    let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
+    Ok(format!("\"{}\"", escaped.replace('%', "%%")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn first_device(folder: &Path, table: &str) -> Result<DropIn> {
+        let text = format!("kernel = 'Image'\n{table}");
+        let config = Config::parse(text.as_bytes(), &folder.join("web.toml")).unwrap();
+        let find = |name: &str| Ok(Path::new("/usr/bin").join(name));
+        DropIn::with_programs(&"web".parse()?, 3, &config.devices[0], find)
+    }
+
+    #[test]
+    fn a_read_only_disk_is_shown_read_only_and_its_name_stays_text() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join(r#"a %i $X\.img"#), "").unwrap();
+        let table = r#"disk = { path = 'a %i $X\.img', read_only = true }"#;
+        let DropIn { unit, text, grants } = first_device(folder.path(), table).unwrap();
+
+        let folder = folder.path().display();
+        assert_eq!(
+            (&unit[..], grants[0].rights),
+            ("khv-blk@web-0.service", "r")
+        );
+        for line in [
+            format!(r#"BindReadOnlyPaths="{folder}/a %%i $X\\.img""#),
+            format!(r#""--disk={folder}/a %%i $$X\\.img" "--read-only""#),
+        ] {
+            assert!(text.contains(&format!("{line}\n")), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_path_that_systemd_would_take_for_something_else_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("a\nUser=root"), "").unwrap();
+        let refusal = first_device(folder.path(), r#"disk = "a\nUser=root""#).unwrap_err();
+        assert!(refusal.to_string().contains("control character"));
+        std::fs::write(folder.path().join("ann's"), "").unwrap();
+        let refusal = first_device(folder.path(), r#"disk = "ann's""#).unwrap_err();
+        assert!(refusal.to_string().contains("no quotation mark"));
+    }
+}
