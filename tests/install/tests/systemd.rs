@@ -349,6 +349,7 @@ fn soak_every_other_kind_of_unit_works() {
         "echo MEMORY=512M >/etc/khv/khv-cluster@pen.conf; systemctl enable khv-cluster@pen
          echo on a block device >block.img; truncate -s 1M block.img
          ln -s $(losetup --find --show block.img) /dev/by-another-name
+         echo ann:x:1000:1000::/home/ann:/bin/sh >>/etc/passwd; echo ann:x:1000: >>/etc/group
          mkdir -p /home/ann/www; chown -R 1000:1000 /home/ann; chmod 700 /home/ann
          socat -u TCP-LISTEN:8000,bind=127.0.0.1 CREATE:heard &",
     );

@@ -182,12 +182,18 @@ impl DropIn {
         self.set("IPAddressDeny", "");
         self.set("RestrictAddressFamilies", "AF_INET AF_INET6");
         self.set("RestrictNamespaces", "ipc mnt pid user uts");
-        self.set("SystemCallFilter", "mount umount2 pivot_root setgroups");
+        self.set(
+            "SystemCallFilter",
+            "@setuid mount umount2 pivot_root sethostname",
+        );
         self.set("ProcSubset", "all");
     }
 
     /// Files that the guest makes should belong to whoever owns the folder, unless that is root.
     fn share(&mut self, folder: &Path, writable: bool) -> Result<()> {
+        // virtiofsd reads its limits in /proc/sys, and tries each change of owner that the guest asks for.
+        self.set("ProcSubset", "all");
+        self.set("SystemCallFilter", "@chown @setuid");
         let found = folder.metadata()?;
         match found.uid() {
             0 if writable => {
