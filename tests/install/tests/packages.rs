@@ -113,7 +113,9 @@ fn soak_dist_the_installed_amd64_package_has_its_manuals_and_serves_qemu() {
 
 /// A disk whose first sector prints `text` on the serial port and switches the machine off.
 fn boot_disk(text: &str) -> Vec<u8> {
-    let mut disk = vec![0xba, 0xf8, 0x03]; // mov dx, 0x3f8
+    // The BIOS sends the rest of its own output at the next tick of the timer.
+    let mut disk = vec![0xfb, 0xf4, 0xf4, 0xf4]; // sti; hlt; hlt; hlt
+    disk.extend([0xba, 0xf8, 0x03]); // mov dx, 0x3f8
     for byte in text.bytes() {
         disk.extend([0xb0, byte, 0xee]); // mov al, byte; out dx, al
     }

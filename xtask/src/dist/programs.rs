@@ -41,7 +41,7 @@ impl Architecture {
         }
     }
 
-    /// The name that gcc and QEMU have for it.
+    /// QEMU's name for it.
     fn cpu(self) -> &'static str {
         match self {
             Self::Riscv64 => "riscv64",
@@ -119,10 +119,6 @@ fn build(dist: &Dist, workspace: &Workspace, architecture: Architecture) -> Resu
     for setting in [
         "profile.release.strip=true".into(),
         format!("target.{target}.rustflags=['-C', 'target-feature=+crt-static']"),
-        format!(
-            "target.{target}.linker='{}-linux-gnu-gcc'",
-            architecture.cpu()
-        ),
     ] {
         cargo.args(["--config", &setting]);
     }
