@@ -202,7 +202,7 @@ void khv_iommu_exit(void);
 /* stage2.c */
 bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical, u64 size);
 
-/* vm.c. The first five need khv_mutex, and the last five the guest's. */
+/* vm.c and pages.c. The first five need khv_mutex, and the last five the guest's. */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
 int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal);
 int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal);

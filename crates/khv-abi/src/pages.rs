@@ -115,9 +115,7 @@ pub const SLOT_VIRTIO: u32 = 1;
 /// A 16550. Every access is synchronous, and each injection is one edge of its interrupt.
 pub const SLOT_UART: u32 = 2;
 
-/// The value written, or read.
-pub const ACCESS_VALUE_MASK: u64 = 0xffff_ffff;
-/// Where the register's offset starts. It has 12 bits.
+/// Where the register's offset starts, above the value that is written or read. It has 12 bits.
 pub const ACCESS_OFFSET_SHIFT: u32 = 32;
 /// Where the width in bytes starts. It has 3 bits.
 pub const ACCESS_WIDTH_SHIFT: u32 = 44;

@@ -131,14 +131,6 @@ impl Latency {
             (bucket as u64 % 4 + 5) << (bucket / 4),
         ))
     }
-
-    /// Adds the samples of `other`, to get a figure for several queues.
-    pub fn merge(&mut self, other: &Latency) {
-        self.0.resize(BUCKETS, 0);
-        for (mine, theirs) in self.0.iter_mut().zip(&other.0) {
-            *mine += theirs;
-        }
-    }
 }
 
 #[cfg(test)]
