@@ -1,4 +1,4 @@
-//! khv-net against DPDK's vhost backend, and against a tap with no daemon. See docs/net.md.
+//! khv-net against DPDK's vhost backend, and against a tap with no daemon. See docs/performance.md.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../tests/host/common/mod.rs"]

@@ -1,4 +1,4 @@
-//! How fast memory moves between two Linux guests of a cluster. See `docs/balloon.md`.
+//! How fast memory moves between two Linux guests of a cluster. See `docs/performance.md`.
 
 use std::time::Instant;
 

@@ -1,4 +1,4 @@
-//! What a VM guest costs in exits to the hypervisor, and in its memory. See `docs/clusters.md`.
+//! What a VM guest costs in exits to the hypervisor, and in its memory. See `docs/performance.md`.
 
 use khv_board_tests::{Board, Kind};
 use khv_rig::bench::{Bench, Sample};

@@ -1,4 +1,4 @@
-//! What a running disk, and a guest that only computes, cost in KHV's traps. See `docs/blk.md`.
+//! What a running disk, and a guest that only computes, cost in KHV's traps. See `docs/performance.md`.
 //!
 //! These are counts, so they carry over from the emulated board better than times do.
 

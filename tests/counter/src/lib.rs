@@ -1,6 +1,6 @@
 //! A QEMU plugin that counts the emulated board's instructions and traps.
 //!
-//! Given `out=FILE`, it appends a line each time a hart runs [`MARK`]. The line has the totals so
+//! Given `out=FILE`, it appends a line each time a hart runs `MARK`. The line has the totals so
 //! far: all instructions, the firmware's, the firmware's on that hart, returns from the firmware,
 //! and returns from a hypervisor. A block that is left early, by a fault, counts whole.
 

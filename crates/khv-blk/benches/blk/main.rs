@@ -1,4 +1,4 @@
-//! khv-blk, sandboxed, against qemu-storage-daemon at its best. See `docs/blk.md`.
+//! khv-blk, sandboxed, against qemu-storage-daemon at its best. See `docs/performance.md`.
 
 mod client;
 
