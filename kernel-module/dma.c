@@ -12,6 +12,21 @@
 static void report(struct work_struct *work);
 static DECLARE_DELAYED_WORK(report_work, report);
 
+/* Has a root port check its device's ID, and send all that the device does up to the IOMMU. */
+static bool isolate(struct pci_dev *port)
+{
+	const u16 wanted = PCI_ACS_SV | PCI_ACS_RR | PCI_ACS_CR | PCI_ACS_UF;
+	int acs = pci_find_ext_capability(port, PCI_EXT_CAP_ID_ACS);
+	u16 control = 0;
+
+	if (pci_pcie_type(port) != PCI_EXP_TYPE_ROOT_PORT || !acs)
+		return false;
+	pci_read_config_word(port, acs + PCI_ACS_CTRL, &control);
+	pci_write_config_word(port, acs + PCI_ACS_CTRL, control | wanted);
+	pci_read_config_word(port, acs + PCI_ACS_CTRL, &control);
+	return (control & wanted) == wanted;
+}
+
 /* Only where no other function's DMA can carry its ID, or reach it without passing the IOMMU. */
 static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 {
@@ -25,7 +40,7 @@ static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 	/* A mask that drops more than the function's number gives other slots the same ID. */
 	of_property_read_u32(host->of_node, "iommu-map-mask", &mask);
 	if ((u16)(mask | 7) != U16_MAX || function->multifunction || PCI_FUNC(function->devfn) ||
-	    (bridge && pci_pcie_type(bridge) != PCI_EXP_TYPE_ROOT_PORT))
+	    (bridge && !isolate(bridge)))
 		return NULL;
 	of_map_id(host->of_node, pci_dev_id(function), "iommu-map", "iommu-map-mask", &iommu, id);
 	return iommu;
@@ -72,7 +87,8 @@ int khv_dma_stop(struct device *device, struct khv_fence fence)
 		return fence.kind == KHV_FENCE_NONE ? 0 : device_reset(device);
 	/* Not every function can be reset, but none starts DMA without this bit. */
 	pci_clear_master(to_pci_dev(device));
-	pci_reset_function(to_pci_dev(device));
+	if (pci_reset_function(to_pci_dev(device)))
+		dev_warn(device, "cannot be reset, so it keeps what its last owner told it\n");
 	return 0;
 }
 

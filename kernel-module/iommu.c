@@ -280,6 +280,11 @@ static bool take_up(void)
 	levels = (ddtp & DDTP_MODE) - DDTP_LEVELS(0);
 	if (levels - 1 < 3)
 		return ddtp >> 10 == virt_to_pfn(arena->top);
+	/* An earlier root that did not use the IOMMU may have given the grain to a guest. */
+	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
+		if (!khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
+			return false;
+	}
 	return capabilities & HAS_SV39X4 && start();
 }
 

@@ -226,7 +226,7 @@ fn restarts_and_kills_go_unnoticed(board: &Board) {
 fn an_upgrade_restarts_only_the_daemons(board: &Board) {
     let pids = |units: &str| {
         board.sh(&format!(
-            "systemctl show --value -p MainPID {units} | grep ."
+            "systemctl show --value -p MainPID {units} | grep . | sort"
         ))
     };
     let (daemons, guests) = ("'khv-[bcnrv]*@*.service'", "'khv-guest@*'");
