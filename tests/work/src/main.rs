@@ -5,10 +5,11 @@ use std::fs::File;
 use std::hint::black_box;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-const USAGE: &str = "usage: khv-work mark | khv-work NAME RUNS (ring LAPS | cpu STEPS | memory MIB | \
+const USAGE: &str = "usage: khv-work mark | khv-work fifo WORD... | khv-work NAME RUNS (ring LAPS | cpu STEPS | memory MIB | \
                      read COUNT FILE | command WORD...)";
 
 fn mark() {
@@ -100,6 +101,16 @@ fn command(words: &[&str]) -> io::Result<()> {
     status.success().then_some(()).ok_or_else(failure)
 }
 
+/// As `chrt -f 1`, which the sample guest lacks. Returns only if it fails.
+fn exec_under_fifo(words: &[&str]) -> io::Error {
+    let priority = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the call only reads the structure.
+    match unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &priority) } {
+        0 => Command::new(words[0]).args(&words[1..]).exec(),
+        _ => io::Error::last_os_error(),
+    }
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let words = Vec::from_iter(std::env::args().skip(1));
     let words = Vec::from_iter(words.iter().map(String::as_str));
@@ -108,6 +119,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             mark();
             return Ok(());
         }
+        ["fifo", _, ..] => return Err(exec_under_fifo(&words[1..]).into()),
         [name, runs, ref work @ ..] => (name, runs.parse()?, work),
         _ => return Err(USAGE.into()),
     };

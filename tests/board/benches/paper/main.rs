@@ -149,7 +149,7 @@ impl Report {
     /// many instructions apart as on hardware. Tasks run first in, first out, and so in one order.
     fn exact(&mut self, settings: &Settings) {
         let exact = (settings.clone().with("slowed", 16))
-            .with("policy", "chrt -f 1")
+            .with("policy", "khv-work fifo")
             .with("khv_poll", "off")
             .with("kvm_poll", ",poll-max-ns=0");
         let instructions = |results: &Results, name, units: f64| {
