@@ -74,6 +74,18 @@ pub fn ext4(tree: &Path, image: &Path, mebibytes: u64, options: &[&str]) -> Resu
         .map(drop)
 }
 
+/// Makes `tree` of hard links to unpacked `packages`, without their manuals and translations.
+pub(crate) fn link_packages(packages: &Path, tree: &Path) -> Result<()> {
+    tool("cp")
+        .args(["--archive", "--link"])
+        .args([packages, tree])
+        .capture()?;
+    for unread in ["doc", "locale", "man"] {
+        files::remove_dir(&tree.join("usr/share").join(unread))?;
+    }
+    Ok(())
+}
+
 /// Gives `tree` the folders and links that Debian's packages take for granted, and a shell.
 pub(crate) fn skeleton(tree: &Path) -> Result<()> {
     for dir in [

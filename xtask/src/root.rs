@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::command::{Run, tool};
 use crate::kernel::Kernel;
 use crate::{apt, cache, files, image, workspace};
 
@@ -47,13 +46,7 @@ pub fn disk(kernel: &Kernel, extra: &[&str]) -> Result<PathBuf> {
     let recipe = [include_str!("root.rs"), include_str!("image.rs")];
     let entry = cache::entry("root-disk", (kernel, &packages, recipe), |dir| {
         let tree = dir.join("tree");
-        tool("cp")
-            .args(["--archive", "--link"])
-            .args([&packages, &tree])
-            .capture()?;
-        for unread in ["doc", "locale", "man"] {
-            files::remove_dir(&tree.join("usr/share").join(unread))?;
-        }
+        image::link_packages(&packages, &tree)?;
         image::skeleton(&tree)?;
         for dir in ["opt/khv", "usr/share/khv", "work"] {
             files::make_dir(&tree.join(dir))?;

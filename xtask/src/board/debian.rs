@@ -73,13 +73,7 @@ fn disk(kernel: &Kernel, extra: &[&str]) -> Result<PathBuf> {
     let inputs = (kernel, &packages, fingerprint(&ours)?, recipe);
     let entry = cache::entry("debian-disk", inputs, |dir| {
         let tree = dir.join("tree");
-        tool("cp")
-            .args(["--archive", "--link"])
-            .args([&packages, &tree])
-            .capture()?;
-        for unread in ["doc", "locale", "man"] {
-            files::remove_dir(&tree.join("usr/share").join(unread))?;
-        }
+        image::link_packages(&packages, &tree)?;
         files::overlay(&ours, &tree)?;
         for name in ["passwd", "group"] {
             let master = tree.join(format!("usr/share/base-passwd/{name}.master"));
