@@ -26,7 +26,7 @@ const BACKING_NAMES: [&[u8; 4]; 3] = [b"base", b"self", b"none"];
 const NAME_AT: usize = 256;
 
 thread_local! {
-    static DIR: tempfile::TempDir = tempfile::tempdir_in("/dev/shm").unwrap();
+    static DIR: tempfile::TempDir = tempfile::tempdir().unwrap();
 }
 
 #[derive(Arbitrary, Debug)]

@@ -119,10 +119,13 @@ fn build_rust(workspace: &Workspace, name: &str) -> Result<PathBuf> {
 fn run(workspace: &Workspace, name: &str, program: PathBuf, seconds: u32) -> Result<()> {
     let dir = workspace.work(&format!("fuzz/runs/{name}"));
     files::make_dir(&dir.join("corpus"))?;
+    // libFuzzer exits without dropping what a target made. In memory, a flush costs nothing.
+    let scratch = tempfile::tempdir_in("/dev/shm").context("cannot make a folder in /dev/shm")?;
     Command::new(&program)
         .args(["corpus", "-timeout=60", "-print_final_stats=1"])
         .arg(format!("-max_total_time={seconds}"))
         .current_dir(&dir)
+        .env("TMPDIR", scratch.path())
         .show()
         .with_context(|| {
             format!(
