@@ -8,13 +8,25 @@
 
 #include "machine.h"
 
-/* The caller serves its own events on its way out. The root has none, and passes no self. */
-void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event)
+/*
+ * Needs the guest's lock, and returns whom to kick. The caller serves its own events on its way
+ * out. The root has none, and passes no self.
+ */
+static u64 post(struct khv_hart *self, struct khv_hart *hart, u32 event)
 {
 	/* Pairs with the exchange in khv_serve. */
 	khv_set_bits(&hart->events, event);
-	if (hart != self)
-		khv_machine_kick(hart);
+	return (u64)(hart != self) << khv_hart_id(hart);
+}
+
+/* In this order, as a hart soon wants the lock. A kick that finds it gone does no harm. */
+static void unlock_and_kick(struct khv_guest *guest, u64 kicks)
+{
+	khv_unlock(&guest->lock);
+	for (struct khv_hart *hart = khv.harts; kicks; hart++, kicks >>= 1) {
+		if (kicks & 1)
+			khv_machine_kick(hart);
+	}
 }
 
 /* Brings the harts' lines up to date with the PLIC, and lets go of the guest's lock. */
@@ -33,20 +45,12 @@ void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 		/* Pairs with the acquire in khv_serve, which takes no lock. */
 		khv_release(&hart->plic_line, line);
 		/* A hart that has yet to enter would scrub the line away. */
-		if (hart == self && self->entered) {
+		if (hart == self && self->entered)
 			khv_machine_set_plic_line(line);
-		} else {
-			/* Pairs with the exchange in khv_serve. */
-			khv_set_bits(&hart->events, KHV_EVENT_PLIC);
-			kicks |= (u64)(hart != self) << khv_hart_id(hart);
-		}
+		else
+			kicks |= post(self, hart, KHV_EVENT_PLIC);
 	}
-	khv_unlock(&guest->lock);
-	/* Only now, as the hart soon wants the lock. A kick that finds it gone does no harm. */
-	for (struct khv_hart *hart = khv.harts; kicks; hart++, kicks >>= 1) {
-		if (kicks & 1)
-			khv_machine_kick(hart);
-	}
+	unlock_and_kick(guest, kicks);
 }
 
 void khv_serve_fences(struct khv_hart *self)
@@ -81,19 +85,21 @@ bool khv_serve(struct khv_hart *self)
 }
 
 /* Targets are the guest's own hart numbers. Those that do not run are passed over. */
-void khv_send_ipi(struct khv_hart *self, struct khv_guest *guest, u32 targets)
+void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets, u32 event)
 {
+	u64 kicks = 0;
+
 	khv_lock(&guest->lock);
 	khv_for_each_bit(index, targets & guest->running)
-		khv_post(self, guest->harts[index], KHV_EVENT_IPI);
-	khv_unlock(&guest->lock);
+		kicks |= post(self, guest->harts[index], event);
+	unlock_and_kick(guest, kicks);
 }
 
 void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence)
 {
 	struct khv_guest *guest = self->runs;
 	struct khv_hart *asked[KHV_MAX_GUEST_HARTS];
-	u64 me = KHV_BIT(khv_hart_id(self));
+	u64 me = KHV_BIT(khv_hart_id(self)), kicks = 0;
 	u32 count = 0;
 
 	self->fence = *fence;
@@ -101,9 +107,9 @@ void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence
 	khv_for_each_bit(index, targets & guest->running) {
 		asked[count] = guest->harts[index];
 		khv_set_bits(&asked[count]->fences_asked, me);
-		khv_post(self, asked[count++], KHV_EVENT_FENCE);
+		kicks |= post(self, asked[count++], KHV_EVENT_FENCE);
 	}
-	khv_unlock(&guest->lock);
+	unlock_and_kick(guest, kicks);
 
 	while (count--) {
 		/* Pairs with the release in khv_serve_fences. */

@@ -61,10 +61,7 @@ void khv_guest_stop(struct khv_guest *guest, u32 reason)
 	if (guest->state != KHV_STATE_RUNNING)
 		return;
 	set_state(guest, KHV_STATE_STOPPING, reason);
-	khv_lock(&guest->lock);
-	khv_for_each_bit(index, guest->running)
-		khv_post(NULL, guest->harts[index], KHV_EVENT_LEAVE);
-	khv_unlock(&guest->lock);
+	khv_signal(NULL, guest, -1u, KHV_EVENT_LEAVE);
 }
 
 /* A guest's own hart stops it. */

@@ -189,7 +189,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 		break;
 	case EXT_IPI:
 		if (function == 0) {
-			khv_send_ipi(self, self->runs, hart_mask(args[0], args[1]));
+			khv_signal(self, self->runs, hart_mask(args[0], args[1]), KHV_EVENT_IPI);
 			result->error = 0;
 		}
 		break;

@@ -5,15 +5,11 @@
  */
 
 #include <libfdt.h>
-#include <sbi/sbi_irqchip.h>
 #include <sbi_utils/fdt/fdt_helper.h>
 
 #include "opensbi.h"
 
 #define PLIC_PRIORITY(irq)	(4 * (irq))
-#define PLIC_ENABLE(c, irq)	(0x2000 + 0x80 * (c) + (irq) / 32 * 4)
-#define PLIC_THRESHOLD(c)	(0x200000 + 0x1000 * (c))
-#define PLIC_CLAIM(c)		(0x200004 + 0x1000 * (c))
 
 /* The Advanced Interrupt Architecture, chapter 4. */
 #define APLIC_DOMAINCFG		0
@@ -68,11 +64,15 @@ void khv_machine_return_irq(const struct khv_route *route)
 		put(APLIC_SOURCECFG(route->irq), route->roots);
 }
 
+/* Locked, as a hart may be ending a stray interrupt while another aims one at it. */
 static void plic_enable(u32 context, u32 irq, bool on)
 {
-	u32 others = get(PLIC_ENABLE(context, irq)) & ~BIT(irq % 32);
+	static struct khv_lock lock;
+	u32 word = PLIC_ENABLE(context) + irq / 32 * 4;
 
-	put(PLIC_ENABLE(context, irq), others | (u32)on << irq % 32);
+	khv_lock(&lock);
+	put(word, (get(word) & ~BIT(irq % 32)) | (u32)on << irq % 32);
+	khv_unlock(&lock);
 }
 
 void khv_machine_aim_irq(u32 irq, const struct khv_hart *from, const struct khv_hart *to)

@@ -154,12 +154,11 @@ void khv_guest_end(struct khv_hart *self, u32 reason);
 void khv_guest_stopped(struct khv_guest *guest);
 void khv_guest_destroy(struct khv_guest *guest);
 
-/* events.c. The first two need the guest's lock. */
-void khv_post(struct khv_hart *self, struct khv_hart *hart, u32 event);
+/* events.c. The first needs the guest's lock. */
 void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest);
 void khv_serve_fences(struct khv_hart *self);
 bool khv_serve(struct khv_hart *self);
-void khv_send_ipi(struct khv_hart *self, struct khv_guest *guest, u32 targets);
+void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets, u32 event);
 void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence);
 
 /* fifo.c */

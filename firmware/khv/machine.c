@@ -3,7 +3,6 @@
 
 #include <sbi/riscv_io.h>
 #include <sbi/sbi_hfence.h>
-#include <sbi/sbi_ipi.h>
 #include <sbi/sbi_timer.h>
 
 #include "opensbi.h"

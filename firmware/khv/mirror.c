@@ -57,7 +57,7 @@ static void show(const struct khv_guest *guest, u32 offset, u32 value)
 /* Needs the guest's lock. */
 void khv_mirror_show(const struct khv_guest *guest, u32 context)
 {
-	show(guest, PLIC_ENABLE_OF(context), guest->plic.enabled[context]);
-	show(guest, PLIC_THRESHOLD_OF(context), guest->plic.threshold[context]);
-	show(guest, PLIC_THRESHOLD_OF(context) + 4, khv_plic_offer(&guest->plic, context));
+	show(guest, PLIC_ENABLE(context), guest->plic.enabled[context]);
+	show(guest, PLIC_THRESHOLD(context), guest->plic.threshold[context]);
+	show(guest, PLIC_CLAIM(context), khv_plic_offer(&guest->plic, context));
 }

@@ -9,8 +9,6 @@
 #include <sbi/sbi_ecall_interface.h>
 #include <sbi/sbi_hsm.h>
 #include <sbi/sbi_init.h>
-#include <sbi/sbi_ipi.h>
-#include <sbi/sbi_irqchip.h>
 
 #include "opensbi.h"
 

@@ -1,22 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The register map is the PLIC specification's, version 1.0. Reserved registers read as zero. */
+/* Reserved registers read as zero. */
 
 #include "plic.h"
 
-#define PENDING		0x1000
-#define ENABLE		PLIC_ENABLE_OF(0)
-#define ENABLE_STRIDE	0x80
-#define THRESHOLD	PLIC_THRESHOLD_OF(0)
-#define CLAIM		(THRESHOLD + 4)
-#define CONTEXT_STRIDE	0x1000
-#define PRIORITY_MASK	7
-
-/* Whether offset names register "first" of some context, and which. */
-static bool in_context(u32 offset, u32 first, u32 stride, u32 *context)
-{
-	*context = (offset - first) / stride;
-	return *context < KHV_MAX_GUEST_HARTS && (offset - first) % stride == 0;
-}
+#define PRIORITY_MASK 7
 
 static u32 pending(const struct khv_plic *plic)
 {
@@ -67,41 +54,43 @@ static void complete(struct khv_plic *plic, u32 bit)
 
 u32 khv_plic_context(u32 offset)
 {
-	return offset < THRESHOLD ? (offset - ENABLE) / ENABLE_STRIDE : (offset - THRESHOLD) / CONTEXT_STRIDE;
+	return offset < PLIC_THRESHOLD(0) ? (offset - (u32)PLIC_ENABLE(0)) / PLIC_ENABLE_STRIDE :
+					    (offset - (u32)PLIC_THRESHOLD(0)) / PLIC_CONTEXT_STRIDE;
 }
 
 u32 khv_plic_read(struct khv_plic *plic, u32 offset)
 {
-	u32 context, source;
+	u32 context = khv_plic_context(offset), source;
 
-	if (in_context(offset, CLAIM, CONTEXT_STRIDE, &context)) {
+	if (context >= KHV_MAX_GUEST_HARTS) {
+		if (offset / 4 <= KHV_SOURCE_LAST)
+			return plic->priority[offset / 4];
+		return offset == PLIC_PENDING ? pending(plic) : 0;
+	}
+	if (offset == PLIC_CLAIM(context)) {
 		source = khv_plic_offer(plic, context);
 		plic->claimed |= KHV_BIT(source) & ~1;
 		plic->edge &= ~KHV_BIT(source);
 		plic->again &= ~KHV_BIT(source);
 		return source;
 	}
-	if (in_context(offset, ENABLE, ENABLE_STRIDE, &context))
+	if (offset == PLIC_ENABLE(context))
 		return plic->enabled[context];
-	if (in_context(offset, THRESHOLD, CONTEXT_STRIDE, &context))
-		return plic->threshold[context];
-	if (offset / 4 <= KHV_SOURCE_LAST)
-		return plic->priority[offset / 4];
-	return offset == PENDING ? pending(plic) : 0;
+	return offset == PLIC_THRESHOLD(context) ? plic->threshold[context] : 0;
 }
 
 void khv_plic_write(struct khv_plic *plic, u32 offset, u32 value)
 {
-	u32 context;
+	u32 context = khv_plic_context(offset);
 
-	if (in_context(offset, CLAIM, CONTEXT_STRIDE, &context)) {
-		if (value <= KHV_SOURCE_LAST)
-			complete(plic, KHV_BIT(value));
-	} else if (in_context(offset, ENABLE, ENABLE_STRIDE, &context)) {
+	if (context >= KHV_MAX_GUEST_HARTS) {
+		if (offset >= 4 && offset / 4 <= KHV_SOURCE_LAST)
+			plic->priority[offset / 4] = value & PRIORITY_MASK;
+	} else if (offset == PLIC_CLAIM(context) && value <= KHV_SOURCE_LAST) {
+		complete(plic, KHV_BIT(value));
+	} else if (offset == PLIC_ENABLE(context)) {
 		plic->enabled[context] = value & ~1;
-	} else if (in_context(offset, THRESHOLD, CONTEXT_STRIDE, &context)) {
+	} else if (offset == PLIC_THRESHOLD(context)) {
 		plic->threshold[context] = value & PRIORITY_MASK;
-	} else if (offset >= 4 && offset / 4 <= KHV_SOURCE_LAST) {
-		plic->priority[offset / 4] = value & PRIORITY_MASK;
 	}
 }

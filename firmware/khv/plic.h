@@ -6,8 +6,13 @@
 
 #include "base.h"
 
-#define PLIC_ENABLE_OF(context)		(0x2000 + 0x80 * (context))
-#define PLIC_THRESHOLD_OF(context)	(0x200000 + 0x1000 * (context))
+/* The PLIC specification, version 1.0. The board's own PLIC has the same map. */
+#define PLIC_PENDING		0x1000
+#define PLIC_ENABLE_STRIDE	0x80
+#define PLIC_CONTEXT_STRIDE	0x1000
+#define PLIC_ENABLE(context)	(KHV_MIRROR_ENABLES + PLIC_ENABLE_STRIDE * (context))
+#define PLIC_THRESHOLD(context)	(KHV_MIRROR_CONTEXTS + PLIC_CONTEXT_STRIDE * (context))
+#define PLIC_CLAIM(context)	(PLIC_THRESHOLD(context) + 4)
 
 struct khv_plic {
 	u32 level;	/* sources whose line is high */

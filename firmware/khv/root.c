@@ -3,7 +3,6 @@
 
 #include <sbi/sbi_ecall_interface.h>
 #include <sbi/sbi_hsm.h>
-#include <sbi/sbi_ipi.h>
 
 #include "opensbi.h"
 

@@ -116,7 +116,7 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 	case KHV_SBI_GUEST_KICK:
 		if (!khv_is_vm(guest))
 			return KHV_REFUSED_NO_CLUSTER;
-		khv_send_ipi(NULL, guest, -1u);
+		khv_signal(NULL, guest, -1u, KHV_EVENT_IPI);
 		return 0;
 	case KHV_SBI_GUEST_SEAL:
 		return khv_seal(guest, args[1]);

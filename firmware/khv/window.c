@@ -57,6 +57,7 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 {
 	struct khv_guest *guest = self->runs;
+	u32 context = khv_plic_context(offset);
 
 	khv_lock(&guest->lock);
 	if (write)
@@ -65,9 +66,9 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 		value = khv_plic_read(&guest->plic, offset);
 	if (guest->masked)
 		khv_routes_rearm(guest);
-	/* One hart may change the context of another, which does not run. */
-	if (guest->plic.mirrored && khv_plic_context(offset) < KHV_MAX_GUEST_HARTS)
-		khv_mirror_show(guest, khv_plic_context(offset));
+	/* The unlock shows only running harts' contexts, and one hart may change any. */
+	if (guest->plic.mirrored && context < KHV_MAX_GUEST_HARTS && !guest->harts[context])
+		khv_mirror_show(guest, context);
 	khv_plic_unlock(self, guest);
 	return value;
 }

@@ -44,9 +44,19 @@ inline start(hart)
 inline post(hart, event)
 {
 	if
-	:: place[hart] == GUEST -> events[hart] = events[hart] | event; kicked[hart] = 1
+	:: place[hart] == GUEST -> events[hart] = events[hart] | event; kicks = kicks | 1 << hart
 	:: else
 	fi
+}
+
+/* unlock_and_kick. By then a hart may have left. */
+inline kick()
+{
+	do
+	:: d_step { kicks & 1 -> kicked[0] = 1; kicks = kicks & 2 }
+	:: d_step { kicks == 2 -> kicked[1] = 1; kicks = 0 }
+	:: !kicks -> break
+	od
 }
 
 /* khv_guest_stop */
@@ -59,6 +69,7 @@ inline stop_guest()
 		:: else
 		fi
 	}
+	kick();
 	unlock()
 }
 
@@ -80,6 +91,7 @@ inline serve()
 inline remote_fence()
 {
 	d_step { fence_asked[other] = place[other] == GUEST; post(other, FENCE) }
+	kick();
 	do
 	:: !fence_asked[other] -> break
 #ifndef WITHOUT_SERVING_WHILE_WAITING
@@ -151,7 +163,7 @@ served:	   skip
 
 active [2] proctype firmware()
 {
-	byte me = _pid, got;
+	byte me = _pid, got, kicks;
 	mtype mine;
 
 end:	do
@@ -209,7 +221,7 @@ inline take_back(hart)
 
 active proctype root()
 {
-	byte runs;
+	byte runs, kicks;
 
 	lend(0);
 	do
