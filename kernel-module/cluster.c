@@ -202,13 +202,12 @@ int khv_cluster_create(struct device *device, struct khv_create_cluster *request
 int khv_cluster_destroy(struct khv_destroy_cluster *request)
 {
 	struct khv_cluster *cluster = khv_cluster(request->cluster);
-	struct khv_guest *guest;
 
 	if (!cluster)
 		return khv_refuse(&request->refusal, KHV_REFUSED_NO_CLUSTER, request->cluster);
-	khv_for_each_guest(guest, n) {
+	khv_for_each_guest(guest) {
 		if (guest->records->cluster == cluster->number)
-			return khv_refuse(&request->refusal, KHV_REFUSED_CLUSTER_IN_USE, n);
+			return khv_refuse(&request->refusal, KHV_REFUSED_CLUSTER_IN_USE, guest->number);
 	}
 	clusters[cluster->number - 1] = NULL;
 	cluster_free(cluster);

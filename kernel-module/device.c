@@ -25,13 +25,12 @@ struct khv_device {
 /* Returns the guest that owns the device, or 0. */
 static u32 owner_of(struct device *device)
 {
-	struct khv_guest *guest;
 	struct khv_device *lent;
 
-	khv_for_each_guest(guest, n) {
+	khv_for_each_guest(guest) {
 		list_for_each_entry(lent, &guest->devices, link) {
 			if (lent->device == device)
-				return n;
+				return guest->number;
 		}
 	}
 	return 0;

@@ -103,20 +103,16 @@ void khv_dma_open(struct khv_fence fence)
 
 static void report(struct work_struct *work)
 {
-	struct khv_guest *guest;
-
 	guard(mutex)(&khv_mutex);
 	khv_iommu_collect();
 	khv_sbi(KHV_SBI_COLLECT_DMA_FAULT, 0, 0, 0);
-	khv_for_each_guest(guest, n) {
-		struct khv_guest_page *page = guest->block + KHV_BLOCK_GUEST_PAGE;
-
+	khv_for_each_guest(guest) {
 		if (guest->destroyed || !guest->records->fences_dma)
 			continue;
-		if (page->dma_faults != guest->dma_faults_logged)
+		if (guest->page->dma_faults != guest->dma_faults_logged)
 			pr_warn_ratelimited("blocked DMA to %#llx by a device of guest %u\n",
-					    (u64)page->dma_fault_address, n);
-		guest->dma_faults_logged = page->dma_faults;
+					    (u64)guest->page->dma_fault_address, guest->number);
+		guest->dma_faults_logged = guest->page->dma_faults;
 		khv_dma_watch();
 	}
 }

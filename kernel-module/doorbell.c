@@ -40,9 +40,8 @@ static void answer(void)
 	guard(spinlock_irqsave)(&doorbell_lock);
 	for_each_set_bit(number, &listening, ARRAY_SIZE(listeners)) {
 		struct khv_guest *guest = listeners[number];
-		struct khv_guest_page *page = guest->block + KHV_BLOCK_GUEST_PAGE;
 		/* Pairs with khv_ring in the firmware: what it sets after this, it rings for. */
-		unsigned long pending = xchg(&page->pending, 0);
+		unsigned long pending = xchg(&guest->page->pending, 0);
 
 		for_each_set_bit(index, &pending, KHV_MAX_SLOTS)
 			wake_slot(guest, index);

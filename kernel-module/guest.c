@@ -61,6 +61,7 @@ static struct khv_guest *guest_alloc(u32 number)
 	init_waitqueue_head(&guest->changed);
 	guest->number = number;
 	guest->block = phys_to_virt(khv_control + (number - 1) * KHV_BLOCK_SIZE);
+	guest->page = guest->block + KHV_BLOCK_GUEST_PAGE;
 	guest->records = guest->block + KHV_BLOCK_RECORDS;
 	return guest;
 }
@@ -258,7 +259,8 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	guard(mutex)(&guest->mutex);
 	if (!khv_guest_is_idle(guest))
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	clear_mirror(guest);
+	if (!guest->vm && !guest->records->private_size)
+		clear_mirror(guest);
 	guard(rwsem_write)(&guest->mapping_sem);
 	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) :
 			  let_go_of_private(guest, &request->refusal);
@@ -335,10 +337,8 @@ static bool reclaim(struct khv_guest *guest)
 
 static void reclaim_lingering(struct work_struct *work)
 {
-	struct khv_guest *guest;
-
 	guard(mutex)(&khv_mutex);
-	khv_for_each_guest(guest, n) {
+	khv_for_each_guest(guest) {
 		if (guest->destroyed)
 			reclaim(guest);
 	}

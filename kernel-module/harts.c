@@ -15,7 +15,7 @@ static int cpu_of[KHV_MAX_HARTS];
 static struct cpumask lent_cpus;
 static enum cpuhp_state veto_state;
 
-struct khv_hart_info khv_hart_info(u32 hart)
+static struct khv_hart_info hart_info(u32 hart)
 {
 	u64 word = khv_sbi(KHV_SBI_HART_STATE, hart, 0, 0).value;
 	struct khv_hart_info info = { word & 0xff, word >> 8 & 0xff, word >> 16 & 0xff, cpu_of[hart] };
@@ -23,6 +23,13 @@ struct khv_hart_info khv_hart_info(u32 hart)
 	if (info.place == KHV_HART_ROOT && info.cpu < 0)
 		info.place = KHV_HART_UNUSABLE;
 	return info;
+}
+
+int khv_harts_list(struct khv_harts *list)
+{
+	for (u32 hart = 0; hart < KHV_MAX_HARTS; hart++)
+		list->harts[hart] = hart_info(hart);
+	return 0;
 }
 
 /* Where the harts are, as one guest sees it. A running guest can change this at any time. */
@@ -41,7 +48,7 @@ static struct census census(u32 guest)
 
 		if (cpu_of[hart] < 0)
 			continue;
-		info = khv_hart_info(hart);
+		info = hart_info(hart);
 		if (guest && info.reserved_for == guest)
 			all.reserved |= BIT_ULL(hart);
 		if (guest && info.runs == guest)
@@ -186,7 +193,7 @@ int khv_harts_set_pool(struct khv_set_pool *request)
 static int check_named(const struct census *all, u64 ids, struct khv_refusal *refusal)
 {
 	for_each_hart_in(hart, ids & ~(all->spare | all->online | all->offline)) {
-		bool lent = cpu_of[hart] >= 0 && khv_hart_info(hart).place > KHV_HART_ROOT;
+		bool lent = cpu_of[hart] >= 0 && hart_info(hart).place > KHV_HART_ROOT;
 
 		return khv_refuse(refusal, lent ? KHV_REFUSED_HART_IN_USE : KHV_REFUSED_HART_UNUSABLE, hart);
 	}
@@ -269,7 +276,7 @@ int khv_harts_init(void)
 		if (hart >= KHV_MAX_HARTS)
 			continue;
 		cpu_of[hart] = cpu;
-		if (khv_hart_info(hart).place > KHV_HART_ROOT)
+		if (hart_info(hart).place > KHV_HART_ROOT)
 			cpumask_set_cpu(cpu, &lent_cpus);
 	}
 	state = cpuhp_setup_state_nocalls(CPUHP_BP_PREPARE_DYN, "khv:lent", veto_lent, NULL);

@@ -47,10 +47,11 @@
 #define COMMANDS	(PAGE_SIZE / 16)
 #define FAULTS		(PAGE_SIZE / 32)
 #define DIRECTORY	0xff
+#define LOST		0xfe
 #define TIMEOUT_US	USEC_PER_SEC
 
 static struct arena {
-	/* Of each page: a guest's number, DIRECTORY, or 0 if it is free. */
+	/* Of each page: a guest's number, DIRECTORY, LOST, or 0 if it is free. */
 	u8 owners[PAGE_SIZE];
 	u64 commands[COMMANDS][2];
 	u64 faults[FAULTS][4];
@@ -142,11 +143,11 @@ static void *new_table(struct khv_stage2 *tables)
 	return take_pages(arena->owners[((void *)tables->root - (void *)arena) / PAGE_SIZE], 1);
 }
 
-static void free_tables(struct khv_guest *guest)
+static void give_tables(struct khv_guest *guest, u8 owner)
 {
 	for (u32 page = 0; page < PAGES; page++) {
 		if (arena->owners[page] == guest->number)
-			arena->owners[page] = 0;
+			arena->owners[page] = owner;
 	}
 	guest->dma_tables = NULL;
 }
@@ -169,7 +170,7 @@ int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusa
 				    khv_stage2_map(&tables, base, base, guest->records->memory_size)))
 			guest->dma_tables = tables.root;
 		else
-			free_tables(guest);
+			give_tables(guest, 0);
 	}
 	if (!context || !guest->dma_tables)
 		return khv_refuse(refusal, KHV_REFUSED_FENCE_FULL, 0);
@@ -179,16 +180,18 @@ int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusa
 /* The guest's devices now reach nothing. */
 void khv_iommu_release(struct khv_guest *guest)
 {
-	for (u32 page = sizeof(*arena) / PAGE_SIZE - 1; arena && page < PAGES; page++) {
+	if (!arena)
+		return;
+	for (u32 page = sizeof(*arena) / PAGE_SIZE - 1; page < PAGES; page++) {
 		u64 *words = (void *)arena + page * PAGE_SIZE;
 
 		for (u32 i = 0; arena->owners[page] == DIRECTORY && i < PAGE_SIZE / 8; i += context_words) {
-			if (owner_of(words + i) == guest->number)
-				WARN_ON(set_context(words + i, false, 0));
+			/* An IOMMU that does not answer may still walk the tables: they are never reused. */
+			if (owner_of(words + i) == guest->number && WARN_ON(set_context(words + i, false, 0)))
+				give_tables(guest, LOST);
 		}
 	}
-	if (arena)
-		free_tables(guest);
+	give_tables(guest, 0);
 }
 
 /* Lets a device that reaches nothing pass untranslated again. */
@@ -215,10 +218,8 @@ void khv_iommu_collect(void)
 		struct khv_guest *guest = context ? khv_guests[owner_of(context)] : NULL;
 
 		if (guest) {
-			struct khv_guest_page *page = guest->block + KHV_BLOCK_GUEST_PAGE;
-
-			page->dma_fault_address = fault[2];
-			page->dma_faults++;
+			guest->page->dma_fault_address = fault[2];
+			guest->page->dma_faults++;
 		}
 	}
 	/* Our reads of the records come before the IOMMU's writes over them. */

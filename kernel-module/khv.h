@@ -58,6 +58,7 @@ struct khv_guest {
 	struct kref ref;
 	u32 number;
 	void *block;
+	struct khv_guest_page *page;
 	struct khv_records *records;
 	struct khv_vm *vm;		/* of a VM guest */
 	struct file *creator;		/* until it is committed */
@@ -109,9 +110,9 @@ struct khv_fence {
 extern struct khv_guest *khv_guests[KHV_MAX_GUESTS + 1];
 extern struct mutex khv_mutex;
 
-#define khv_for_each_guest(guest, n) \
-	for (u32 n = 1; n <= KHV_MAX_GUESTS; n++) \
-		if (!((guest) = khv_guests[n])) {} else
+#define khv_for_each_guest(guest) \
+	for (struct khv_guest **at_ = khv_guests, *guest; at_ <= khv_guests + KHV_MAX_GUESTS; at_++) \
+		if (!(guest = *at_)) {} else
 
 static inline struct sbiret khv_sbi(int function, u64 a0, u64 a1, u64 a2)
 {
@@ -131,9 +132,23 @@ static inline void khv_guest_changed(struct khv_guest *guest)
 	wake_up_all(&guest->changed);
 }
 
-/* main.c. Both return a negative errno for a refusal. */
-int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail);
-int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2);
+static inline int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
+{
+	*refusal = (struct khv_refusal){ reason, detail };
+	return -ECANCELED;
+}
+
+/* Calls the firmware. If it refuses, detail goes with its reason. */
+static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2)
+{
+	struct sbiret ret = khv_sbi(function, a0, a1, a2);
+
+	return ret.error ? khv_refuse(refusal, ret.value, detail) : 0;
+}
+
+/* main.c */
+long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mutex *lock,
+	       int (*handle)(struct file *file, unsigned int cmd, void *request));
 
 /* guest.c. All but the first three and the last need khv_mutex. */
 void khv_guest_put(struct khv_guest *guest);
@@ -152,7 +167,7 @@ void khv_guests_exit(void);
 /* harts.c. Those that move harts need khv_mutex. */
 int khv_harts_init(void);
 void khv_harts_exit(void);
-struct khv_hart_info khv_hart_info(u32 hart);
+int khv_harts_list(struct khv_harts *list);
 void khv_harts_of(u32 guest, u64 *reserved, u64 *running);
 int khv_harts_set_pool(struct khv_set_pool *request);
 int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_refusal *refusal);
@@ -214,7 +229,7 @@ void khv_vm_prepare(struct khv_vm *vm);
 int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal *refusal);
 int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request);
 int khv_vm_allow(struct khv_vm *vm, struct khv_allow *request);
-void khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage);
+int khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage);
 
 /* node.c */
 int khv_node_register(struct khv_guest *guest);

@@ -15,75 +15,14 @@ static struct khv_refusal problem;
 static u32 pmp_entries;
 static struct miscdevice khv_device;
 
-union khv_request {
+/* How every request about one guest begins. */
+struct about {
 	struct khv_refusal refusal;
-	/* How every request about one guest begins. */
-	struct {
-		struct khv_refusal refusal;
-		u32 guest;
-	} about;
-	struct khv_info info;
-	struct khv_harts harts;
-	struct khv_set_pool set_pool;
-	struct khv_create create;
-	struct khv_commit commit;
-	struct khv_read_note read_note;
-	struct khv_prepare prepare;
-	struct khv_start start;
-	struct khv_stop stop;
-	struct khv_destroy destroy;
-	struct khv_resize resize;
-	struct khv_add_device add_device;
-	struct khv_create_cluster create_cluster;
-	struct khv_destroy_cluster destroy_cluster;
-	struct khv_clusters clusters;
+	u32 guest;
 };
-
-int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
-{
-	*refusal = (struct khv_refusal){ reason, detail };
-	switch (reason) {
-	case KHV_REFUSED_NO_FIRMWARE ... KHV_REFUSED_NO_PMP:
-	case KHV_REFUSED_NO_FENCE:
-	case KHV_REFUSED_NO_H ... KHV_REFUSED_NO_HYPERVISOR:
-		return -EOPNOTSUPP;
-	case KHV_REFUSED_ARGUMENT:
-	case KHV_REFUSED_RANGE:
-	case KHV_REFUSED_HART_UNUSABLE:
-		return -EINVAL;
-	case KHV_REFUSED_NO_GUEST:
-	case KHV_REFUSED_NO_CLUSTER:
-	case KHV_REFUSED_NO_DEVICE:
-		return -ENOENT;
-	case KHV_REFUSED_GUEST_EXISTS:
-	case KHV_REFUSED_CLUSTER_EXISTS:
-		return -EEXIST;
-	case KHV_REFUSED_NO_MEMORY:
-	case KHV_REFUSED_PMP_ENTRIES:
-	case KHV_REFUSED_NO_HARTS:
-	case KHV_REFUSED_ROOT_PMP:
-	case KHV_REFUSED_NO_SLOT:
-	case KHV_REFUSED_FENCE_FULL:
-	case KHV_REFUSED_CLUSTER_FULL ... KHV_REFUSED_CLUSTER_TABLES:
-		return -ENOSPC;
-	case KHV_REFUSED_SEALED:
-		return -EPERM;
-	}
-	return -EBUSY;
-}
-
-/* Calls the firmware. If it refuses, detail goes with its reason. */
-int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2)
-{
-	struct sbiret ret = khv_sbi(function, a0, a1, a2);
-
-	return ret.error ? khv_refuse(refusal, ret.value, detail) : 0;
-}
 
 static void describe(struct khv_info *info)
 {
-	struct khv_guest *guest;
-
 	*info = (struct khv_info){ .problem = problem, .abi_version = KHV_ABI_VERSION };
 	if (problem.reason)
 		return;
@@ -91,8 +30,8 @@ static void describe(struct khv_info *info)
 	info->doorbell = khv_doorbell_is_interrupt();
 	info->window_base = khv_control;
 	khv_memory_info(info);
-	khv_for_each_guest(guest, n)
-		info->guests |= guest->destroyed ? 0 : BIT(n);
+	khv_for_each_guest(guest)
+		info->guests |= guest->destroyed ? 0 : BIT(guest->number);
 }
 
 /* Waits on daemons, so other guests' requests must not wait on it. */
@@ -108,64 +47,59 @@ static int prepare(struct khv_guest *guest, struct khv_prepare *request)
 	return err;
 }
 
-static int guest_request(struct file *file, unsigned int cmd, union khv_request *request)
+static int guest_request(struct file *file, unsigned int cmd, void *request)
 {
-	u32 number = request->about.guest;
-	struct khv_guest *guest = number <= KHV_MAX_GUESTS ? khv_guests[number] : NULL;
+	struct about *about = request;
+	struct khv_guest *guest = about->guest <= KHV_MAX_GUESTS ? khv_guests[about->guest] : NULL;
 
 	if (!guest || guest->destroyed)
-		return khv_refuse(&request->refusal, KHV_REFUSED_NO_GUEST, number);
+		return khv_refuse(request, KHV_REFUSED_NO_GUEST, about->guest);
 	if (cmd == KHV_IOCTL_READ_NOTE)
-		return khv_guest_read_note(guest, &request->read_note);
+		return khv_guest_read_note(guest, request);
 	if (guest->creator && (guest->creator != file || cmd == KHV_IOCTL_START))
-		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, KHV_STATE_CREATING);
+		return khv_refuse(request, KHV_REFUSED_STATE, KHV_STATE_CREATING);
 
 	switch (cmd) {
 	case KHV_IOCTL_COMMIT:
-		return khv_guest_commit(guest, &request->commit);
+		return khv_guest_commit(guest, request);
 	case KHV_IOCTL_PREPARE:
-		return prepare(guest, &request->prepare);
+		return prepare(guest, request);
 	case KHV_IOCTL_START:
-		return khv_guest_start(guest, &request->start);
+		return khv_guest_start(guest, request);
 	case KHV_IOCTL_STOP:
-		return khv_guest_stop(guest, &request->stop);
+		return khv_guest_stop(guest, request);
 	case KHV_IOCTL_ADD_DEVICE:
-		return khv_device_add(guest, &request->add_device);
+		return khv_device_add(guest, request);
 	case KHV_IOCTL_RESIZE:
-		return khv_guest_resize(guest, &request->resize);
+		return khv_guest_resize(guest, request);
 	}
-	return khv_guest_destroy(guest, &request->destroy);
+	return khv_guest_destroy(guest, request);
 }
 
-static int dispatch(struct file *file, unsigned int cmd, union khv_request *request)
+static int board_request(struct file *file, unsigned int cmd, void *request)
 {
-	request->refusal = (struct khv_refusal){};
 	switch (cmd) {
 	case KHV_IOCTL_INFO:
-		describe(&request->info);
-		return 0;
-	case KHV_IOCTL_HARTS:
-		if (problem.reason)
-			return -EOPNOTSUPP;
-		for (u32 hart = 0; hart < KHV_MAX_HARTS; hart++)
-			request->harts.harts[hart] = khv_hart_info(hart);
+		describe(request);
 		return 0;
 	case KHV_IOCTL_CLUSTERS:
-		khv_clusters_list(&request->clusters);
+		khv_clusters_list(request);
 		return 0;
+	case KHV_IOCTL_HARTS:
+		return problem.reason ? -EOPNOTSUPP : khv_harts_list(request);
 	}
 	if (problem.reason)
-		return khv_refuse(&request->refusal, problem.reason, problem.detail);
+		return khv_refuse(request, problem.reason, problem.detail);
 
 	switch (cmd) {
 	case KHV_IOCTL_SET_POOL:
-		return khv_harts_set_pool(&request->set_pool);
+		return khv_harts_set_pool(request);
 	case KHV_IOCTL_CREATE:
-		return khv_guest_create(file, &request->create);
+		return khv_guest_create(file, request);
 	case KHV_IOCTL_CREATE_CLUSTER:
-		return khv_cluster_create(khv_device.this_device, &request->create_cluster);
+		return khv_cluster_create(khv_device.this_device, request);
 	case KHV_IOCTL_DESTROY_CLUSTER:
-		return khv_cluster_destroy(&request->destroy_cluster);
+		return khv_cluster_destroy(request);
 	case KHV_IOCTL_COMMIT:
 	case KHV_IOCTL_READ_NOTE:
 	case KHV_IOCTL_PREPARE:
@@ -179,35 +113,41 @@ static int dispatch(struct file *file, unsigned int cmd, union khv_request *requ
 	return -ENOTTY;
 }
 
-static long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+/* For both kinds of node. "handle" runs under the lock, on a copy that then goes back. */
+long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mutex *lock,
+	       int (*handle)(struct file *file, unsigned int cmd, void *request))
 {
-	union khv_request *request __free(kfree) = kzalloc(sizeof(*request), GFP_KERNEL);
-	size_t size = _IOC_SIZE(cmd);
+	void *request __free(kfree) = kzalloc(_IOC_SIZE(cmd) + sizeof(struct khv_refusal), GFP_KERNEL);
 	int err;
 
+	if (_IOC_TYPE(cmd) != _IOC_TYPE(KHV_IOCTL_INFO))
+		return -ENOTTY;
 	if (!request)
 		return -ENOMEM;
-	if (_IOC_TYPE(cmd) != _IOC_TYPE(KHV_IOCTL_INFO) || size > sizeof(*request))
-		return -ENOTTY;
-	if (copy_from_user(request, (void __user *)arg, size))
+	if (copy_from_user(request, (void __user *)arg, _IOC_SIZE(cmd)))
 		return -EFAULT;
-	if (mutex_lock_killable(&khv_mutex))
+	/* Every other request begins with its refusal, or is all output. */
+	if (cmd != KHV_IOCTL_BIND)
+		memset(request, 0, sizeof(struct khv_refusal));
+	if (mutex_lock_killable(lock))
 		return -EINTR;
-	err = dispatch(file, cmd, request);
-	mutex_unlock(&khv_mutex);
-	if (err != -ENOTTY && copy_to_user((void __user *)arg, request, size))
-		return -EFAULT;
-	return err;
+	err = handle(file, cmd, request);
+	mutex_unlock(lock);
+	return err != -ENOTTY && copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)) ? -EFAULT : err;
+}
+
+static long board_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	return khv_ioctl(file, cmd, arg, &khv_mutex, board_request);
 }
 
 /* A creator that dies half-way leaves nothing behind. */
 static int khv_release(struct inode *inode, struct file *file)
 {
 	struct khv_destroy request = {};
-	struct khv_guest *guest;
 
 	guard(mutex)(&khv_mutex);
-	khv_for_each_guest(guest, n) {
+	khv_for_each_guest(guest) {
 		if (guest->creator == file)
 			khv_guest_destroy(guest, &request);
 	}
@@ -216,7 +156,7 @@ static int khv_release(struct inode *inode, struct file *file)
 
 static const struct file_operations khv_fops = {
 	.owner		= THIS_MODULE,
-	.unlocked_ioctl	= khv_ioctl,
+	.unlocked_ioctl	= board_ioctl,
 	.release	= khv_release,
 };
 

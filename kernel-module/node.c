@@ -7,7 +7,6 @@
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/slab.h>
-#include <linux/uaccess.h>
 #include <linux/unaligned.h>
 
 /* Pages mapped by one fault. Images and buffers are mostly touched in order. */
@@ -100,55 +99,37 @@ static int status(struct file *file, struct khv_status *out)
 	return 0;
 }
 
-static int vm_request(struct khv_guest *guest, unsigned int cmd, void *request)
-{
-	/* Each of these requests begins with its refusal. */
-	struct khv_refusal *refusal = request;
-
-	*refusal = (struct khv_refusal){};
-	if (!guest->vm)
-		return khv_refuse(refusal, KHV_REFUSED_NO_CLUSTER, 0);
-	if (cmd == KHV_IOCTL_ALLOW)
-		return khv_vm_allow(guest->vm, request);
-	if (cmd == KHV_IOCTL_MOVE_PAGES)
-		return khv_vm_move_pages(guest->vm, request);
-	khv_vm_usage(guest->vm, request);
-	return 0;
-}
-
-static int dispatch(struct file *file, unsigned int cmd, void *request)
+static int node_request(struct file *file, unsigned int cmd, void *request)
 {
 	struct khv_guest *guest = guest_of(file);
 
-	guard(mutex)(&guest->mutex);
 	if (guest->destroyed)
 		return -ENODEV;
-	if (cmd == KHV_IOCTL_STATUS)
-		return status(file, request);
-	if (cmd != KHV_IOCTL_USAGE && !(file->f_mode & FMODE_WRITE))
+	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_USAGE && !(file->f_mode & FMODE_WRITE))
 		return -EBADF;
-	if (cmd == KHV_IOCTL_ATTACH)
+	if (!guest->vm && (cmd == KHV_IOCTL_USAGE || cmd == KHV_IOCTL_ALLOW || cmd == KHV_IOCTL_MOVE_PAGES))
+		return khv_refuse(request, KHV_REFUSED_NO_CLUSTER, 0);
+
+	switch (cmd) {
+	case KHV_IOCTL_STATUS:
+		return status(file, request);
+	case KHV_IOCTL_ATTACH:
 		return khv_slot_attach(guest, file, request);
-	if (cmd == KHV_IOCTL_BIND)
+	case KHV_IOCTL_BIND:
 		return khv_slot_bind(guest, file, request);
-	return vm_request(guest, cmd, request);
+	case KHV_IOCTL_USAGE:
+		return khv_vm_usage(guest->vm, request);
+	case KHV_IOCTL_ALLOW:
+		return khv_vm_allow(guest->vm, request);
+	case KHV_IOCTL_MOVE_PAGES:
+		return khv_vm_move_pages(guest->vm, request);
+	}
+	return -ENOTTY;
 }
 
 static long node_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 {
-	void *request __free(kfree) = NULL;
-	int err;
-
-	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_ATTACH && cmd != KHV_IOCTL_BIND &&
-	    cmd != KHV_IOCTL_USAGE && cmd != KHV_IOCTL_ALLOW && cmd != KHV_IOCTL_MOVE_PAGES)
-		return -ENOTTY;
-	request = kzalloc(_IOC_SIZE(cmd), GFP_KERNEL);
-	if (!request)
-		return -ENOMEM;
-	if (copy_from_user(request, (void __user *)arg, _IOC_SIZE(cmd)))
-		return -EFAULT;
-	err = dispatch(file, cmd, request);
-	return copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)) ? -EFAULT : err;
+	return khv_ioctl(file, cmd, arg, &guest_of(file)->mutex, node_request);
 }
 
 static __poll_t node_poll(struct file *file, poll_table *table)

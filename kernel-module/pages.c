@@ -226,7 +226,7 @@ int khv_vm_allow(struct khv_vm *vm, struct khv_allow *request)
 	return err;
 }
 
-void khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage)
+int khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage)
 {
 	guard(mutex)(&vm->cluster->mutex);
 	*usage = (struct khv_usage){
@@ -236,6 +236,7 @@ void khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage)
 	};
 	for (u32 page = 0; page < vm->pages; page++)
 		usage->extents += has_frame(vm->map[page]) && (!page || vm->map[page - 1] + 1 != vm->map[page]);
+	return 0;
 }
 
 /* Takes every page from a guest that does not run. Returns whether every frame is free. */

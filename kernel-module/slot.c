@@ -58,7 +58,6 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attac
 	u32 index = request->slot;
 	bool idle = khv_guest_is_idle(guest), same;
 
-	*refusal = (struct khv_refusal){};
 	if (!guest->records->committed)
 		return khv_refuse(refusal, KHV_REFUSED_STATE, KHV_STATE_CREATING);
 	if (!request->identity[0] || !memchr(request->identity, 0, KHV_IDENTITY_SIZE) ||
