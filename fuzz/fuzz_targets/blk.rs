@@ -112,7 +112,10 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
             Step::Restart => driver.restart(0),
             Step::Succeed => driver.succeed(),
             Step::Run => {
-                for used in driver.run() {
+                // These engines act in the ring's order, but a write may wait for its flush.
+                let mut completed = driver.run();
+                completed.sort_by_key(|used| used.number);
+                for used in completed {
                     let valid = apply(&used, &mut model, !input.read_only).is_some();
                     assert_eq!(used.reply.last() == Some(&0), valid);
                     assert!(used.len >= 1);

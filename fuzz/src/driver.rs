@@ -28,6 +28,8 @@ pub struct Cuts {
 #[derive(Debug)]
 pub struct Used {
     pub queue: u16,
+    /// Its place among the queue's requests, as they were added.
+    pub number: u16,
     pub request: Vec<u8>,
     /// All the writable bytes.
     pub reply: Vec<u8>,
@@ -36,6 +38,7 @@ pub struct Used {
 }
 
 struct Flight {
+    number: u16,
     request: Vec<u8>,
     writable: Vec<(u64, usize)>,
     descriptors: Vec<u16>,
@@ -133,6 +136,7 @@ impl Driver {
         }
 
         let mut flight = Flight {
+            number: ring.added,
             request: request.to_vec(),
             writable: Vec::new(),
             descriptors: ring.free.drain(..count).collect(),
@@ -195,6 +199,7 @@ impl Driver {
                 let buffers: Vec<_> = buffers.map(|&(at, len)| memory.read(at, len)).collect();
                 let used = Used {
                     queue,
+                    number: flight.number,
                     request: flight.request,
                     reply: buffers.concat(),
                     len: len as usize,
