@@ -14,7 +14,6 @@ use std::{fmt, io};
 use self::link::{Inflight, Link};
 use super::Slot;
 use super::backend::{Backend, News};
-use crate::config_log::ConfigLog;
 use crate::device::RING_FEATURES;
 use crate::error::Doing;
 use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
@@ -38,9 +37,9 @@ pub struct Foreign {
     /// Whether `config` is only room for as many bytes of the backend's own.
     pub config_from_backend: bool,
     /// Features that `config` alone implements, such as a MAC address.
-    pub added_features: u64,
+    added_features: u64,
     /// Features of the backend that the guest is not offered.
-    pub hidden_features: u64,
+    hidden_features: u64,
 }
 
 impl Foreign {
@@ -99,6 +98,12 @@ impl Foreign {
             hidden_features: 1,
             ..Self::new(26, 0)
         })
+    }
+
+    /// The part of a driver's write at `offset` that lies in the backend's configuration space.
+    fn for_backend<'a>(&self, offset: usize, data: &'a [u8]) -> Option<&'a [u8]> {
+        let len = data.len().min(self.config.len().saturating_sub(offset));
+        (self.config_from_backend && len != 0).then(|| &data[..len])
     }
 }
 
@@ -236,9 +241,11 @@ impl Remote<'_> {
         }
         link.watch(&self.poller)?;
         if self.foreign.config_from_backend {
-            let (log, mut written): (ConfigLog, _) = (self.slot.state.config_log(), Ok(()));
+            let (log, mut written) = (self.slot.state.config_log(), Ok(()));
             log.replay(|offset, data| {
-                if written.is_ok() {
+                if written.is_ok()
+                    && let Some(data) = self.foreign.for_backend(offset, data)
+                {
                     written = link.write_config(offset, data);
                 }
             });
@@ -288,7 +295,7 @@ impl Backend for Remote<'_> {
     }
 
     fn write_config(&mut self, offset: usize, data: &[u8]) {
-        if self.foreign.config_from_backend && offset + data.len() <= self.foreign.config.len() {
+        if let Some(data) = self.foreign.for_backend(offset, data) {
             self.with_link(|this, link| {
                 link.write_config(offset, data)?;
                 link.read_config(&mut this.foreign.config)
@@ -307,9 +314,7 @@ impl Backend for Remote<'_> {
     fn start_queues(&mut self, queues: &[(u16, Layout)]) -> Result<()> {
         // Checked here, since some backends exit when they are given a bad ring.
         for &(queue, layout) in queues {
-            if layout.size > self.foreign.queue_size
-                || layout.used_index(&self.slot.memory).is_none()
-            {
+            if layout.size > self.foreign.queue_size || !layout.fits(&self.slot.memory) {
                 let reason =
                     format!("{layout:x?} is too large, misaligned or outside guest memory");
                 return Err(Error::Queue { queue, reason });

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use super::common::{Echo, FEATURES, SLOW, Server};
 use super::firmware::{Daemon, Guest, RUNNING, STATUS};
+use crate::Device;
 use crate::slot::{Foreign, Forwarder};
 
 fn forward(guest: &mut Guest, foreign: Foreign, path: Arc<Mutex<PathBuf>>) -> Daemon {
@@ -120,4 +121,23 @@ fn a_mac_address_or_a_tag_comes_from_the_caller() {
         [26, u32::from_le_bytes(*b"home"), 1]
     );
     assert!(Foreign::fs(&"x".repeat(37)).is_err());
+}
+
+#[test]
+fn no_backend_hears_of_a_write_past_the_configuration_space() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let server = Server::start(device.clone());
+    let path = path_of(&server);
+    let _daemon = forward(&mut guest, Foreign::new(42, 4), path.clone());
+    guest.boot(FEATURES);
+    (0x103..0x106).for_each(|offset| _ = guest.access(offset, 1, Some(9)));
+    drop(server);
+
+    let successor = Echo::new();
+    let server = Server::start(successor.clone());
+    path.lock().unwrap().clone_from(&server.path);
+    guest.assert_works();
+    for backend in [device, successor] {
+        assert_eq!(backend.config(), [1, 2, 3, 9, 5, 6, 7, 8]);
+    }
 }
