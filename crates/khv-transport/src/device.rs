@@ -69,7 +69,7 @@ pub trait Device: Send + Sync + 'static {
     /// Makes one worker's handler, on that worker's thread, when the first of its queues starts.
     ///
     /// The handler lives until the device is reset, the features change, or a ring is restarted
-    /// from another position than where it stopped.
+    /// from another position than where it stopped. An error fails every queue of the group.
     fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>>;
 }
 

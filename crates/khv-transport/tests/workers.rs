@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use common::{Echo, Embedded, FEATURES, assert_echoes, queue_config, request};
-use khv_rig::{Buffer, DEADLINE, Descriptor, feature, wait_until};
+use khv_rig::{Buffer, DEADLINE, Descriptor, Ring, feature, wait_until};
 use khv_transport::{Activation, Device, Handler, Interest, Options, Poll, Queue, Wake};
 
 type Process = Box<dyn FnMut(&mut Queue, &mut Wake) -> io::Result<()>>;
@@ -239,6 +239,35 @@ fn a_handlers_error_fails_its_queue_and_leaves_the_worker_idle() {
     assert!(device.guest.ring.wait_error(DEADLINE));
     device.wait_until_idle();
     assert_eq!(device.guest.stats().failures, 1);
+}
+
+#[test]
+fn a_handler_that_cannot_be_replaced_fails_the_queues_that_still_run() {
+    /// Two queues on one worker, and only one handler to give.
+    struct Once(Mutex<Option<Arc<Echo>>>);
+    impl Device for Once {
+        fn id(&self) -> u32 {
+            42
+        }
+        fn queue_count(&self) -> u16 {
+            2
+        }
+        fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {
+            let echo = self.0.lock().unwrap().take();
+            echo.ok_or(io::ErrorKind::OutOfMemory)?.handler(activation)
+        }
+    }
+    let device = Arc::new(Once(Mutex::new(Some(Echo::new()))));
+    let mut guest = Embedded::start(device, 8, FEATURES, Options::default());
+    let other = Ring::new(&guest.memory, 8, FEATURES);
+    guest.runner.start_queue(1, queue_config(&other)).unwrap();
+    assert_echoes(&guest.memory, &mut guest.ring);
+
+    guest.runner.stop_queue(0);
+    guest.ring.reset(0);
+    let config = queue_config(&guest.ring);
+    assert!(guest.runner.start_queue(0, config).is_err());
+    assert!(other.wait_error(Duration::ZERO));
 }
 
 #[test]

@@ -24,6 +24,12 @@ impl Worker {
             .for_each(|lane| lane.stopped_at = None);
     }
 
+    pub(super) fn fail_queues(&mut self) {
+        for queue in &mut self.queues {
+            queue.mark_failed();
+        }
+    }
+
     fn queues_changed(&mut self) {
         if let Some(handler) = &mut self.handler {
             handler.queues_changed(&mut self.queues);
@@ -143,11 +149,7 @@ impl Worker {
             resumed = Some(resumed == Some(true) || ring.position() != 0);
         }
         if let Some(resumed) = resumed {
-            self.make_handler(resumed).inspect_err(|_| {
-                self.queues
-                    .iter_mut()
-                    .for_each(|queue| _ = queue.mark_failed());
-            })?;
+            self.make_handler(resumed)?;
             self.queues_changed();
         }
         Ok(())
@@ -163,6 +165,8 @@ impl Worker {
             poller: self.poller.clone(),
             waker: Waker(self.mailbox.clone()),
         });
+        // Queues that still run would otherwise wait for ever, with nobody told.
+        let handler = handler.inspect_err(|_| self.fail_queues());
         self.handler = Some(handler.map_err(|error| error.to_string())?);
         Ok(())
     }

@@ -184,9 +184,7 @@ impl Worker {
         if let Err(error) = result {
             let number = self.number;
             tracing::error!("worker {number} has failed until the driver resets it: {error}");
-            self.queues
-                .iter_mut()
-                .for_each(|queue| _ = queue.mark_failed());
+            self.fail_queues();
         }
         if !self.queues.iter().any(Queue::is_running) {
             self.drain();
