@@ -1,7 +1,6 @@
 //! Taking a slot through `/dev/khvN`.
 
 use std::fs::{File, OpenOptions};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
@@ -13,6 +12,7 @@ use khv_abi::pages::SLOT_SIZE;
 use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_QUEUES, MAX_SLOTS, refusal};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
+use super::state::hash;
 use super::{Slot, State};
 use crate::area::Area;
 use crate::error::Doing;
@@ -77,7 +77,6 @@ impl Slot {
         Ok(Self {
             guest,
             number: attached.slot,
-            resumed: attached.resumed != 0,
             memory: memory.doing("map the guest's memory")?,
             memory_file,
             memory_range: (base, status.shared_size),
@@ -174,10 +173,8 @@ fn attach(
 fn pack(identity: &str) -> [u8; IDENTITY_SIZE] {
     let mut text = identity.replace('\0', " ");
     if text.len() >= IDENTITY_SIZE {
-        let mut hasher = DefaultHasher::new();
-        identity.hash(&mut hasher);
         text.truncate(text.floor_char_boundary(IDENTITY_SIZE - 18));
-        text = format!("{text}~{:016x}", hasher.finish());
+        text = format!("{text}~{:016x}", hash(identity.as_bytes()));
     }
     let mut packed = [0; IDENTITY_SIZE];
     packed[..text.len()].copy_from_slice(text.as_bytes());
@@ -223,5 +220,14 @@ fn explain_open(guest: u32, path: &str, error: &io::Error) -> Explanation {
     } else {
         let remedy = format!("create it first with `khv create {guest}`, or see `khv list`");
         ("there is no such guest".into(), remedy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_long_identity_is_packed_alike_by_every_build() {
+        let packed = format!("{}~bd62f1ecfb466f85\0", "é".repeat(119));
+        assert_eq!(super::pack(&"é".repeat(200)), packed.as_bytes());
     }
 }

@@ -1,34 +1,30 @@
 //! The loop that answers a slot's resets and synchronous accesses.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use khv_abi::pages::{Access, FIFO_CONTROL, SlotPage};
 use rustix::event::PollFlags;
 
-use super::Slot;
+use super::{Registers, Slot};
 use crate::error::Doing;
 use crate::signal::wait_until_ready;
 use crate::{Ended, Result, Signal};
 
 /// What is behind a slot's registers.
-pub(super) trait Model {
-    fn read(&mut self, offset: u16, width: u8) -> u32;
-    fn write(&mut self, offset: u16, width: u8, value: u32);
-    fn reset(&mut self);
-    /// [`wake`](Self::wake) is called while this is readable.
-    fn wake_on(&self) -> Option<BorrowedFd<'_>>;
-    /// [`wake`](Self::wake) is also called after a sleep of this length.
+pub(super) trait Model: Registers {
+    /// [`Registers::wake`] is also called after a sleep of this length.
     fn patience(&self) -> Option<Duration> {
         None
     }
-    fn wake(&mut self);
     /// Serves what the guest has notified so far.
     fn catch_up(&mut self) {}
 }
 
-pub(super) fn run(slot: &Slot, model: &mut impl Model, stop: &Signal) -> Result<Ended> {
+impl Model for dyn Registers + '_ {}
+
+pub(super) fn run(slot: &Slot, model: &mut (impl Model + ?Sized), stop: &Signal) -> Result<Ended> {
     let page = slot.state.page();
     loop {
         // Pairs with the firmware's `khv_fifo_push`: whatever the look misses rings the doorbell.
@@ -53,7 +49,7 @@ pub(super) fn run(slot: &Slot, model: &mut impl Model, stop: &Signal) -> Result<
     }
 }
 
-fn answer(page: &SlotPage, model: &mut impl Model) {
+fn answer(page: &SlotPage, model: &mut (impl Model + ?Sized)) {
     // Pairs with the release in `ask_daemon`, so every reset before the request is seen too.
     let access = Access::unpack(page.request.load(SeqCst));
     let resets = page.resets.load(SeqCst);

@@ -18,7 +18,6 @@ impl Slot {
         Self {
             guest: 1,
             number: 0,
-            resumed: false,
             sealed: false,
             memory_file: file.clone(),
             file,

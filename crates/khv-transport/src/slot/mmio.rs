@@ -7,10 +7,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use super::Slot;
 use super::backend::Backend;
 use super::control::Model;
-use super::state::{FORMAT, MAX_RING, MmioState, QueueState};
+use super::state::{FORMAT, MAX_RING, MmioState, QueueState, hash};
+use super::{Registers, Slot};
 use crate::device::{F_VERSION_1, read_config};
 use crate::{Error, Result};
 
@@ -141,11 +141,10 @@ impl<'a, B: Backend> Mmio<'a, B> {
             .then(|| (index, &self.state.queues[usize::from(index)]))
     }
 
-    /// A hash (FNV-1a) rather than a count, since a device changes its configuration first and
-    /// says so afterwards.
+    /// A hash rather than a count, since a device changes its configuration first and says so
+    /// afterwards.
     fn generation(&self) -> u32 {
-        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        self.backend.config().into_iter().fold(0x811c_9dc5, mix)
+        (hash(&self.backend.config()) >> 32) as u32
     }
 
     fn announce_config(&self) {
@@ -231,7 +230,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
     }
 }
 
-impl<B: Backend> Model for Mmio<'_, B> {
+impl<B: Backend> Registers for Mmio<'_, B> {
     fn read(&mut self, offset: u16, width: u8) -> u32 {
         if let Some(offset) = offset.checked_sub(CONFIG) {
             let mut bytes = [0; 4];
@@ -294,10 +293,6 @@ impl<B: Backend> Model for Mmio<'_, B> {
         Some(self.backend.wake_on())
     }
 
-    fn patience(&self) -> Option<Duration> {
-        self.backend.patience()
-    }
-
     fn wake(&mut self) {
         let news = self.backend.wake();
         if news.failed {
@@ -307,6 +302,12 @@ impl<B: Backend> Model for Mmio<'_, B> {
         if news.config_changed && self.has(FEATURES_OK) {
             self.announce_config();
         }
+    }
+}
+
+impl<B: Backend> Model for Mmio<'_, B> {
+    fn patience(&self) -> Option<Duration> {
+        self.backend.patience()
     }
 
     fn catch_up(&mut self) {

@@ -26,12 +26,11 @@ use khv_abi::pages::{SLOT_UART, SLOT_VIRTIO};
 pub use forward::{Foreign, Forwarder};
 
 use self::backend::{Backend, Local};
-use self::control::Model;
 use self::state::State;
 use crate::area::Area;
 use crate::{Device, Ended, Memory, Options, Result, Signal};
 
-/// A device that is only registers, such as a 16550.
+/// A device as its registers show it, such as a 16550.
 pub trait Registers {
     /// The guest reads `width` bytes at `offset`.
     fn read(&mut self, offset: u16, width: u8) -> u32;
@@ -57,7 +56,6 @@ pub trait Registers {
 pub struct Slot {
     guest: u32,
     number: u32,
-    resumed: bool,
     /// Holds the slot.
     file: Arc<File>,
     /// Reaches the guest's memory, and not the slot.
@@ -81,11 +79,6 @@ impl Slot {
     /// The slot's number.
     pub fn number(&self) -> u32 {
         self.number
-    }
-
-    /// Whether a daemon with this identity held the slot before.
-    pub fn resumed(&self) -> bool {
-        self.resumed
     }
 
     /// 32 words for the daemon's own use, which outlive it. They start as zeros.
@@ -114,7 +107,7 @@ impl Slot {
     /// Serves a 16550.
     pub fn serve_uart(self, uart: &mut dyn Registers, stop: &Signal) -> Result<Ended> {
         self.state.announce(SLOT_UART, 0);
-        control::run(&self, &mut Plain(uart), stop)
+        control::run(&self, uart, stop)
     }
 
     fn serve_virtio(&self, backend: impl Backend, stop: &Signal) -> Result<Ended> {
@@ -129,30 +122,6 @@ impl AsFd for Slot {
     /// The descriptor that holds the slot: see [`Activation::slot`](crate::Activation::slot).
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-}
-
-struct Plain<'a>(&'a mut dyn Registers);
-
-impl Model for Plain<'_> {
-    fn read(&mut self, offset: u16, width: u8) -> u32 {
-        self.0.read(offset, width)
-    }
-
-    fn write(&mut self, offset: u16, width: u8, value: u32) {
-        self.0.write(offset, width, value);
-    }
-
-    fn reset(&mut self) {
-        self.0.reset();
-    }
-
-    fn wake_on(&self) -> Option<BorrowedFd<'_>> {
-        self.0.wake_on()
-    }
-
-    fn wake(&mut self) {
-        self.0.wake();
     }
 }
 

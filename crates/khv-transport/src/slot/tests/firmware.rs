@@ -88,7 +88,6 @@ impl Guest {
         let slot = Slot {
             guest: 1,
             number: 0,
-            resumed: self.files.len() > 1,
             file: Arc::new(File::from(OwnedFd::from(theirs))),
             memory_file: Arc::new(memory_file.into()),
             memory_range: (khv_rig::Memory::BASE, self.memory.size()),
