@@ -14,7 +14,7 @@ const F_SIZE: u64 = 1 << 0;
 const F_MULTIPORT: u64 = 1 << 1;
 
 /// With the console's and the control queues, this many fill the 32 queues of a KHV slot.
-pub const MAX_NAMED_PORTS: usize = 14;
+const MAX_NAMED_PORTS: usize = 14;
 
 /// A virtio console. Clones are the same device.
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ struct Shared {
 }
 
 impl Console {
-    /// A device whose port 0 is `console` (`hvc0` in Linux), followed by the `named` ports
+    /// A device whose port 0 is `console` (`hvc0` in Linux), followed by up to 14 `named` ports
     /// (`/dev/virtio-ports/NAME`).
     pub fn new(console: Arc<Port>, named: Vec<(String, Arc<Port>)>) -> io::Result<Self> {
         if named.len() > MAX_NAMED_PORTS {

@@ -23,7 +23,7 @@ mod port;
 mod size;
 mod uart;
 
-pub use console::{Console, MAX_NAMED_PORTS};
+pub use console::Console;
 pub use port::{Port, Totals};
 pub use size::WindowSize;
 pub use uart::Uart;

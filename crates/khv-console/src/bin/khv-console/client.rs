@@ -40,6 +40,11 @@ impl Client {
         !self.sends && !self.receives
     }
 
+    /// Whether it is kept only for what it may have sent before it left.
+    pub fn has_left(&self) -> bool {
+        !self.receives
+    }
+
     /// The position up to which it has been sent output.
     pub fn sent(&self) -> u64 {
         self.position - self.unsent.len() as u64

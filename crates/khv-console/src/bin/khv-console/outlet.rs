@@ -98,7 +98,7 @@ impl Outlet {
         if stream.set_nonblocking(true).is_err() {
             return;
         }
-        if self.connections().len() >= MOST_CLIENTS {
+        if self.connections().len() >= MOST_CLIENTS && !self.make_room() {
             tracing::warn!(
                 "refused a client of {}: {MOST_CLIENTS} are attached",
                 self.name
@@ -121,6 +121,20 @@ impl Outlet {
             position,
             history_end,
         ));
+    }
+
+    /// Clients that have left pile up while the guest takes no input, and must not keep everyone
+    /// from seeing why. The latest goes, so that what is delivered first stays whole.
+    fn make_room(&mut self) -> bool {
+        let Some(index) = self.connections().iter().rposition(Client::has_left) else {
+            return false;
+        };
+        self.clients.remove(index + usize::from(self.pty.is_some()));
+        tracing::warn!(
+            "dropped the unread input of a client that left {}",
+            self.name
+        );
+        true
     }
 
     fn connections(&self) -> &[Client] {
