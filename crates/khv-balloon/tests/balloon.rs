@@ -1,14 +1,11 @@
 //! khv-balloon over vhost-user, against the test driver.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use khv_balloon::MOST_PAGES;
 use khv_daemon::{Value, control, json};
-use khv_rig::{Base, Buffer, DEADLINE, Frontend, Memory, Options, Process, wait_until};
-use tempfile::TempDir;
+use khv_rig::{Base, Buffer, DEADLINE, Daemon, Frontend, Memory, Options, wait_until};
 
 const MUST_TELL_HOST: u64 = 1 << 0;
 const STATS: u64 = 1 << 1;
@@ -18,49 +15,27 @@ const REPORTING: u64 = 1 << 5;
 const PAGE: u64 = 4096;
 const MIB: u64 = 1 << 20;
 
-struct Fixture {
-    daemon: Process,
-    command: Command,
-    socket: PathBuf,
-    _folder: TempDir,
+const PROGRAM: &str = env!("CARGO_BIN_EXE_khv-balloon");
+
+fn start(flags: &str) -> Daemon {
+    Daemon::start(PROGRAM, flags.split_whitespace())
 }
 
-impl Fixture {
-    fn spawn(flags: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let socket = folder.path().join("balloon.sock");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_khv-balloon"));
-        command.arg("--socket-path").arg(&socket);
-        Self {
-            daemon: Process::spawn(command.args(flags.split_whitespace())),
-            command,
-            socket,
-            _folder: folder,
-        }
-    }
+fn connect(balloon: &Daemon, device_features: u64, queues: usize) -> Frontend {
+    let options = Options {
+        device_features,
+        queues,
+        ..Options::default()
+    };
+    Frontend::start(&balloon.socket, options)
+}
 
-    fn start(flags: &str) -> Self {
-        let mut this = Self::spawn(flags);
-        this.daemon.wait_for_socket(&this.socket);
-        this
-    }
+fn figures(balloon: &Daemon) -> Value {
+    control::stats(&balloon.socket).unwrap()["device"].take()
+}
 
-    fn guest(&self, device_features: u64, queues: usize) -> Frontend {
-        let options = Options {
-            device_features,
-            queues,
-            ..Options::default()
-        };
-        Frontend::start(&self.socket, options)
-    }
-
-    fn figures(&self) -> Value {
-        control::stats(&self.socket).unwrap()["device"].take()
-    }
-
-    fn set_size(&self, size: &str) -> Result<(), String> {
-        control::set(&self.socket, &[("size", size)]).map_err(|error| error.to_string())
-    }
+fn set_size(balloon: &Daemon, size: &str) -> Result<(), String> {
+    control::set(&balloon.socket, &[("size", size)]).map_err(|error| error.to_string())
 }
 
 /// The bytes that the memory file has blocks for.
@@ -106,8 +81,8 @@ fn statistics(entries: &[(u16, u64)]) -> Vec<u8> {
 
 #[test]
 fn inflating_frees_the_memory_files_blocks_and_deflating_gives_usable_zeros() {
-    let balloon = Fixture::start("");
-    let mut guest = balloon.guest(MUST_TELL_HOST, 2);
+    let balloon = start("");
+    let mut guest = connect(&balloon, MUST_TELL_HOST, 2);
     let first = dirty(&guest, 4096);
     let request = [numbers(&guest, (first..first + 4096).rev())];
     let before = allocated(&guest);
@@ -117,14 +92,14 @@ fn inflating_frees_the_memory_files_blocks_and_deflating_gives_usable_zeros() {
 
     assert_eq!(guest.rings[1].request(&request), 0);
     assert_eq!(contents(&guest, first, 4096), [0; 4096]);
-    let figures = balloon.figures();
+    let figures = figures(&balloon);
     assert_eq!([&figures["inflated"], &figures["deflated"]], [16 * MIB; 2]);
 }
 
 #[test]
 fn only_the_named_pages_go_whatever_the_layout_and_the_lies() {
-    let balloon = Fixture::start("");
-    let mut guest = balloon.guest(MUST_TELL_HOST, 2);
+    let balloon = start("");
+    let mut guest = connect(&balloon, MUST_TELL_HOST, 2);
     let (first, end) = (dirty(&guest, 6), guest.memory.end() / PAGE);
     guest.memory.fill((end - 2) * PAGE, 2 * PAGE as usize, 1);
     let outside = [0, Memory::BASE / PAGE - 1, end, u32::MAX.into()];
@@ -137,20 +112,18 @@ fn only_the_named_pages_go_whatever_the_layout_and_the_lies() {
     }
     assert_eq!(contents(&guest, first, 6), [1, 0, 0, 1, 0, 1]);
     assert_eq!(contents(&guest, end - 2, 2), [1, 0]);
-    assert_eq!(balloon.figures()["ignored"], 2 * 4 * PAGE);
+    assert_eq!(figures(&balloon)["ignored"], 2 * 4 * PAGE);
 }
 
 #[test]
 fn a_request_over_the_limit_fails_its_queue_until_a_reset_and_frees_nothing() {
-    let mut balloon = Fixture::start("");
-    let mut guest = balloon.guest(0, 2);
+    let mut balloon = start("");
+    let mut guest = connect(&balloon, 0, 2);
     let page = dirty(&guest, 1);
     let too_long = numbers(&guest, vec![page; MOST_PAGES + 1]);
     guest.rings[0].add(&[too_long]);
     guest.rings[0].kick();
-    balloon
-        .daemon
-        .wait_for_output("65537 pages, and the limit is 65536");
+    balloon.wait_for_output("65537 pages, and the limit is 65536");
     assert_eq!(contents(&guest, page, 1), [1]);
 
     guest.reboot();
@@ -161,9 +134,9 @@ fn a_request_over_the_limit_fails_its_queue_until_a_reset_and_frees_nothing() {
 
 #[test]
 fn free_pages_are_reported_in_linuxs_queue_or_in_the_specifications() {
-    let balloon = Fixture::start("");
+    let balloon = start("");
     for (stats, queue) in [(0, 2), (STATS, 3), (0, 4), (STATS, 4)] {
-        let mut guest = balloon.guest(REPORTING | stats, queue + 1);
+        let mut guest = connect(&balloon, REPORTING | stats, queue + 1);
         let first = dirty(&guest, 1028);
         let report = [
             Buffer::writable(first * PAGE, 4 * MIB as u32),
@@ -182,23 +155,22 @@ fn free_pages_are_reported_in_linuxs_queue_or_in_the_specifications() {
 
 #[test]
 fn statistics_are_asked_for_again_and_again_also_by_a_successor() {
-    let mut balloon = Fixture::start("--stats-interval 10ms");
-    let mut guest = balloon.guest(STATS | REPORTING, 4);
+    let mut balloon = start("--stats-interval 10ms");
+    let mut guest = connect(&balloon, STATS | REPORTING, 4);
     for free in 1..=4 {
         let mut bytes = statistics(&[(999, 1), (4, free), (6, 7 * MIB)]);
         bytes.extend([5, 0, 1]);
         let pieces = readable(&guest, &bytes).split(&[3, 15]);
         guest.rings[2].add(&pieces);
         if free == 3 {
-            balloon.daemon.kill();
+            balloon.kill();
             guest.rings[2].publish();
-            balloon.daemon = Process::spawn(&mut balloon.command);
-            balloon.daemon.wait_for_socket(&balloon.socket);
+            balloon.kill_and_restart();
             guest.reconnect(&balloon.socket, Base::Used);
         }
         guest.rings[2].kick();
         assert_eq!(guest.rings[2].wait().len, 0);
-        let mut figures = balloon.figures()["guest"].take();
+        let mut figures = figures(&balloon)["guest"].take();
         if free == 1 || free == 3 {
             assert!(figures.is_null(), "a report of unknown age was believed");
         } else {
@@ -210,66 +182,66 @@ fn statistics_are_asked_for_again_and_again_also_by_a_successor() {
 
 #[test]
 fn with_statistics_off_one_report_is_kept_and_the_daemon_sleeps() {
-    let balloon = Fixture::start("--stats-interval off");
-    let mut guest = balloon.guest(STATS, 3);
+    let balloon = start("--stats-interval off");
+    let mut guest = connect(&balloon, STATS, 3);
     let report = readable(&guest, &statistics(&[(5, MIB)]));
     guest.rings[2].request(&[report]);
     guest.rings[2].add(&[report]);
     guest.rings[2].kick();
-    wait_until("the report", || balloon.figures()["guest"]["total"] == MIB);
-    balloon.daemon.wait_until_idle();
+    wait_until("the report", || figures(&balloon)["guest"]["total"] == MIB);
+    balloon.wait_until_idle();
     assert!(guest.rings[2].pop().is_none());
 }
 
 #[test]
 fn a_new_size_reaches_the_driver_and_only_actual_is_the_drivers_to_write() {
-    let balloon = Fixture::start("--memory 256M --size 192M");
-    let mut guest = balloon.guest(0, 2);
+    let balloon = start("--memory 256M --size 192M");
+    let mut guest = connect(&balloon, 0, 2);
     let config = |wanted: u32, actual: u32| [wanted, actual].map(u32::to_le_bytes).concat();
     assert_eq!(guest.config(0, 8), config(16384, 0));
 
     while guest.wait_config_change(Duration::ZERO) {}
-    balloon.set_size("128 MiB").unwrap();
+    set_size(&balloon, "128 MiB").unwrap();
     assert!(guest.wait_config_change(DEADLINE));
     guest.set_config(0, &config(7, 0x100));
     guest.set_config(5, &[0x80, 0, 0, 9, 9]);
     assert_eq!(guest.config(0, 8), config(32768, 32768));
-    assert_eq!(balloon.figures()["size"], 128 * MIB);
+    assert_eq!(figures(&balloon)["size"], 128 * MIB);
 
     guest.set_config(4, &u32::MAX.to_le_bytes());
-    assert_eq!(balloon.figures()["size"], 0);
+    assert_eq!(figures(&balloon)["size"], 0);
     drop(guest);
-    assert_eq!(balloon.guest(0, 2).config(0, 8), config(32768, 0));
+    assert_eq!(connect(&balloon, 0, 2).config(0, 8), config(32768, 0));
 }
 
 #[test]
 fn a_size_that_cannot_be_is_refused_with_the_remedy_and_changes_nothing() {
-    let balloon = Fixture::start("--memory 256M");
+    let balloon = start("--memory 256M");
     for (size, words) in [
         ("1G", "1 GiB is more than the guest's maximum of 256 MiB"),
         ("0", "cannot run in no memory"),
         ("auto", "only a guest of a cluster"),
         ("half", "\"half\""),
     ] {
-        let refusal = balloon.set_size(size).unwrap_err();
+        let refusal = set_size(&balloon, size).unwrap_err();
         assert!(refusal.contains(words), "{refusal}");
     }
-    assert_eq!(balloon.figures()["target"], 256 * MIB);
+    assert_eq!(figures(&balloon)["target"], 256 * MIB);
 
     for (flags, words) in [
         ("--size 1G", "--memory SIZE"),
         ("--memory 17T", "4K to 16T"),
     ] {
-        let mut refused = Fixture::spawn(flags);
-        assert_eq!(refused.daemon.wait().code(), Some(1));
-        assert!(refused.daemon.output().contains(words));
+        let mut refused = Daemon::spawn(PROGRAM, flags.split_whitespace());
+        assert_eq!(refused.wait().code(), Some(1));
+        assert!(refused.output().contains(words));
         assert!(!refused.socket.exists());
     }
 }
 
 #[test]
 fn deflate_on_oom_and_free_page_reporting_are_offered_unless_switched_off() {
-    let offered = |flags| Fixture::start(flags).guest(0, 2).offered & 0xff_ffff;
+    let offered = |flags| connect(&start(flags), 0, 2).offered & 0xff_ffff;
     let always = MUST_TELL_HOST | STATS;
     assert_eq!(offered(""), always | DEFLATE_ON_OOM | REPORTING);
     assert_eq!(

@@ -1,53 +1,24 @@
 //! khv-rng over vhost-user, against the test driver and against Linux in QEMU.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
-use std::process::Command;
 use std::time::Instant;
 
 use khv_daemon::control;
-use khv_rig::{Base, Buffer, Frontend, Process, Qemu};
+use khv_rig::{Base, Buffer, Daemon, Frontend, Qemu};
 use khv_rng::LARGEST_REQUEST;
-use tempfile::TempDir;
 
-struct Fixture {
-    daemon: Process,
-    command: Command,
-    socket: PathBuf,
-    _folder: TempDir,
+fn start(rate: &str) -> Daemon {
+    Daemon::start(env!("CARGO_BIN_EXE_khv-rng"), ["--rate", rate])
 }
 
-impl Fixture {
-    fn start(rate: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let socket = folder.path().join("rng.sock");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_khv-rng"));
-        let mut daemon =
-            Process::spawn(command.args(["--rate", rate, "--socket-path"]).arg(&socket));
-        daemon.wait_for_socket(&socket);
-        Self {
-            daemon,
-            command,
-            socket,
-            _folder: folder,
-        }
-    }
-
-    fn guest(&self) -> Frontend {
-        Frontend::start(&self.socket, Default::default())
-    }
-
-    fn kill_and_restart(&mut self) {
-        self.daemon.kill();
-        self.daemon = Process::spawn(&mut self.command);
-        self.daemon.wait_for_socket(&self.socket);
-    }
+fn connect(rng: &Daemon) -> Frontend {
+    Frontend::start(&rng.socket, Default::default())
 }
 
 #[test]
 fn a_buffer_of_any_layout_is_filled_up_to_the_largest_request() {
-    let rng = Fixture::start("off");
-    let mut guest = rng.guest();
+    let rng = start("off");
+    let mut guest = connect(&rng);
     let address = guest.memory.alloc(1 << 20);
     let pieces = Buffer::writable(address, 1 << 20).split(&[1, 100, 4000]);
     assert_eq!(guest.rings[0].request(&pieces) as usize, LARGEST_REQUEST);
@@ -63,8 +34,8 @@ fn a_buffer_of_any_layout_is_filled_up_to_the_largest_request() {
 
 #[test]
 fn a_request_with_nothing_to_fill_is_completed_empty() {
-    let rng = Fixture::start("off");
-    let mut guest = rng.guest();
+    let rng = start("off");
+    let mut guest = connect(&rng);
     let address = guest.memory.alloc(64);
     assert_eq!(guest.rings[0].request(&[Buffer::readable(address, 64)]), 0);
     assert_eq!(guest.memory.read_vec(address, 64), [0; 64]);
@@ -72,8 +43,8 @@ fn a_request_with_nothing_to_fill_is_completed_empty() {
 
 #[test]
 fn the_rate_is_never_exceeded_and_can_be_lifted_while_requests_wait() {
-    let rng = Fixture::start("10K");
-    let mut guest = rng.guest();
+    let rng = start("10K");
+    let mut guest = connect(&rng);
     let buffer = [Buffer::writable(guest.memory.alloc(4096), 4096)];
     let (start, mut bytes) = (Instant::now(), 0);
     while bytes < 8192 {
@@ -86,7 +57,7 @@ fn the_rate_is_never_exceeded_and_can_be_lifted_while_requests_wait() {
     (0..200).for_each(|_| _ = guest.rings[0].add(&buffer));
     guest.rings[0].kick();
     assert_eq!(guest.rings[0].wait().len, 1);
-    rng.daemon.wait_until_idle();
+    rng.wait_until_idle();
 
     let refusal = control::set(&rng.socket, &[("rate", "fast")])
         .unwrap_err()
@@ -102,8 +73,8 @@ fn the_rate_is_never_exceeded_and_can_be_lifted_while_requests_wait() {
 
 #[test]
 fn requests_that_wait_at_a_kill_are_each_completed_once_by_the_successor() {
-    let mut rng = Fixture::start("100");
-    let mut guest = rng.guest();
+    let mut rng = start("100");
+    let mut guest = connect(&rng);
     let buffer = [Buffer::writable(guest.memory.alloc(8), 8)];
     (0..20).for_each(|_| _ = guest.rings[0].add(&buffer));
     guest.rings[0].kick();
@@ -119,7 +90,7 @@ fn linux_in_qemu_reads_hwrng_before_and_after_resetting_the_device() {
     const READ: &str = "grep -q virtio_rng /sys/class/misc/hw_random/rng_current
         head -c 16384 /dev/hwrng | gzip | wc -c";
 
-    let rng = Fixture::start("1M");
+    let rng = start("1M");
     // No `reconnect-ms`: QEMU 10.0 would set this device up before it has connected.
     let chardev = format!("socket,id=rng,path={}", rng.socket.display());
     let qemu = Qemu::new().args(["-chardev", &chardev]);

@@ -16,6 +16,7 @@
 //! ```
 
 pub mod bench;
+mod daemon;
 mod frontend;
 mod memory;
 mod netns;
@@ -24,6 +25,7 @@ mod qemu;
 mod ring;
 mod wait;
 
+pub use daemon::Daemon;
 pub use frontend::{Base, Frontend, Options};
 pub use memory::Memory;
 pub use netns::in_network_namespace;

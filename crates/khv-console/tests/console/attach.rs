@@ -114,6 +114,22 @@ fn the_seventeenth_client_is_told_why_it_is_refused() {
 }
 
 #[test]
+fn clients_that_left_while_the_guest_took_no_input_lock_nobody_out() {
+    let mut console = Fixture::start(&[], 2);
+    console.send(TRANSMIT, b"hung");
+    let text = numbered(20_000);
+    console.attach("console").write_all(&text).unwrap();
+    console.daemon.wait_until_idle();
+    (0..20).for_each(|_| expect(console.attach("console"), b"hung"));
+
+    let mut received = Vec::new();
+    while received.len() < text.len() {
+        received.extend(console.receive(RECEIVE));
+    }
+    assert!(received == text);
+}
+
+#[test]
 fn cursor_queries_are_passed_on_live_but_not_replayed() {
     let mut console = Fixture::start(&[], 2);
     // Seven bytes, so that some query straddles any power of two.
@@ -136,9 +152,9 @@ fn the_window_size_is_announced_at_each_start_of_the_driver_and_each_change() {
     start_driver(&mut console);
     assert_eq!(console.guest.config(0, 4), [80, 0, 24, 0]);
 
-    control::set(&console.socket, &[("size", "300x50")]).unwrap();
+    control::set(&console.daemon.socket, &[("size", "300x50")]).unwrap();
     assert!(console.guest.wait_config_change(DEADLINE));
-    assert!(control::set(&console.socket, &[("size", "wide")]).is_err());
+    assert!(control::set(&console.daemon.socket, &[("size", "wide")]).is_err());
 
     console.guest.reboot();
     start_driver(&mut console);
@@ -148,7 +164,7 @@ fn the_window_size_is_announced_at_each_start_of_the_driver_and_each_change() {
 #[test]
 fn a_pseudo_terminal_carries_bytes_and_its_size_and_can_be_opened_again() {
     let mut console = Fixture::start(&["--pty"], 2);
-    let link = console.socket.with_added_extension("console.pty");
+    let link = console.daemon.socket.with_added_extension("console.pty");
     for columns in [100, 132] {
         console.send(TRANSMIT, b"$ \n");
         let mut options = File::options();

@@ -5,60 +5,38 @@ mod ports;
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::process::Command;
 
 use khv_daemon::{Value, control};
-use khv_rig::{Buffer, DEADLINE, Frontend, Options, Process};
-use tempfile::TempDir;
+use khv_rig::{Buffer, DEADLINE, Daemon, Frontend, Options};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_khv-console");
 
 /// A daemon, and a guest that accepts all of its features.
 struct Fixture {
-    daemon: Process,
+    daemon: Daemon,
     guest: Frontend,
-    command: Command,
-    socket: PathBuf,
-    _folder: TempDir,
-}
-
-fn command(folder: &TempDir, flags: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_khv-console"));
-    command
-        .current_dir(folder)
-        .args(["--socket-path", "s"])
-        .args(flags);
-    command
 }
 
 impl Fixture {
     fn start(flags: &[&str], queues: usize) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let (socket, mut command) = (folder.path().join("s"), command(&folder, flags));
-        let mut daemon = Process::spawn(&mut command);
-        daemon.wait_for_socket(&socket);
+        let daemon = Daemon::start(PROGRAM, flags);
         let options = Options {
             device_features: if queues > 2 { 3 } else { 1 },
             queues,
             ..Options::default()
         };
-        Self {
-            daemon,
-            guest: Frontend::start(&socket, options),
-            command,
-            socket,
-            _folder: folder,
-        }
+        let guest = Frontend::start(&daemon.socket, options);
+        Self { daemon, guest }
     }
 
     fn kill_and_restart(&mut self) {
-        self.daemon.kill();
-        self.daemon = Process::spawn(&mut self.command);
-        self.daemon.wait_for_socket(&self.socket);
-        self.guest.reconnect(&self.socket, khv_rig::Base::Used);
+        self.daemon.kill_and_restart();
+        self.guest
+            .reconnect(&self.daemon.socket, khv_rig::Base::Used);
     }
 
     fn attach(&self, name: &str) -> UnixStream {
-        let stream = UnixStream::connect(self.socket.with_added_extension(name)).unwrap();
+        let stream = UnixStream::connect(self.daemon.socket.with_added_extension(name)).unwrap();
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream
     }
@@ -77,7 +55,7 @@ impl Fixture {
     }
 
     fn figure(&self, port: usize, name: &str) -> Value {
-        control::stats(&self.socket).unwrap()["device"]["ports"][port][name].take()
+        control::stats(&self.daemon.socket).unwrap()["device"]["ports"][port][name].take()
     }
 
     fn wait_for_clients(&self, port: usize, count: usize) {

@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use khv_daemon::control;
-use khv_rig::{Buffer, Process};
+use khv_rig::{Buffer, Daemon};
 
-use crate::{Fixture, command, expect};
+use crate::{Fixture, PROGRAM, expect};
 
 const CONTROL_RECEIVE: usize = 2;
 const CONTROL_TRANSMIT: usize = 3;
@@ -62,7 +62,7 @@ fn ports_are_apart_and_a_named_one_replays_only_what_nobody_has_read() {
     expect(console.attach("port-agent"), b"second");
     expect(console.attach("console"), b"console");
 
-    control::set(&console.socket, &[("size", "100x30")]).unwrap();
+    control::set(&console.daemon.socket, &[("size", "100x30")]).unwrap();
     console.hear(0, RESIZE, &[100, 0, 30, 0]);
 }
 
@@ -81,7 +81,7 @@ fn input_waits_until_the_guest_opens_the_port_and_flows_after_a_kill() {
     console.kill_and_restart();
     console.attach("port-agent").write_all(b"late").unwrap();
     assert_eq!(console.receive(4), b"late");
-    control::set(&console.socket, &[("size", "90x25")]).unwrap();
+    control::set(&console.daemon.socket, &[("size", "90x25")]).unwrap();
     console.hear(0, RESIZE, &[90, 0, 25, 0]);
 }
 
@@ -112,7 +112,6 @@ fn a_driver_that_knows_one_port_only_gets_the_console() {
 
 #[test]
 fn wrong_flags_are_refused_by_their_cause_and_leave_nothing() {
-    let folder = tempfile::tempdir().unwrap();
     let fifteen: String = (0..15).map(|number| format!("--port p{number} ")).collect();
     for (flags, cause) in [
         ("--port ../up", "a port's name"),
@@ -122,9 +121,9 @@ fn wrong_flags_are_refused_by_their_cause_and_leave_nothing() {
         ("--backlog 1G", "to 64 MiB"),
         ("--uart", "--uart"),
     ] {
-        let mut daemon = Process::spawn(command(&folder, &[]).args(flags.split(' ')));
+        let mut daemon = Daemon::spawn(PROGRAM, flags.split(' '));
         assert!(!daemon.wait().success());
         assert!(daemon.output().contains(cause), "{flags}");
-        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        assert_eq!(daemon.folder().read_dir().unwrap().count(), 0);
     }
 }
