@@ -33,7 +33,7 @@ struct Arguments {
     deflate_on_oom: Option<bool>,
 
     /// How often to ask for the guest's statistics, or off [default: 2s, or 200ms under --auto]
-    #[arg(long, value_name = "TIME", value_parser = parse_interval)]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     stats_interval: Option<Duration>,
 
     /// For a vhost-user frontend: the size of its guest's memory, which any other size needs
@@ -47,13 +47,6 @@ struct Arguments {
 
     #[command(flatten)]
     daemon: Flags,
-}
-
-fn parse_interval(text: &str) -> Result<Duration> {
-    match text {
-        "off" => Ok(Duration::ZERO),
-        _ => Ok(parse_duration(text)?),
-    }
 }
 
 fn parse_goal(text: &str) -> Result<Goal> {

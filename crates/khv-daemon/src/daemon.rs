@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use khv_transport::slot::{Registers, Slot};
-use khv_transport::{Device, Options, Signal};
+use khv_transport::slot::{Forwarder, Registers, Slot};
+use khv_transport::{Device, Ended, Options, Signal};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Resource;
 use serde_json::Value;
@@ -113,29 +113,32 @@ impl Daemon {
 
     /// Like [`serve`](Self::serve), for a 16550. Only a KHV guest can have one.
     pub fn serve_uart(self, mut uart: impl Registers + Send + 'static) -> Result<()> {
-        self.run(move |way, options, stop| {
-            let Way::Guest(_, slot) = way else {
-                bail!("vhost-user cannot carry a UART\n  give --guest");
-            };
-            options
-                .on_worker_start
-                .iter()
-                .try_for_each(|start| start(0))?;
-            Ok(slot.serve_uart(&mut uart, stop).map(drop)?)
+        self.run_in_slot("vhost-user cannot carry a UART", move |slot, stop| {
+            slot.serve_uart(&mut uart, stop)
         })
     }
 
     /// Like [`serve`](Self::serve), for another program's vhost-user backend.
-    pub fn forward(self, forwarder: khv_transport::slot::Forwarder) -> Result<()> {
+    pub fn forward(self, forwarder: Forwarder) -> Result<()> {
+        self.run_in_slot("only a KHV guest needs a forwarder", |slot, stop| {
+            slot.forward(forwarder, stop)
+        })
+    }
+
+    /// For what has no workers, so that the serving thread is pinned and raised in their place.
+    fn run_in_slot(
+        self,
+        refusal: &'static str,
+        serve: impl FnOnce(Slot, &Signal) -> khv_transport::Result<Ended> + Send + 'static,
+    ) -> Result<()> {
         self.run(move |way, options, stop| {
             let Way::Guest(_, slot) = way else {
-                bail!("only a KHV guest needs a forwarder\n  give --guest");
+                bail!("{refusal}\n  give --guest");
             };
-            options
-                .on_worker_start
-                .iter()
-                .try_for_each(|start| start(0))?;
-            Ok(slot.forward(forwarder, stop).map(drop)?)
+            if let Some(start) = &options.on_worker_start {
+                start(0)?;
+            }
+            Ok(serve(slot, stop).map(drop)?)
         })
     }
 

@@ -99,24 +99,15 @@ impl Flags {
 }
 
 fn guest_number(guest: &str, names: &Path) -> Result<u32> {
-    let in_range = |text: &str| {
-        text.trim()
-            .parse()
-            .ok()
-            .filter(|n| (1..=MAX_GUESTS).contains(n))
-    };
+    let in_range = |text: &str| text.parse().ok().filter(|n| (1..=MAX_GUESTS).contains(n));
     if guest.bytes().all(|byte| byte.is_ascii_digit()) {
         return in_range(guest).ok_or_else(|| {
             anyhow!("there is no guest {guest:?}\n  guests are numbered from 1 to {MAX_GUESTS}")
         });
     }
-    let entry = names.join(guest);
-    let number = match entry.read_link() {
-        _ if guest.contains('/') => None,
-        Ok(target) => target.file_name().and_then(|name| in_range(name.to_str()?)),
-        Err(_) => std::fs::read_to_string(&entry)
-            .ok()
-            .and_then(|text| in_range(&text)),
+    let number = match names.join(guest).read_link() {
+        Ok(target) if !guest.contains('/') => target.to_str().and_then(in_range),
+        _ => None,
     };
     number.ok_or_else(|| anyhow!("no guest is named {guest:?}\n  `khv list` shows the guests"))
 }
@@ -139,11 +130,10 @@ mod tests {
     #[test]
     fn a_guest_is_found_by_its_number_or_its_name() {
         let names = tempfile::tempdir().unwrap();
-        std::os::unix::fs::symlink("../3", names.path().join("web")).unwrap();
-        std::fs::write(names.path().join("plc"), "4\n").unwrap();
+        std::os::unix::fs::symlink("3", names.path().join("web")).unwrap();
         let find = |guest| guest_number(guest, names.path()).ok();
 
-        assert_eq!(["16", "web", "plc"].map(find), [Some(16), Some(3), Some(4)]);
+        assert_eq!(["16", "web"].map(find), [Some(16), Some(3)]);
         assert_eq!(["", "0", "17", "db", "./web"].map(find), [None; 5]);
     }
 }

@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use khv_abi::ioctl::{IOCTL_BIND, IOCTL_STATUS};
 use libc::*;
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
@@ -127,7 +126,7 @@ fn conditional(sandbox: &Sandbox) -> Result<Rules> {
     for option in [SO_SNDBUF, SO_RCVBUF, SO_SNDTIMEO, SO_RCVTIMEO] {
         allow(SYS_setsockopt, vec![is(1, SOL_SOCKET)?, is(2, option)?])?;
     }
-    let ioctls = [FIONBIO as u32, FIONREAD as u32, IOCTL_STATUS, IOCTL_BIND];
+    let ioctls = [FIONBIO as u32, FIONREAD as u32];
     for &request in ioctls.iter().chain(&sandbox.ioctls) {
         allow(SYS_ioctl, vec![is(1, request as c_int)?])?;
     }
