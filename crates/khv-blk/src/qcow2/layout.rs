@@ -1,6 +1,7 @@
 //! The little of the qcow2 layout that we read ourselves, as it stands in the file.
 
 use std::io;
+use std::ops::Range;
 
 use crate::image::ImageFile;
 
@@ -9,6 +10,10 @@ pub(crate) const MAGIC: &[u8] = b"QFI\xfb";
 /// The last byte of `incompatible_features`, and its flag for "refcounts may be wrong".
 pub(super) const DIRTY_BYTE: u64 = 79;
 pub(super) const DIRTY: u8 = 1;
+
+/// The header's bytes that say what the rest means: magic and version, the cluster size, and the
+/// width of a refcount.
+pub(super) const FIXED: [Range<u64>; 3] = [0..8, 20..24, 96..100];
 
 const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
 /// In L1 and L2 entries: the cluster's refcount is exactly 1.
@@ -102,6 +107,25 @@ impl Layout {
         Ok(number(bytes) >> (bit % 8) & u64::MAX >> (64 - width))
     }
 
+    /// Whether the header and the tables that it points to count as in use. If not, an allocation
+    /// would overwrite them.
+    pub fn reserves_its_tables(&self, file: &ImageFile) -> io::Result<bool> {
+        let refcount_table_len = self.refcount_table_clusters << self.cluster_bits;
+        let extents = [
+            (0, 1),
+            (self.l1_offset, self.l1_entries * 8),
+            (self.refcount_table_offset, refcount_table_len),
+        ];
+        for (start, len) in extents {
+            for offset in (0..len).step_by(self.cluster_size() as usize) {
+                if self.refcount(file, start.saturating_add(offset))? == 0 {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// Whether the refcounts agree with every cluster that the active tables point to.
     pub fn refcounts_are_sound(&self, file: &ImageFile) -> io::Result<bool> {
         // Lookups alternate between the refcount table and one block, so two pages catch most.
@@ -131,10 +155,7 @@ impl Layout {
         };
         let refcount_table_len = self.refcount_table_clusters << self.cluster_bits;
         let blocks = table(self.refcount_table_offset, refcount_table_len)?;
-        for cluster in blocks
-            .into_iter()
-            .chain([self.l1_offset, self.refcount_table_offset])
-        {
+        for cluster in blocks {
             if refcount(cluster & OFFSET_MASK)? == 0 {
                 return Ok(false);
             }

@@ -70,17 +70,18 @@ impl Qcow2 {
         let file = self.chain.top();
         let loaded = self.chain.load(file.is_writable())?;
         let dirty = file.is_writable() && loaded.layout.is_dirty();
-        if dirty
-            && !loaded
-                .layout
-                .refcounts_are_sound(file)
-                .map_err(Error::io("read", file.path()))?
-        {
-            return Err(Error::image(
-                file.path(),
-                "it was not closed cleanly, and its refcounts are out of date",
-                "bring them up to date with `qemu-img check -r all`",
-            ));
+        if file.is_writable() {
+            let (layout, unread) = (&loaded.layout, || Error::io("read", file.path()));
+            let sound = layout.reserves_its_tables(file).map_err(unread())?
+                && (!dirty || layout.refcounts_are_sound(file).map_err(unread())?);
+            if !sound {
+                let reason = match dirty {
+                    true => "it was not closed cleanly, and its refcounts are out of date",
+                    false => "its refcounts say that its own header or tables are free",
+                };
+                let remedy = "bring them up to date with `qemu-img check -r all`";
+                return Err(Error::image(file.path(), reason, remedy));
+            }
         }
         // imago stages a header change here if it must invalidate QEMU's dirty bitmaps.
         self.changed = loaded.staging.staged_words() > 0;

@@ -12,7 +12,7 @@ use std::{fmt, io};
 use imago::io_buffers::{IoVector, IoVectorMut};
 use imago::storage::drivers::CommonStorageHelper;
 
-use super::layout::{self, DIRTY, DIRTY_BYTE, Layout};
+use super::layout::{self, DIRTY, DIRTY_BYTE, FIXED, Layout};
 use super::publish::Publisher;
 use crate::buffers::Buffers;
 use crate::image::ImageFile;
@@ -74,8 +74,16 @@ impl Staging {
         self.state().header_changed()
     }
 
+    fn spare_header(&self, offset: u64) -> io::Result<()> {
+        match offset < self.layout().cluster_size() {
+            true => Err(header_is_free()),
+            false => Ok(()),
+        }
+    }
+
     /// Writes a guest's data, which is staged only while a table moves.
     pub fn write_data(&self, data: Buffers, offset: u64) -> io::Result<()> {
+        self.spare_header(offset)?;
         if !self.header_changed() {
             return self.file.write(data, offset);
         }
@@ -110,6 +118,12 @@ impl Staging {
         let lead = (offset - start) as usize;
         let mut old = vec![0; (lead + bytes.len()).next_multiple_of(8)];
         layout::read(&self.file, &mut old, start)?;
+        let old_byte = |at: u64| old.get(at.checked_sub(start)? as usize);
+        let new_byte = |at: u64| bytes.get(at.checked_sub(offset)? as usize);
+        let mut fixed = FIXED.into_iter().flatten();
+        if fixed.any(|at| new_byte(at).is_some_and(|new| Some(new) != old_byte(at))) {
+            return Err(header_is_free());
+        }
         let mut new = old.clone();
         for (at, word) in words.extract_if(start..start + old.len() as u64, |_, _| true) {
             new[(at - start) as usize..][..8].copy_from_slice(&word);
@@ -142,6 +156,13 @@ impl Staging {
         state.words.clear();
         Ok(())
     }
+}
+
+/// A corrupt image's entries can lead to the header's cluster being freed, and then allocated.
+fn header_is_free() -> io::Error {
+    io::Error::other(
+        "the qcow2 image is corrupt, and this would overwrite its header: see `qemu-img check`",
+    )
 }
 
 impl fmt::Display for Staging {
@@ -192,6 +213,7 @@ impl imago::Storage for Shared {
 
     /// imago zeroes only data clusters, around the bytes that a guest is about to write.
     unsafe fn pure_write_zeroes(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.0.spare_header(offset)?;
         if self.0.header_changed() {
             return self.0.write_or_stage(&mut vec![0; len as usize], offset);
         }

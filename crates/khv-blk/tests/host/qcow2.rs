@@ -147,11 +147,38 @@ fn images_that_cannot_be_served_are_refused_with_the_reason_and_a_remedy() {
         ("", patch(35, "\\002"), ["encrypted", "qemu-img convert"]),
         ("", patch(79, "\\002"), ["corrupt", "qemu-img check"]),
         ("", patch(23, "\\077"), ["cluster size", "qemu-img check"]),
+        // The refcount of the header's cluster.
+        ("", patch(0x2_0001, "\\000"), ["are free", "qemu-img check"]),
     ] {
         let site = Site::bare(Kind::Qcow2);
         site.run(&format!("truncate -s 1M base.img; qemu-img create -f qcow2 {options} disk.img 1M; {then}; cp disk.img before.img"));
         assert_refused(&mut site.command(&[]), &words);
         site.run("cmp disk.img before.img; rm disk.img");
+    }
+}
+
+#[test]
+fn a_corrupt_entry_that_frees_the_header_does_not_get_it_overwritten() {
+    // The first write takes a cluster for data, and the second one for a table.
+    for sector in [1, 1024] {
+        let site = Site::bare(Kind::Qcow2);
+        site.run("qemu-img create -f qcow2 -o cluster_size=512 disk.img 1M; qemu-io -c 'write 0 512' disk.img");
+        let before = std::fs::read(&site.image).unwrap();
+        let pointer = |at: u64| {
+            u64::from_be_bytes(*before[at as usize..].first_chunk().unwrap()) & u64::MAX >> 8
+        };
+        // The first cluster is now said to be compressed, and to lie in the header's.
+        let image = std::fs::File::options().write(true).open(&site.image);
+        (image.unwrap())
+            .write_all_at(&(1u64 << 62 | 8).to_be_bytes(), pointer(pointer(40)))
+            .unwrap();
+
+        let (mut daemon, mut driver) = site.serve(&[]);
+        assert_eq!(driver.command(&range(DISCARD, 0, 1, 0)), OK);
+        assert_eq!(driver.write(sector, &[7; 512]), IOERR);
+        daemon.kill();
+        assert_eq!(std::fs::read(&site.image).unwrap()[..72], before[..72]);
+        site.run("rm disk.img");
     }
 }
 
