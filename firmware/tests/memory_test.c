@@ -44,6 +44,16 @@ TEST(a_range_outside_the_pool_unaligned_wrapping_or_in_use_is_refused)
 	EQUAL(root(KHV_SBI_PARTITION_CLEAR, 2, 0, 0), KHV_REFUSED_STATE);
 }
 
+TEST(a_bare_metal_guests_partition_is_its_own)
+{
+	create(2, 1);
+	EQUAL(root(KHV_SBI_PARTITION_ADD, 3, memory_of(3), 2 * MIB), 0);
+	/* None, its own empty one, another guest's, one kept for another, an empty cluster, and no such one. */
+	for (u64 partition = 0; partition <= KHV_MAX_PARTITIONS + 1; partition++)
+		EQUAL(root(KHV_SBI_GUEST_CREATE, 1, partition, 0), KHV_REFUSED_ARGUMENT);
+	EQUAL(root(KHV_SBI_GUEST_CREATE, 3, 3, 0), 0);
+}
+
 TEST(a_range_for_which_no_pmp_entry_is_left_is_refused_not_dropped)
 {
 	for (u64 i = 0; i < 4; i++)
