@@ -10,8 +10,12 @@
 
 #define CSR_JVT		0x017
 #define CSR_VCSR	0x00f
+#define CSR_CTRCTL	0x14e
+#define CSR_CTRSTATUS	0x14f
+#define CSR_CTRDEPTH	0x15f
 #define CSR_SRMCFG	0x181
 #define CSR_VSTIMECMP	0x24d
+#define CSR_VCTRCTL	0x24e
 #define CSR_SCONTEXT	0x5a8
 #define CSR_HCONTEXT	0x6a8
 
@@ -27,6 +31,10 @@
 /* Writes a register that the hart may lack, and tells whether it has it. */
 #define try_write(csr, value) \
 	({ struct sbi_trap_info trap_; csr_write_allowed(csr, &trap_, (u64)(value)); !trap_.cause; })
+
+/* Clears registers that the hart has. */
+#define zero(...) asm volatile(".irp csr, " QUOTED(__VA_ARGS__) "\n csrw \\csr, zero\n .endr" : : : "memory")
+#define QUOTED(...) #__VA_ARGS__
 
 static bool zero_indirect(bool virtual, u64 select)
 {
@@ -55,17 +63,15 @@ static void scrub_supervisor(void)
 	try_write(CSR_SRMCFG, 0);
 	try_write(CSR_SSP, 0);
 	try_write(CSR_JVT, 0);
-	if (try_write(CSR_SSTATEEN0, 0)) {
-		csr_write(CSR_SSTATEEN1, 0);
-		csr_write(CSR_SSTATEEN2, 0);
-		csr_write(CSR_SSTATEEN3, 0);
+	if (try_write(CSR_SSTATEEN0, 0))
+		zero(CSR_SSTATEEN1, CSR_SSTATEEN2, CSR_SSTATEEN3);
+	/* Ssctr keeps the last owner's jumps, which sctrclr clears at every depth. */
+	if (try_write(CSR_CTRCTL, 0)) {
+		asm volatile(".insn 0x10400073");
+		zero(CSR_CTRSTATUS, CSR_CTRDEPTH);
 	}
 	/* No trap vector: a guest that traps before it sets one has crashed, and we can tell. */
-	csr_write(CSR_STVEC, 0);
-	csr_write(CSR_SSCRATCH, 0);
-	csr_write(CSR_SEPC, 0);
-	csr_write(CSR_SCAUSE, 0);
-	csr_write(CSR_STVAL, 0);
+	zero(CSR_STVEC, CSR_SSCRATCH, CSR_SEPC, CSR_SCAUSE, CSR_STVAL);
 }
 
 static void scrub_hypervisor(void)
@@ -82,37 +88,22 @@ static void scrub_hypervisor(void)
 		try_write(CSR_HVIPRIO1, 0);
 		try_write(CSR_HVIPRIO2, 0);
 	}
-	if (try_write(CSR_HSTATEEN0, 0)) {
-		csr_write(CSR_HSTATEEN1, 0);
-		csr_write(CSR_HSTATEEN2, 0);
-		csr_write(CSR_HSTATEEN3, 0);
-	}
+	if (try_write(CSR_HSTATEEN0, 0))
+		zero(CSR_HSTATEEN1, CSR_HSTATEEN2, CSR_HSTATEEN3);
+	try_write(CSR_VCTRCTL, 0);
 	try_write(CSR_VSTIMECMP, -1);
 	try_write(CSR_HENVCFG, 0);
 	try_write(CSR_HCONTEXT, 0);
 	try_write(CSR_HTIMEDELTA, 0);
 	csr_write(CSR_HSTATUS, 2UL << HSTATUS_VSXL_SHIFT);
-	csr_write(CSR_HEDELEG, 0);
-	csr_write(CSR_HIDELEG, 0);
-	csr_write(CSR_HVIP, 0);
-	csr_write(CSR_HCOUNTEREN, 0);
-	csr_write(CSR_HTVAL, 0);
-	csr_write(CSR_HTINST, 0);
-	csr_write(CSR_HGATP, 0);
-	csr_write(CSR_VSSTATUS, 0);
-	csr_write(CSR_VSTVEC, 0);
-	csr_write(CSR_VSSCRATCH, 0);
-	csr_write(CSR_VSEPC, 0);
-	csr_write(CSR_VSCAUSE, 0);
-	csr_write(CSR_VSTVAL, 0);
-	csr_write(CSR_VSATP, 0);
+	zero(CSR_HEDELEG, CSR_HIDELEG, CSR_HVIP, CSR_HCOUNTEREN, CSR_HTVAL, CSR_HTINST, CSR_HGATP);
+	zero(CSR_VSSTATUS, CSR_VSTVEC, CSR_VSSCRATCH, CSR_VSEPC, CSR_VSCAUSE, CSR_VSTVAL, CSR_VSATP);
 }
 
 static void scrub_counters_and_triggers(struct sbi_scratch *scratch)
 {
 	sbi_pmu_exit(scratch);
-	csr_write(CSR_MCYCLE, 0);
-	csr_write(CSR_MINSTRET, 0);
+	zero(CSR_MCYCLE, CSR_MINSTRET);
 	khv_for_each_bit(i, sbi_hart_mhpm_mask(scratch))
 		csr_write_num(CSR_MCYCLE + i, 0);
 

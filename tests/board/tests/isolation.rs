@@ -148,6 +148,20 @@ fn a_new_guest_finds_nothing_of_the_previous_owner(kind: Kind) {
     assert_eq!(first.contains("vsatp"), kind == Kind::BareMetal);
 }
 
+/// On a board of its own, as the extension slows every jump of the emulator down.
+#[test]
+fn a_new_guest_finds_no_control_transfer_records_set_up() {
+    let cpu = "rv64,smctr=true,ssctr=true,sscsrind=true,smcsrind=true";
+    let board = Board::builder().harts(2).cpu(cpu).boot();
+    board.sh("khv harts --pool 1");
+    board.probe("", "leftovers");
+    let found = board.probe("", "leftovers");
+    assert!(
+        found.contains("sctrctl 0x0\nsctrstatus 0x0\nsctrdepth 0x0\n"),
+        "{found}"
+    );
+}
+
 #[test]
 fn a_destroyed_guests_memory_is_zeroed() {
     let board = board();
