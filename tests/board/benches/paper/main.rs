@@ -150,6 +150,7 @@ impl Report {
     fn exact(&mut self, settings: &Settings) {
         let exact = (settings.clone().with("slowed", 16))
             .with("policy", "khv-work fifo")
+            .with("hackbench", settings.get("counted_hackbench"))
             .with("khv_poll", "off")
             .with("kvm_poll", ",poll-max-ns=0");
         let instructions = |results: &Results, name, units: f64| {
@@ -159,7 +160,7 @@ impl Report {
         };
         let reads = settings.number("reads");
 
-        let usual = exact.clone().with("parts", "switch read").with("runs", 10);
+        let usual = exact.clone().with("parts", "switch read").with("runs", 5);
         let results = compete(&CONTENDERS.map(|name| (name, name, usual.clone())), 1);
         for name in ["hackbench", "ring"] {
             let title = format!("exact, {name}: instructions");
@@ -201,6 +202,7 @@ fn main() {
     println!("{place}. {rounds} boots of each contender, and in each:");
     for name in [
         "hackbench",
+        "counted_hackbench",
         "runs",
         "laps",
         "steps",

@@ -35,7 +35,7 @@ serve() {
 if [ "$contender" = native ]; then
 	keep_harts "$harts"
 	serve 127.0.0.1
-	root=127.0.0.1 ram_disk=$PWD/ram/disk slow_disk=$slow_disk sh work.sh
+	root=127.0.0.1 ram_disk=$PWD/ram/disk slow_disk=$slow_disk taskset -c "$(echo "$cpus" | paste -sd,)" sh work.sh
 	exit
 fi
 

@@ -35,6 +35,12 @@ impl Settings {
                 "-s 512 -l 200 -g 15 -f 25 -p",
                 "-s 512 -l 10 -g 1 -f 10 -p",
             ),
+            // Long enough that starting the processes, which varies, hardly counts.
+            (
+                "counted_hackbench",
+                "-s 512 -l 200 -g 15 -f 25 -p",
+                "-s 512 -l 300 -g 1 -f 10 -p",
+            ),
             ("runs", "10", "25"),
             ("laps", "5000", "100"),
             ("steps", "1000000000", "20000000"),
