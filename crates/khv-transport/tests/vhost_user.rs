@@ -4,12 +4,14 @@ mod common;
 
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use common::{Echo, SLOW, Server, assert_echoes, request};
 use khv_rig::vhost::vhost_user::VhostUserFrontend;
+use khv_rig::vhost::vhost_user::message::VhostUserInflight;
 use khv_rig::vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use khv_rig::{Base, Buffer, DEADLINE, Frontend, Memory, Options, Protocol, feature};
 use khv_transport::Ended;
@@ -344,4 +346,17 @@ fn a_memory_file_that_is_truncated_under_a_running_ring_ends_only_its_connection
     frontend.rings[0].notify();
     assert!(server.ending().unwrap_err().contains("has shrunk a file"));
     assert_works(&mut Frontend::start(&server.path, Options::default()));
+}
+
+#[test]
+fn an_in_flight_area_for_more_queues_than_there_are_is_not_touched_beyond_them() {
+    let (_device, _server, mut frontend) = start(with(Protocol::INFLIGHT_SHMFD));
+    let wanted = VhostUserInflight::new(0, 0, u16::MAX, 1024);
+    let (area, file) = frontend.vhost.get_inflight_fd(&wanted).unwrap();
+    (frontend.vhost.set_inflight_fd(&area, file.as_raw_fd())).unwrap();
+    frontend.vhost.get_features().unwrap();
+    assert_works(&mut frontend);
+    let file = file.metadata().unwrap();
+    // One huge page at most.
+    assert!(file.len() > 8 << 20 && file.blocks() * 512 <= 2 << 20);
 }

@@ -174,7 +174,8 @@ impl Session {
         (offset, len): (u64, u64),
         (queues, size): (u16, u16),
     ) -> Result<(), String> {
-        let words = inflight_words(queues, size);
+        // The frontend's count could have us clear half a gigabyte.
+        let words = inflight_words(queues.min(self.rings.len() as u16), size);
         let area = self.map(&File::from(file), offset, len)?;
         let parts = area.part(1, ConfigLog::WORDS);
         let parts = parts.zip(area.part(INFLIGHT_JOURNALS, words - INFLIGHT_JOURNALS));
