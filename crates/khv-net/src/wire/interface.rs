@@ -55,10 +55,22 @@ pub(super) fn open(options: &TapOptions) -> Result<Tap> {
     // Until it is made to stay, a new tap goes away by itself if anything fails.
     let mut tap = Tap::new(open_queues(options.name.unwrap_or("khv%d"), options.pairs)?)?;
     let name = tap.name.clone();
+    if existing.is_none() {
+        // Anyone may open a tap that has no owner, even add a queue to one that is in use.
+        let user = rustix::process::geteuid().as_raw();
+        tap::set(&tap.queues[0], libc::TUNSETOWNER, user.into()).map_err(|error| {
+            let remedy = "use a tap made with `ip tuntap add NAME mode tap user $USER`";
+            Error::cannot(&format!("reserve {name} for user {user}"), error, remedy)
+        })?;
+    }
     let link = netlink
         .find(&name)
         .and_then(|link| link.ok_or(ErrorKind::NotFound.into()))
         .map_err(unlisted)?;
+    // Another program has opened it at the same moment.
+    if link.open_queues > options.pairs.into() {
+        return Err(in_use(&name));
+    }
     let inherited = bridge
         .as_ref()
         .filter(|_| existing.is_none())
@@ -135,7 +147,10 @@ fn find_tap(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
             "give the tap a name of its own",
         )),
         // Linux would let a second program add queues, and then share the frames between the two.
-        Some(link) if link.flags & IFF_LOWER_UP as u32 != 0 => Err(in_use(name)),
+        // A tap that is down shows no carrier, and one that has a single queue shows no count.
+        Some(link) if link.open_queues != 0 || link.flags & IFF_LOWER_UP as u32 != 0 => {
+            Err(in_use(name))
+        }
         link => Ok(link),
     }
 }

@@ -56,7 +56,8 @@ pub(crate) fn check_mtu(mtu: Option<u16>) -> Result<()> {
 }
 
 impl Wire {
-    /// Attaches to a tap interface, creating it if need be, and brings it up.
+    /// Attaches to a tap interface, creating it if need be, and brings it up. One that is created
+    /// is [reserved](Self::reserve_for) for the process's user.
     pub fn tap(options: &TapOptions) -> Result<Self> {
         check_pairs(options.pairs.into())?;
         check_mtu(options.mtu)?;

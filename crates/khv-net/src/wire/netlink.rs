@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use std::{fmt, io};
 
 use libc::{
-    IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
-    NLM_F_ACK, NLM_F_REQUEST, NLMSG_ERROR, RTM_GETLINK, RTM_SETLINK, RTMGRP_LINK,
+    IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER,
+    IFLA_MTU, NLM_F_ACK, NLM_F_REQUEST, NLMSG_ERROR, RTM_GETLINK, RTM_SETLINK, RTMGRP_LINK,
 };
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -19,6 +19,9 @@ use crate::state::lock;
 const MESSAGE: usize = 16;
 const INTERFACE: usize = 16;
 
+const IFLA_TUN_NUM_QUEUES: u16 = 8;
+const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
+
 #[derive(Debug)]
 pub(super) struct Link {
     pub index: u32,
@@ -28,6 +31,8 @@ pub(super) struct Link {
     pub master: u32,
     /// Its driver, such as `tun` or `bridge`; empty for hardware.
     pub kind: String,
+    /// How many of its queues are open, if it is a multi-queue tap.
+    pub open_queues: u32,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -88,7 +93,8 @@ fn find_attribute(mut bytes: &[u8], wanted: u16) -> Option<&[u8]> {
 impl Link {
     fn parse(body: &[u8]) -> Option<Self> {
         let find = |kind| find_attribute(body.get(INTERFACE..)?, kind);
-        let kind = find(IFLA_LINKINFO).and_then(|info| find_attribute(info, IFLA_INFO_KIND));
+        let info = |kind| find_attribute(find(IFLA_LINKINFO)?, kind);
+        let count = |kind| word(find_attribute(info(IFLA_INFO_DATA)?, kind)?, 0);
         Some(Self {
             index: word(body, 4)?,
             flags: word(body, 8)?,
@@ -96,9 +102,13 @@ impl Link {
             master: find(IFLA_MASTER)
                 .and_then(|master| word(master, 0))
                 .unwrap_or(0),
-            kind: String::from_utf8_lossy(kind.unwrap_or_default())
+            kind: String::from_utf8_lossy(info(IFLA_INFO_KIND).unwrap_or_default())
                 .trim_end_matches('\0')
                 .into(),
+            open_queues: [IFLA_TUN_NUM_QUEUES, IFLA_TUN_NUM_DISABLED_QUEUES]
+                .into_iter()
+                .filter_map(count)
+                .fold(0, u32::saturating_add),
         })
     }
 }

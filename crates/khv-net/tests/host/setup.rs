@@ -99,6 +99,19 @@ fn a_tap_that_is_ready_needs_no_privilege_and_a_missing_one_says_what_to_do() {
     });
 }
 
+/// Linux lets anyone open a tap whose owner is -1.
+#[test]
+fn a_tap_that_is_created_is_reserved_for_its_user_and_one_that_is_found_keeps_its_owner() {
+    isolated(|| {
+        sh("ip link add br0 up type bridge; ip tuntap add found mode tap");
+        let _daemons = ["--tap named", "--bridge br0", "--tap found"].map(Daemon::start);
+        assert_eq!(
+            ["named", "khv0", "found"].map(|tap| attribute(tap, "owner")),
+            ["0", "0", "-1"]
+        );
+    });
+}
+
 #[test]
 fn a_tap_can_be_passed_as_a_descriptor() {
     isolated(|| {
@@ -114,7 +127,8 @@ fn a_tap_can_be_passed_as_a_descriptor() {
 fn a_refusal_names_its_cause_and_changes_nothing() {
     isolated(|| {
         let busy = Daemon::start("--tap busy");
-        sh("ip tuntap add single mode tap; ip tuntap add tunnel mode tun");
+        let _asleep = Daemon::start("--tap asleep");
+        sh("ip link set asleep down; ip tuntap add single mode tap; ip tuntap add tunnel mode tun");
         let before = sh("ip -details link | grep -o '^[0-9]*: [a-z0-9]*\\|mtu [0-9]*\\|,UP'");
         let socket = busy.folder.path().join("other.sock");
         for (arguments, complaint) in [
@@ -123,6 +137,7 @@ fn a_refusal_names_its_cause_and_changes_nothing() {
             ("--tap single --mtu 2000 --bridge lo", "lo is not a bridge"),
             ("--tap lo", "lo exists, and is not a tap"),
             ("--tap busy", "busy is in use"),
+            ("--tap asleep", "asleep is in use"),
             ("--tap single --queues 2", "multi_queue"),
             ("--tap tunnel", "mode tap"),
             ("--tap sixteen-bytes-xx", "1 to 15 bytes"),
