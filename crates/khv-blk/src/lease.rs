@@ -15,6 +15,8 @@ use crate::disk::Shared;
 #[derive(Debug, Default)]
 pub(crate) struct Lease {
     held: bool,
+    /// A failed flush that is recorded from then on is news, and is not to be forgotten.
+    ever_held: bool,
     /// The running queues, and any resize.
     users: usize,
     /// Whether we have said that we are waiting.
@@ -28,13 +30,14 @@ impl Shared {
 
     /// Reads what the last holder of the lock, which is now ours, has left.
     pub fn take_over(&self, lease: &mut Lease) -> Result<(), Error> {
-        let loaded = self.flushes.load(self.config.forget_failed_flush);
+        let forget = self.config.forget_failed_flush && !lease.ever_held;
+        let loaded = self.flushes.load(forget);
         loaded.map_err(Error::io("forget the failed flush of", self.image.path()))?;
         if let Some(mut qcow2) = self.store.qcow2() {
             qcow2.take_over()?;
         }
         self.refresh()?;
-        (lease.held, lease.complained) = (true, false);
+        (lease.held, lease.ever_held, lease.complained) = (true, true, false);
         Ok(())
     }
 

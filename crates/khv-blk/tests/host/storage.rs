@@ -209,6 +209,20 @@ fn a_failed_flush_outlasts_the_daemon_until_it_is_forgotten() {
     }
 }
 
+#[test]
+fn a_flush_that_fails_later_is_not_forgotten_when_the_lock_is_taken_again() {
+    let site = Site::empty(Kind::Sync, MIB);
+    let mut daemon = with_failing_flush(&site, &["--migratable", "--forget-failed-flush"]);
+    let mut driver = Driver::start(&site.socket);
+    assert_eq!(driver.flush(), IOERR);
+    driver.frontend.reboot();
+    driver.assert_holds(0, &[0; 512]);
+    daemon.kill();
+
+    let (_daemon, mut driver) = site.serve(&[]);
+    assert_eq!(driver.flush(), IOERR);
+}
+
 /// Whether a write is flushed shows in whether it fails with the flush.
 #[test]
 fn writes_are_flushed_if_the_host_or_the_guest_turns_the_cache_off_or_cannot_flush() {
