@@ -6,8 +6,7 @@ use std::time::Duration;
 use crate::Error;
 use crate::request::SERIAL_LEN;
 
-/// The most queues that a disk can have.
-pub const MAX_QUEUES: u16 = 256;
+const MAX_QUEUES: u16 = 256;
 
 /// How a disk is opened. Start from [`Config::default`].
 #[derive(Clone, Debug)]
@@ -19,7 +18,7 @@ pub struct Config {
     pub read_only: bool,
     /// Bypass the host's page cache.
     pub direct: bool,
-    /// How many queues the driver may use. Each one in use has a thread.
+    /// How many queues the driver may use, from 1 to 256. Each one in use has a thread.
     pub queues: u16,
     /// With `None` the engine is chosen to suit the storage.
     pub engine: Option<Engine>,
@@ -37,7 +36,7 @@ pub struct Config {
     pub migratable: bool,
     /// How long to wait for the image's lock, which a killed daemon holds until its I/O has ended.
     pub lock_timeout: Duration,
-    /// Erase the image's record of a failed flush.
+    /// Erase the image's record of a failed flush, when its lock is first taken.
     pub forget_failed_flush: bool,
 }
 
@@ -102,7 +101,7 @@ impl Config {
 
 /// How an image holds a disk's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Format {
     /// Byte for byte
@@ -122,14 +121,14 @@ impl fmt::Display for Format {
 
 /// How bytes get to and from an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[cfg_attr(feature = "daemon", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Engine {
     /// Copy from a mapping: for raw images in memory, as on tmpfs
     Mmap,
     /// Batches through io_uring: for raw images on disks
     #[cfg_attr(
-        feature = "cli",
+        feature = "daemon",
         value(name = "io_uring", alias = "io-uring", alias = "uring")
     )]
     IoUring,

@@ -33,7 +33,7 @@ mod lease;
 mod qcow2;
 mod request;
 
-pub use config::{Config, Engine, Format, MAX_QUEUES};
+pub use config::{Config, Engine, Format};
 pub use counters::Counts;
 pub use disk::Disk;
 pub use error::Error;
