@@ -247,8 +247,7 @@ impl Frontend {
         self.vhost.set_features(features).expect("SET_FEATURES");
     }
 
-    /// Sends SET_MEM_TABLE.
-    pub fn share_memory(&mut self) {
+    fn share_memory(&mut self) {
         let region = VhostUserMemoryRegionInfo {
             guest_phys_addr: Memory::BASE,
             memory_size: self.memory.size(),
@@ -365,11 +364,6 @@ impl Frontend {
     /// Takes one config-change message; false if none comes within `timeout`.
     pub fn wait_config_change(&self, timeout: Duration) -> bool {
         self.config_changes.1.recv_timeout(timeout).is_ok()
-    }
-
-    /// The in-flight area, if INFLIGHT_SHMFD is in use.
-    pub fn inflight(&self) -> Option<&(VhostUserInflight, File)> {
-        self.inflight.as_ref()
     }
 
     /// Starts a new, clean dirty log, in the order that QEMU does when a migration begins.

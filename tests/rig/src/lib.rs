@@ -32,7 +32,6 @@ pub use netns::in_network_namespace;
 pub use process::{Footprint, Process, sh};
 pub use qemu::{Guest, Qemu};
 pub use ring::{Buffer, Descriptor, Layout, Ring, Used};
-pub use serde_json::json;
 pub use vhost;
 pub use vhost::vhost_user::VhostUserProtocolFeatures as Protocol;
 pub use wait::{DEADLINE, poll_for, wait_for, wait_until};

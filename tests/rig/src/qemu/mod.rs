@@ -37,7 +37,6 @@ const PATIENCE: Duration = DEADLINE.saturating_mul(3);
 #[derive(Clone, Debug)]
 pub struct Qemu {
     cpus: u32,
-    memory_mib: u32,
     args: Vec<OsString>,
     programs: Vec<PathBuf>,
 }
@@ -58,7 +57,6 @@ impl Qemu {
     pub fn new() -> Self {
         Self {
             cpus: 1,
-            memory_mib: 384,
             args: Vec::new(),
             programs: Vec::new(),
         }
@@ -67,11 +65,6 @@ impl Qemu {
     /// Sets the number of CPUs.
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
-    }
-
-    /// Sets the size of memory.
-    pub fn memory_mib(self, memory_mib: u32) -> Self {
-        Self { memory_mib, ..self }
     }
 
     /// Appends any arguments to QEMU's command line.
@@ -115,7 +108,6 @@ impl Qemu {
         let (kernel, initrd) =
             image::prepare(folder.path(), &self.programs).expect("the guest image");
         let [shell, qmp] = ["shell", "qmp"].map(|name| folder.path().join(name));
-        let size = self.memory_mib;
         let mut process = Process::spawn(
             Command::new("qemu-system-x86_64")
                 .args(["-nodefaults", "-no-user-config", "-display", "none"])
@@ -125,10 +117,7 @@ impl Qemu {
                     "-machine",
                     "q35,memory-backend=mem,sata=off",
                 ])
-                .args([
-                    "-object",
-                    &format!("memory-backend-memfd,id=mem,size={size}M,share=on"),
-                ])
+                .args(["-object", "memory-backend-memfd,id=mem,size=384M,share=on"])
                 .args(["-smp", &self.cpus.to_string()])
                 .args([
                     OsStr::new("-kernel"),
