@@ -107,6 +107,32 @@ fn credit_is_returned_to_a_guest_that_has_none_to_give() {
 }
 
 #[test]
+fn both_directions_go_on_after_both_were_full() {
+    let (host, mut guest) = start(&[]);
+    let (server, id) = host.be_called(&mut guest, STREAM);
+    let bytes = pattern(8 << 20);
+    thread::scope(|scope| {
+        scope.spawn(|| (&server).write_all(&bytes).unwrap());
+        guest.until(|guest| guest[id].credit_requests == 1);
+        let mut unsent = &bytes[guest.write_until_stalled(id, &bytes, 64 << 10)..];
+        host.daemon.wait_until_idle();
+
+        let reader = scope.spawn(|| read_exactly(&server, bytes.len()));
+        let mut received = Vec::new();
+        while !unsent.is_empty() || received.len() < bytes.len() {
+            guest.until(|guest| {
+                !guest[id].unread.is_empty() || !unsent.is_empty() && guest[id].credit() != 0
+            });
+            unsent = &unsent[guest.write_some(id, unsent, 64 << 10)..];
+            if let len @ 1.. = guest[id].unread.len() {
+                received.append(&mut guest.consume(id, len));
+            }
+        }
+        assert!(received == bytes && reader.join().unwrap() == bytes);
+    });
+}
+
+#[test]
 fn a_request_for_credit_is_answered_with_the_exact_count() {
     let (host, mut guest) = start(&["--buffer-size", "64K"]);
     let (_server, id) = host.be_called(&mut guest, STREAM);
