@@ -203,7 +203,7 @@ impl Disk {
         disk.acquire(&mut disk.lease())?;
         let grown = match disk.store.qcow2() {
             Some(mut qcow2) => qcow2.grow(size),
-            None => disk.image.file().set_len(size),
+            None => disk.image.set_len(size),
         };
         disk.release(false);
         grown.map_err(Error::io("resize", disk.image.path()))?;

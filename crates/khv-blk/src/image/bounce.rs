@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::sync::PoisonError;
 
 use super::ImageFile;
 use crate::buffers::Buffers;
@@ -81,10 +80,7 @@ impl ImageFile {
                 let end = window.lead + window.len;
                 let mut old_len = window.padded;
                 let _exclusive = if window.len < window.padded {
-                    let guard = self
-                        .partial_write
-                        .lock()
-                        .unwrap_or_else(PoisonError::into_inner);
+                    let guard = self.exclude_partial_writes();
                     old_len = self.read_some((&mut *blocks).into(), window.start)?;
                     blocks[old_len..].fill(0);
                     Some(guard)
@@ -102,5 +98,30 @@ impl ImageFile {
             }
             Ok(())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::image::Access;
+
+    #[test]
+    fn the_padding_of_the_last_block_never_shows_in_the_length() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let access = Access {
+            writable: true,
+            direct: false,
+        };
+        let mut image = ImageFile::open(file.path(), access).unwrap();
+        image.block_alignment = 4096;
+        image.set_len(512).unwrap();
+        std::thread::scope(|scope| {
+            let write = |_| image.write((&mut [7; 512][..]).into(), 0).unwrap();
+            let writer = scope.spawn(move || (0..2000).for_each(write));
+            while !writer.is_finished() {
+                assert_eq!(image.len().unwrap(), 512);
+            }
+        });
     }
 }

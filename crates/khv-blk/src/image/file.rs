@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{self, AtFlags, FallocateFlags, OFlags, SeekFrom, StatxFlags};
 use rustix::io::Errno;
@@ -35,8 +35,7 @@ pub(crate) struct ImageFile {
     pub(super) block_alignment: usize,
     /// Likewise for addresses.
     memory_alignment: usize,
-    /// Held to change part of a block, which another queue may be changing another part of.
-    pub(super) partial_write: Mutex<()>,
+    partial_write: Mutex<()>,
 }
 
 impl ImageFile {
@@ -140,7 +139,21 @@ impl ImageFile {
         self.block_alignment > 1
     }
 
+    /// Held to change part of a block, which another queue may be changing another part of. If it
+    /// is the last block, the file is meanwhile too long, so this is also held to use the length.
+    pub(super) fn exclude_partial_writes(&self) -> MutexGuard<'_, ()> {
+        self.partial_write
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_len(&self, len: u64) -> io::Result<()> {
+        let _exclusive = self.exclude_partial_writes();
+        self.file.set_len(len)
+    }
+
     pub fn len(&self) -> io::Result<u64> {
+        let _exclusive = self.exclude_partial_writes();
         // Unlike `stat`, this also measures a block device. No I/O uses the file's position.
         Ok(fs::seek(&self.file, SeekFrom::End(0))?)
     }
