@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Context, Error, Result, harts};
 
 /// Where Linux shows its device tree.
-pub const ROOT_TREE: &str = "/sys/firmware/devicetree/base";
+pub(crate) const ROOT_TREE: &str = "/sys/firmware/devicetree/base";
 
 const BLOCK_SIZES: [(&str, &str); 3] = [
     ("zicbom", "riscv,cbom-block-size"),
@@ -104,7 +104,7 @@ impl Cpus {
     }
 
     /// What is left for a VM guest: no nesting, and no interrupt from its counters.
-    pub fn in_vm(mut self) -> Self {
+    pub(crate) fn in_vm(mut self) -> Self {
         self.extensions
             .retain(|name| !(name == "h" || name.starts_with("sh") || name == "sscofpmf"));
         self

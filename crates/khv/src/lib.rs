@@ -16,27 +16,36 @@
 
 mod board;
 pub mod cluster;
-pub mod cmdline;
 pub mod config;
-pub mod cpu;
 pub mod doctor;
-pub mod dump;
 mod error;
 mod guest;
 pub mod harts;
-pub mod image;
 mod lifecycle;
 mod names;
-pub mod passthrough;
-pub mod pending;
+mod passthrough;
+mod pending;
 mod record;
 mod refusal;
 pub mod run;
-pub mod service;
 pub mod signals;
 mod spec;
 mod sys;
+
+// Not part of the library: the command, the tests and the fuzz targets reach in here.
+#[doc(hidden)]
+pub mod cmdline;
+#[doc(hidden)]
+pub mod cpu;
+#[doc(hidden)]
+pub mod dump;
+#[doc(hidden)]
+pub mod image;
+#[doc(hidden)]
+pub mod service;
+#[doc(hidden)]
 pub mod tree;
+#[doc(hidden)]
 pub mod virtio;
 
 pub use board::Board;
@@ -44,6 +53,8 @@ pub use error::{Context, Error, Result, note};
 pub use guest::{Counters, Guest, LogReader, Slot, State, Stopped};
 pub use lifecycle::Forced;
 pub use names::{GuestRef, Name};
+pub use passthrough::Owned;
 pub use record::{Boot, Policy, Record};
 pub use spec::Spec;
+#[doc(hidden)]
 pub use sys::poll;

@@ -70,7 +70,7 @@ impl Spec {
     }
 
     /// Opens the images, or gives every problem that does not depend on the board.
-    pub fn validate(&self) -> std::result::Result<Images, Vec<Error>> {
+    pub(crate) fn validate(&self) -> std::result::Result<Images, Vec<Error>> {
         let memory = self.check_memory();
         // Where the size is at fault, that the images do not fit is no news.
         let room = if memory.is_ok() {

@@ -71,7 +71,7 @@ impl Kind {
     }
 
     /// The flag that a key becomes, if it is for the daemon.
-    pub fn flag(&self, key: &Key) -> Option<String> {
+    pub(crate) fn flag(&self, key: &Key) -> Option<String> {
         match key.name {
             "mount" => None,
             "path" => Some(format!("--{}", self.path_flag)),

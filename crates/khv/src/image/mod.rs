@@ -87,7 +87,7 @@ pub struct Loaded {
 
 impl Loaded {
     /// Whether no file has been changed or replaced. One that is gone has no newer version.
-    pub fn is_current(&self, boot: &Boot) -> bool {
+    pub(crate) fn is_current(&self, boot: &Boot) -> bool {
         let paths = std::iter::once(&boot.kernel).chain(&boot.initrd);
         paths.zip(&self.stamps).all(|(path, stamp)| {
             std::fs::metadata(path).map_or(true, |now| Stamp::of(&now) == *stamp)
@@ -127,11 +127,6 @@ impl Images {
         };
         images.check_fit(0)?;
         Ok(images)
-    }
-
-    /// What kind of file the kernel is.
-    pub fn kind(&self) -> &'static str {
-        self.kernel.kind
     }
 
     /// Where memory should start, if the kernel runs at one address only.
