@@ -3,7 +3,7 @@
 use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_abi::{MAX_GUEST_HARTS, MEMORY_GRAIN};
 use khv_units::Size;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::cmdline::CommandLine;
 use crate::image::Images;
@@ -19,6 +19,7 @@ pub struct Spec {
     /// Harts that are always there for it.
     pub harts: u32,
     /// Which harts those are, as a mask of their IDs; 0 leaves the choice open.
+    #[serde(serialize_with = "list_ids")]
     pub hart_ids: u64,
     /// Most harts that it may run at once; by default `harts`.
     pub max_harts: Option<u32>,
@@ -44,6 +45,10 @@ pub struct Spec {
     pub on_reboot: Policy,
     /// What follows a crash.
     pub on_crash: Policy,
+}
+
+fn list_ids<S: Serializer>(mask: &u64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_seq(harts::ids(*mask))
 }
 
 impl Spec {

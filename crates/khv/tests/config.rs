@@ -144,6 +144,7 @@ fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
             &["web.toml:2:8: name", "start with a letter"],
         ),
         ("on_crash = 'dump'", &["restart, stop, keep"]),
+        ("stop_timeout = 'off'", &["web.toml:2:16", "cannot be off"]),
         ("disk = '~/a.img'", &["needs a shell"]),
         ("[disk]\n[disk]", &["web.toml:3:", "[[disk]]"]),
         (
@@ -231,6 +232,43 @@ fn disks_keep_their_order_around_a_fixed_slot_and_sixteen_devices_are_the_most()
     };
     assert!(check(disks(15)).is_ok());
     assert_says(&check(disks(16)).unwrap_err(), &["17 devices", "16 slots"]);
+}
+
+/// The flags after `--slot` of the first device of a guest with these lines.
+fn flags(lines: &str) -> Value {
+    let guest = check(format!("kernel = 'boot/Image'\nconsole = false\n{lines}")).unwrap();
+    json!(guest["devices"][0]["command"].as_array().unwrap()[4..])
+}
+
+#[test]
+fn a_guest_that_can_grow_follows_its_need_unless_its_balloon_says_otherwise() {
+    for (balloon, expected) in [
+        ("", json!(["--auto"])),
+        ("balloon = true", json!(["--auto"])),
+        ("balloon.auto = true", json!(["--auto"])),
+        (
+            "balloon.headroom = 4096",
+            json!(["--headroom=4096", "--auto"]),
+        ),
+        ("balloon.auto = false", json!([])),
+        ("balloon.size = '128M'", json!(["--size=134217728"])),
+    ] {
+        let lines = format!("cluster = 'pen'\nmin_memory = '64M'\n{balloon}");
+        assert_eq!(flags(&lines), expected, "with {balloon:?}");
+    }
+    assert_eq!(flags("cluster = 'pen'\nballoon = true"), json!([]));
+}
+
+#[test]
+fn a_daemons_cpus_keep_their_order() {
+    assert_eq!(flags("rng.cpu = [3, 1, 1]"), json!(["--cpu=3,1,1"]));
+    assert_eq!(flags("rng.cpu = '4, 1-2'"), json!(["--cpu=4,1-2"]));
+}
+
+#[test]
+fn json_gives_hart_ids_as_the_file_does() {
+    let guest = check("kernel = 'boot/Image'\nhart_ids = [2, 3]").unwrap();
+    assert_eq!(guest["hart_ids"], json!([2, 3]));
 }
 
 #[test]

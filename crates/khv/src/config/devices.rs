@@ -18,6 +18,8 @@ pub struct Device {
     pub slot: u32,
     /// Each key that was given, with its value as the daemon takes it. A false flag is left out.
     pub(crate) settings: Vec<(&'static Key, String)>,
+    /// The keys that were given, and left out of those.
+    pub(super) declined: Vec<&'static str>,
 }
 
 impl Device {
@@ -26,6 +28,7 @@ impl Device {
             kind,
             slot: 0,
             settings: Vec::new(),
+            declined: Vec::new(),
         }
     }
 
@@ -86,9 +89,14 @@ impl Config {
             .min_memory
             .is_some_and(|least| least < self.spec.memory);
         if grows && !self.devices.iter().any(|device| *device.kind == BALLOON) {
-            let mut balloon = Device::new(&BALLOON);
-            balloon.settings.push((&BALLOON.keys[0], "on".into()));
-            self.devices.push(balloon);
+            self.devices.push(Device::new(&BALLOON));
+        }
+        for balloon in self.devices.iter_mut().filter(|it| *it.kind == BALLOON) {
+            let decided = |name| balloon.get(name).is_some();
+            if grows && !(decided("auto") || decided("size") || balloon.declined.contains(&"auto"))
+            {
+                balloon.settings.push((&BALLOON.keys[0], "on".into()));
+            }
         }
         if self.devices.len() > MAX_SLOTS {
             return Err(Error::new(format!(

@@ -63,10 +63,18 @@ impl Config {
 }
 
 /// Reads a duration. A bare number is seconds, as it is for timeout(1).
-pub fn parse_timeout(text: &str) -> Result<Duration, khv_units::ParseError> {
-    match text.trim().parse::<f64>() {
+pub fn parse_timeout(text: &str) -> crate::Result<Duration> {
+    let time = match text.trim().parse::<f64>() {
         Ok(_) => khv_units::parse_duration(&format!("{}s", text.trim())),
         Err(_) => khv_units::parse_duration(text),
+    };
+    match time.map_err(Error::new)? {
+        // Whoever writes `off` means to wait for ever, and zero would force a guest at once.
+        Duration::ZERO if !text.contains('0') => {
+            Err(Error::new(format!("this time cannot be {}", text.trim()))
+                .remedy("give a long one, such as 1h, or 0 for no wait at all"))
+        }
+        time => Ok(time),
     }
 }
 

@@ -185,9 +185,7 @@ impl Parser<'_> {
             "append" => spec.boot.append = value::scalars(value)?.join(" "),
             "on_reboot" => spec.on_reboot = policy()?,
             "on_crash" => spec.on_crash = policy()?,
-            "stop_timeout" => {
-                config.stop_timeout = parse_timeout(&scalar(value)?).map_err(Error::new)?
-            }
+            "stop_timeout" => config.stop_timeout = parse_timeout(&scalar(value)?)?,
             _ => unreachable!("{name} is in GUEST_KEYS"),
         }
         Ok(())
@@ -236,6 +234,7 @@ impl Parser<'_> {
                 continue;
             };
             match value::setting(key.takes, value.get_ref(), self.folder) {
+                Ok(texts) if texts.is_empty() => device.declined.push(key.name),
                 Ok(texts) => device
                     .settings
                     .extend(texts.into_iter().map(|text| (key, text))),

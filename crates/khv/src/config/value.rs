@@ -111,7 +111,11 @@ pub fn setting(takes: Type, value: &DeValue<'_>, folder: &Path) -> Result<Vec<St
         Type::Path => path(&text, folder)?,
         Type::Text(most) => short(&text, most)?,
         Type::Word(most) => word(&text, most)?,
-        Type::Ids | Type::Texts | Type::NamedPaths => harts::list(harts::parse(&text)?),
+        Type::Ids | Type::Texts | Type::NamedPaths => {
+            // Not as a set: the daemon pins its workers to them in turn.
+            harts::parse(&text)?;
+            text.split_whitespace().collect()
+        }
         Type::Mac => text
             .parse::<khv_net::Mac>()
             .map_err(Error::new)?
