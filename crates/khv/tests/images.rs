@@ -204,6 +204,9 @@ fn vmlinux_is_loaded_like_the_image_in_it() {
     let kernel = image(4096, 8192);
     let (loaded, memory) = load(&elf(2, VIRTUAL, &[Segment(VIRTUAL, 0, &kernel, 8192)])).unwrap();
     assert!(loaded.entry == BASE && memory.starts_with(&kernel));
+    // The tree would lie in the rest of its last huge page, which Linux keeps.
+    let large = elf(2, VIRTUAL, &[Segment(VIRTUAL, 0, &kernel, 3 * MIB)]);
+    refused(&large, "needs 6 MiB");
 }
 
 #[test]

@@ -67,7 +67,7 @@ pub fn parse(source: &Source) -> Result<Kernel> {
         zeros: load.memory_size - load.file_size,
     });
     Ok(Kernel {
-        kind: "ELF file",
+        linux: vmlinux,
         base: (kind == ET_EXEC && !vmlinux).then_some(base),
         entry,
         extent: ends.max().unwrap_or_default(),

@@ -7,8 +7,6 @@ use super::Kernel;
 use super::source::Source;
 use crate::{Error, Result};
 
-pub const KIND: &str = "RISC-V Image";
-
 const PE_RISCV32: u64 = 0x5032;
 const PE_RISCV64: u64 = 0x5064;
 const PE_SECTION_SIZE: u64 = 40;
@@ -42,7 +40,7 @@ pub fn parse(source: &Source) -> Result<Kernel> {
     let offset = source.number(8, 8)? % MEMORY_GRAIN;
     // A signature may follow the image, and old headers give no size.
     let size = source.number(16, 8)?.max(source.len());
-    Ok(Kernel::contiguous(KIND, offset, source.len(), size))
+    Ok(Kernel::contiguous(true, offset, source.len(), size))
 }
 
 pub fn foreign(what: impl std::fmt::Display) -> Error {

@@ -31,7 +31,8 @@ struct Segment {
 
 /// How a kernel lies in memory. Offsets count from its base, a multiple of 2 MiB.
 struct Kernel {
-    kind: &'static str,
+    /// It has Linux's header.
+    linux: bool,
     /// The only base at which it runs, if it is not position-independent.
     base: Option<u64>,
     entry: u64,
@@ -42,14 +43,14 @@ struct Kernel {
 
 impl Kernel {
     /// A file that is copied as it is, and entered at its first byte.
-    fn contiguous(kind: &'static str, offset: u64, len: u64, size: u64) -> Self {
+    fn contiguous(linux: bool, offset: u64, len: u64, size: u64) -> Self {
         let segments = vec![Segment {
             offset,
             file: 0..len,
             zeros: 0,
         }];
         Self {
-            kind,
+            linux,
             base: None,
             entry: offset,
             extent: offset.saturating_add(size),
@@ -59,12 +60,7 @@ impl Kernel {
 
     fn parse(source: &Source, flat: bool) -> Result<Self> {
         if flat {
-            Ok(Self::contiguous(
-                "flat binary",
-                0,
-                source.len(),
-                source.len(),
-            ))
+            Ok(Self::contiguous(false, 0, source.len(), source.len()))
         } else if source.has(0, b"\x7fELF") {
             elf::parse(source)
         } else {
@@ -150,7 +146,7 @@ impl Images {
     fn check_fit(&self, offset: u64) -> Result<()> {
         let kernel_end = offset.saturating_add(self.kernel.extent);
         // Linux keeps the rest of its last huge page for itself.
-        let grain = if self.kernel.kind == linux::KIND {
+        let grain = if self.kernel.linux {
             MEMORY_GRAIN
         } else {
             PAGE
@@ -223,7 +219,7 @@ impl Images {
         let mut loaded = Loaded {
             entry: memory_base + base + self.kernel.entry,
             initrd: None,
-            linux: self.kernel.kind == linux::KIND,
+            linux: self.kernel.linux,
             stamps: vec![self.source.stamp()],
         };
         if let Some(initrd) = &self.initrd {
