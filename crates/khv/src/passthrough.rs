@@ -215,8 +215,9 @@ impl Device {
 impl Owned {
     /// The name of its node in the guest's tree.
     pub(crate) fn node_name(&self) -> String {
-        match (self.path.rsplit_once('/'), self.registers.first()) {
-            (Some((_, name)), _) => name.into(),
+        let node = Some(Path::new(&self.path)).filter(|path| path.is_absolute());
+        match (node.and_then(Path::file_name), self.registers.first()) {
+            (Some(name), _) => name.to_string_lossy().into(),
             (None, first) => format!("device@{:x}", first.map_or(0, |it| it.start)),
         }
     }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use khv::Owned;
 use khv::cmdline::CommandLine;
 use khv::cpu::Cpus;
 use khv::image::TREE_SIZE;
@@ -29,6 +30,12 @@ fn root_cpus(harts: &[(u32, Properties<'_>)], usable: u64) -> Cpus {
 }
 
 fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
+    let clock = Owned {
+        path: "/soc/rtc@101000/".into(),
+        registers: Vec::from_iter(Some(0x10_1000..0x10_2000)),
+        source: 20,
+        properties: Default::default(),
+    };
     let machine = Machine {
         model: "KHV guest 1".into(),
         cpus,
@@ -40,7 +47,7 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
         initrd: Some(0x1_2f00_0000..0x1_2f00_1234),
         seed: Some([9; 32]),
         shared: 0,
-        owned: &[],
+        owned: &[clock],
     };
     machine.flatten().unwrap()
 }
@@ -99,6 +106,7 @@ fn the_tree_is_valid_and_describes_memory_harts_and_slots() {
     assert_eq!(source.matches("virtio,mmio").count(), 15);
     assert_eq!(get("s", "/soc/serial@40302000", "compatible"), "ns16550a");
     assert_eq!(get("u", "/soc/virtio@4030f000", "interrupts"), "16");
+    assert_eq!(get("x", "/soc/rtc@101000", "reg"), "0 101000 0 1000");
     assert_eq!(
         get(
             "u",
