@@ -33,7 +33,7 @@ pub const RISCV: Archive = Archive {
 
 impl Archive<'_> {
     /// A cached folder with `packages` and all that they depend on unpacked in it. Do not change it.
-    pub fn unpack_with_dependencies(self, packages: &[&str]) -> Result<PathBuf> {
+    pub(crate) fn unpack_with_dependencies(self, packages: &[&str]) -> Result<PathBuf> {
         cache::entry("packages", (self, packages, "with dependencies"), |tree| {
             let apt = self.open()?;
             let all = apt.with_dependencies(packages)?;
@@ -235,7 +235,8 @@ impl Apt {
     }
 }
 
-fn untar(tarball: &Path, tree: &Path) -> Result<()> {
+/// Unpacks what is inside the one folder of a source tarball into `tree`.
+pub(crate) fn untar(tarball: &Path, tree: &Path) -> Result<()> {
     let mut tar = tool("tar");
     tar.args(["--no-same-owner", "--strip-components=1", "-xf"]);
     tar.arg(tarball).arg("-C").arg(tree).capture().map(drop)

@@ -12,9 +12,10 @@ use crate::command::step;
 use crate::files;
 
 const KEEP_UNUSED: Duration = Duration::from_secs(14 * 24 * 60 * 60);
+const KEEP_BUILDS: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// The cache's folder: `$KHV_CACHE`, else `khv` in the user's cache.
-pub fn dir() -> Result<PathBuf> {
+pub(crate) fn dir() -> Result<PathBuf> {
     let var = |name| {
         env::var_os(name)
             .filter(|value| !value.is_empty())
@@ -28,7 +29,7 @@ pub fn dir() -> Result<PathBuf> {
 }
 
 /// A hash of a file's contents, or of the names and contents of a folder's files.
-pub fn fingerprint(path: &Path) -> Result<u64> {
+pub(crate) fn fingerprint(path: &Path) -> Result<u64> {
     let mut hasher = DefaultHasher::new();
     if path.is_dir() {
         for inner in files::list(path)? {
@@ -89,14 +90,69 @@ fn prune() -> Result<()> {
             continue;
         }
         let lock = File::open(&path)?;
-        let unused = || Some(lock.metadata().ok()?.modified().ok()?.elapsed().ok()? > KEEP_UNUSED);
-        if lock.try_lock().is_ok() && unused() == Some(true) {
-            files::remove_dir(&partial)?;
-            // Renamed first, so that an interruption cannot leave half an entry.
-            if fs::rename(&entry, &partial).is_ok() {
-                files::remove_dir(&partial)?;
-            }
+        if lock.try_lock().is_ok() && is_older(&lock, KEEP_UNUSED) {
+            discard(&entry)?;
         }
     }
     Ok(())
+}
+
+/// Keeps Cargo's build `folder` from being removed until the returned file is dropped.
+///
+/// Cargo removes nothing from it, and does not record what it still uses. So the whole folder goes
+/// once it is old, at a moment when nobody holds it. Its lock file's time stamp is its age.
+pub(crate) fn hold_builds(folder: &Path) -> Result<File> {
+    let path = folder.with_added_extension("lock");
+    let failed = || format!("cannot lock {}", path.display());
+    path.parent().map_or(Ok(()), files::make_dir)?;
+    let lock = File::options().create(true).append(true).open(&path);
+    let lock = lock.with_context(failed)?;
+    if lock.try_lock().is_ok() {
+        if is_older(&lock, KEEP_BUILDS) {
+            discard(folder)?;
+            lock.set_modified(SystemTime::now())?;
+        }
+        lock.unlock()?;
+    }
+    lock.lock_shared().with_context(failed)?;
+    Ok(lock)
+}
+
+fn is_older(lock: &File, age: Duration) -> bool {
+    let stamp = lock.metadata().and_then(|it| it.modified());
+    stamp.is_ok_and(|stamp| stamp.elapsed().is_ok_and(|elapsed| elapsed > age))
+}
+
+/// Removes a folder. It is renamed first, so that an interruption cannot leave half of it.
+fn discard(folder: &Path) -> Result<()> {
+    let partial = folder.with_added_extension("partial");
+    files::remove_dir(&partial)?;
+    if fs::rename(folder, &partial).is_ok() {
+        files::remove_dir(&partial)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cargos_folder_goes_once_it_is_old_and_nobody_builds_in_it() {
+        let cache = tempfile::tempdir().unwrap();
+        let folder = cache.path().join("cargo");
+        let survives = || {
+            files::write(&folder.join("built"), "").unwrap();
+            hold_builds(&folder).map(|_| folder.exists()).unwrap()
+        };
+        assert!(survives());
+
+        let build = hold_builds(&folder).unwrap();
+        let long_ago = SystemTime::now() - 2 * KEEP_BUILDS;
+        build.set_modified(long_ago).unwrap();
+        assert!(survives());
+        drop(build);
+        assert!(!survives());
+        assert!(survives(), "its age starts again");
+    }
 }

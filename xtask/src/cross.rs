@@ -1,5 +1,6 @@
 //! Builds the Rust programs that run on the board.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -59,7 +60,8 @@ fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
         }
     }
     if !missing.is_empty() {
-        let mut cargo = cargo_sharing_dependencies(workspace, &["build", "--profile=board"])?;
+        let (mut cargo, _held) =
+            cargo_sharing_dependencies(workspace, &["build", "--profile=board"])?;
         // Naming every package gives the dependencies the same features, whatever is missing.
         cargo.args(
             binaries
@@ -138,22 +140,25 @@ pub fn test_guests_cargo(workspace: &Workspace, subcommand: &str) -> Result<Comm
 }
 
 /// Cargo, building in the cache, so that all checkouts share the compiled dependencies.
-pub fn cargo_sharing_dependencies(workspace: &Workspace, args: &[&str]) -> Result<Command> {
+/// Keep the file until it has ended.
+pub fn cargo_sharing_dependencies(workspace: &Workspace, args: &[&str]) -> Result<(Command, File)> {
     // Cargo would also take two checkouts' own crates for the same. It tells them apart by the
     // path of their compiler wrapper, so each checkout gets one that does nothing.
     let wrapper = workspace.work("wrapper/env");
     if !wrapper.exists() {
         files::symlink("/usr/bin/env", &wrapper)?;
     }
+    let builds = cache::dir()?.join("cargo");
+    let held = cache::hold_builds(&builds)?;
     let mut cargo = workspace::cargo(args);
     cargo.env("RUSTC_WORKSPACE_WRAPPER", wrapper);
-    cargo.env("CARGO_BUILD_BUILD_DIR", cache::dir()?.join("cargo"));
+    cargo.env("CARGO_BUILD_BUILD_DIR", builds);
     cargo.env("CARGO_TARGET_DIR", workspace.work("cargo"));
     // These would replace the flags in .cargo/config.toml, which link statically.
     cargo
         .env_remove("RUSTFLAGS")
         .env_remove("CARGO_ENCODED_RUSTFLAGS");
-    Ok(cargo)
+    Ok((cargo, held))
 }
 
 /// Points `cargo` at a target, whose standard library is installed or else built from `crates`.

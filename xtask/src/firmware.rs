@@ -23,7 +23,7 @@ pub fn abi_header(workspace: &Workspace) -> Result<PathBuf> {
         fingerprint(&workspace::path("xtask/header"))?,
     );
     cache::entry("abi-header", inputs, |dir| {
-        let mut generate =
+        let (mut generate, _held) =
             cross::cargo_sharing_dependencies(workspace, &["run", "--package=khv-abi-header"])?;
         generate.arg(&abi).arg(dir.join(HEADER)).capture().map(drop)
     })

@@ -142,26 +142,36 @@ impl Kernel {
         let entry = cache::entry(
             "module",
             (self, fingerprint(&header)?, fingerprint(&source)?),
-            |dir| {
-                let build = tempfile::tempdir()?;
-                files::overlay(&source, build.path())?;
-                files::copy(&header, &build.path().join(HEADER))?;
-                firmware::make(&self.headers())
-                    .arg(format!("M={}", build.path().display()))
-                    .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
-                    .args(["CC=riscv64-linux-gnu-gcc", "modules"])
-                    .capture()?;
-                let mut strip = tool("riscv64-linux-gnu-strip");
-                strip
-                    .arg("--strip-debug")
-                    .arg(build.path().join(name))
-                    .arg("-o")
-                    .arg(dir.join(name));
-                strip.capture().map(drop)
-            },
+            |dir| compile_module(&self.headers(), &source, &header, name, dir),
         )?;
         Ok(entry.join(name))
     }
+}
+
+/// Builds the module `name` from `source` and KHV's C `header`, and puts it into the folder `into`.
+pub(crate) fn compile_module(
+    kernel_headers: &Path,
+    source: &Path,
+    header: &Path,
+    name: &str,
+    into: &Path,
+) -> Result<()> {
+    let build = tempfile::tempdir()?;
+    files::overlay(source, build.path())?;
+    files::copy(header, &build.path().join(HEADER))?;
+    firmware::make(kernel_headers)
+        .arg(format!("M={}", build.path().display()))
+        .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
+        // Debian's headers ask for the very version of gcc that built their kernel.
+        .args(["CC=riscv64-linux-gnu-gcc", "modules"])
+        .capture()?;
+    tool("riscv64-linux-gnu-strip")
+        .arg("--strip-debug")
+        .arg(build.path().join(name))
+        .arg("-o")
+        .arg(into.join(name))
+        .capture()
+        .map(drop)
 }
 
 /// Unpacks, as `dir`, Kbuild's programs of the kernel's series that can run on this machine.

@@ -15,6 +15,6 @@ mod linux;
 pub mod opensbi;
 mod root;
 mod sample;
-pub mod setup;
+mod setup;
 pub mod tasks;
 pub mod workspace;

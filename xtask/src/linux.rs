@@ -42,13 +42,10 @@ fn source() -> Result<PathBuf> {
     cache::entry("linux-source", SOURCE, |dir| {
         let package = tempfile::tempdir()?;
         apt::RISCV.open()?.unpack(&[SOURCE], package.path())?;
-        tool("tar")
-            .args(["--no-same-owner", "--strip-components=1", "-xf"])
-            .arg(package.path().join(format!("usr/src/{SOURCE}.tar.xz")))
-            .arg("-C")
-            .arg(dir)
-            .capture()
-            .map(drop)
+        apt::untar(
+            &package.path().join(format!("usr/src/{SOURCE}.tar.xz")),
+            dir,
+        )
     })
 }
 

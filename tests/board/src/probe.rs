@@ -16,7 +16,7 @@ impl Board {
         };
         self.sh(&format!(
             "khv create {id} {memory} {flags} {} --kernel /usr/share/khv/tests/probe --append {append}",
- self.kind.get().flags()
+            self.kind.get().flags()
         ));
     }
 

@@ -88,7 +88,8 @@ impl Default for Config {
 pub fn counter_plugin() -> Result<PathBuf> {
     let workspace = Workspace::load()?;
     let build = ["build", "--release", "--package=khv-counter"];
-    cross::cargo_sharing_dependencies(&workspace, &build)?.capture()?;
+    let (mut cargo, _held) = cross::cargo_sharing_dependencies(&workspace, &build)?;
+    cargo.capture()?;
     Ok(workspace.work("cargo/release/libkhv_counter.so"))
 }
 

@@ -9,13 +9,15 @@ use super::{Dist, VERSION};
 use crate::command::{Run, step, tool};
 use crate::files;
 use crate::firmware::{self, HEADER};
-use crate::kernel::Kernel;
+use crate::kernel::{self, Kernel};
 use crate::workspace::{self, Workspace};
 
 pub fn dkms(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBuf> {
     let deb = Deb::new("khv-dkms", "all")?;
     let source = deb.path(&format!("usr/src/khv-{VERSION}"));
-    copy_source(workspace, &source)?;
+    files::overlay(&workspace::path("kernel-module"), &source)?;
+    let header = firmware::abi_header(workspace)?.join(HEADER);
+    files::copy(&header, &source.join(HEADER))?;
     let configuration = deb.fill(&workspace::path("packaging/dkms/dkms.conf"))?;
     files::write(&source.join("dkms.conf"), configuration)?;
     deb.pack(dist, out)
@@ -43,13 +45,7 @@ pub fn prebuilt(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBu
     deb.pack(dist, out)
 }
 
-fn copy_source(workspace: &Workspace, into: &Path) -> Result<()> {
-    files::overlay(&workspace::path("kernel-module"), into)?;
-    let header = firmware::abi_header(workspace)?.join(HEADER);
-    files::copy(&header, &into.join(HEADER))
-}
-
-/// Builds khv.ko in the folder `build`.
+/// Builds khv.ko into the folder `build`.
 fn compile(workspace: &Workspace, headers: &Path, build: &Path) -> Result<PathBuf> {
     ensure!(
         headers.join("Module.symvers").exists(),
@@ -61,20 +57,10 @@ fn compile(workspace: &Workspace, headers: &Path, build: &Path) -> Result<PathBu
         "{} is not of a RISC-V kernel\n  give the headers of the board's own",
         headers.display()
     );
-    copy_source(workspace, build)?;
-    let mut make = firmware::make(headers);
-    make.arg(format!("M={}", build.display())).args([
-        "ARCH=riscv",
-        "CROSS_COMPILE=riscv64-linux-gnu-",
-        // Debian's headers ask for the very version of gcc that built their kernel.
-        "CC=riscv64-linux-gnu-gcc",
-        "modules",
-    ]);
-    step("building the module", || make.capture())?;
-    let module = build.join("khv.ko");
-    tool("riscv64-linux-gnu-strip")
-        .arg("--strip-debug")
-        .arg(&module)
-        .capture()?;
-    Ok(module)
+    let source = workspace::path("kernel-module");
+    let header = firmware::abi_header(workspace)?.join(HEADER);
+    step("building the module", || {
+        kernel::compile_module(headers, &source, &header, "khv.ko", build)
+    })?;
+    Ok(build.join("khv.ko"))
 }

@@ -113,7 +113,7 @@ fn build(dist: &Dist, workspace: &Workspace, architecture: Architecture) -> Resu
     }
 
     let target = architecture.target();
-    let mut cargo = cross::cargo_sharing_dependencies(workspace, &["build", "--release"])?;
+    let (mut cargo, _held) = cross::cargo_sharing_dependencies(workspace, &["build", "--release"])?;
     cargo.args(["--locked", "--bins"]);
     cargo.args((binaries.iter()).map(|binary| format!("--package={}", binary.package)));
     for setting in [
