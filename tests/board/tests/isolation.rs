@@ -105,7 +105,7 @@ fn every_sbi_call_outside_the_allow_list_is_refused(kind: Kind) {
     board.create_probe(2, "", "idle");
     board.sh("khv start 2");
     assert_eq!(board.probe("", "calls"), "refused 974 calls\n");
-    assert!(board.sh("khv show 2").contains("running"));
+    assert_eq!(board.state(2), "running");
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn of_two_guests_that_start_one_spare_hart_one_wins(kind: Kind) {
     board.create_probe(2, "--max-harts 2", "contend,1000000000,2");
     board.sh("khv harts --pool 1; khv start 2");
     assert_eq!(board.finish_probe(1), "contended\n");
-    assert!(board.sh("khv show 2").contains("running"));
+    assert_eq!(board.state(2), "running");
     board.sh("khv destroy 2; khv harts --pool 0");
 }
 
@@ -215,9 +215,9 @@ fn hostile_beside_verified_io(kind: Kind, seeds: std::ops::Range<u32>, steps: u3
         let daemon = board.serve(1, "khv-blk --disk victim.img 2>/dev/null");
         board.sh("khv start 1");
         board.wait_until(
-            "khv logs 1 | grep -aq 'hostile: spinning' || ! khv show 1 | grep -q running",
+            "khv logs 1 | grep -aq 'hostile: spinning' || ! khv list | grep -q '^1 .* running'",
         );
-        assert!(board.sh("khv show 1").contains("running"), "seed {seed}");
+        assert_eq!(board.state(1), "running", "seed {seed}");
 
         // The neighbour gets on, under the flood.
         let before = rounds();
@@ -228,7 +228,7 @@ fn hostile_beside_verified_io(kind: Kind, seeds: std::ops::Range<u32>, steps: u3
             "kill -0 {daemon}; khv stop --force 1; khv destroy 1"
         ));
     }
-    assert!(board.sh("khv show 2").contains("running"));
+    assert_eq!(board.state(2), "running");
     assert_eq!(board.serial_log(), serial);
     board.assert_no_kernel_warning();
 }
