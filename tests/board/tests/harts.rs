@@ -84,10 +84,8 @@ fn the_module_cannot_be_unloaded_nor_a_lent_hart_brought_online() {
     }
     assert_eq!(board.inventory(), lent);
 
-    // With no guest left, the module may go only if it brings the spare hart home.
-    board.sh(
-        "khv destroy 1; if rmmod khv; then insmod /opt/khv/khv.ko; else khv harts --pool 0; fi",
-    );
+    // With no guest left the module can go, and brings the spare hart home.
+    board.sh("khv destroy 1; await 'rmmod khv'; insmod /opt/khv/khv.ko");
     assert_eq!(board.inventory(), empty);
     board.assert_no_kernel_warning();
 }
