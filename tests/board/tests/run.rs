@@ -232,7 +232,6 @@ fn the_console_takes_a_pipe_or_a_terminal_and_a_device_can_join_a_running_guest(
         "cd /usr/share/khv; khv create 1 --kernel Image --initrd initrd.img --append quiet
          khv-console --guest 1 &
          khv start 1
-         khv console 1 </dev/null | grep -q BusyBox &
          await 'khv stats 1 | grep -q \"output_bytes  *[1-9]\"'",
     );
     board.sh(

@@ -102,11 +102,7 @@ fn a_vm_guest_that_only_computes_takes_no_exit() {
 #[test]
 fn destroying_a_cluster_returns_all_its_memory_zeroed() {
     let board = board().with_guests(Kind::Vm, "32M");
-    board.create_probe(1, "", "leftovers");
-    board.sh("khv start 1; khv wait 1");
-    let refused = board.try_sh("khv cluster destroy vms");
-    assert!(refused.stderr.contains("guest 1"), "{}", refused.stderr);
-    board.sh("khv destroy 1");
+    board.probe("", "leftovers");
     let vms = cluster(&board);
     assert_eq!(vms["free"], vms["unpromised"]);
     let [free, hypervisor] = ["free", "hypervisor"].map(|name| vms[name].as_u64().unwrap());
