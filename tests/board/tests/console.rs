@@ -38,10 +38,6 @@ impl<'a> Terminal<'a> {
     }
 }
 
-fn board() -> Board {
-    Board::builder().packages(&["socat"]).shared()
-}
-
 /// Starts guest 1 with no script, so that it offers a shell on each console.
 fn interactive(board: &Board, append: &str, daemons: &[&str]) {
     board.sh(&format!(
@@ -98,7 +94,7 @@ fn destroy(board: &Board, daemons: usize) {
 fn a_shell_on_the_console_survives_a_flood_a_detach_and_a_kill_and_reads_hwrng() {
     const READ_RANDOM: &str = "head -c 4096 /dev/hwrng | gzip | wc -c";
 
-    let board = board();
+    let board = Board::shared();
     interactive(
         &board,
         "console=hvc0",
@@ -151,7 +147,7 @@ fn a_shell_on_the_console_survives_a_flood_a_detach_and_a_kill_and_reads_hwrng()
 
 #[test]
 fn a_shell_on_the_uart_survives_a_kill_and_a_reboot() {
-    let board = board();
+    let board = Board::shared();
     interactive(&board, "", &["khv-console --uart"]);
     let attach = || Terminal::attach(&board, "socat - unix:/run/khv/1/uart");
     let terminal = attach();
@@ -179,7 +175,7 @@ fn a_shell_on_the_uart_survives_a_kill_and_a_reboot() {
 
 #[test]
 fn named_ports_reach_linux_with_their_names_and_the_console_its_size() {
-    let board = board();
+    let board = Board::shared();
     let guest = board
         .guest(1)
         .daemon("khv-console --port log --port agent --size 100x30")
@@ -203,7 +199,7 @@ fn named_ports_reach_linux_with_their_names_and_the_console_its_size() {
 
 #[test]
 fn a_daemon_takes_the_slot_it_is_given_refuses_a_held_one_and_leaves_on_sigterm() {
-    let board = board();
+    let board = Board::shared();
     let guest = board.guest(1).flags("--name plc").create("true");
     start(&board, &format!("khv-rng --slot 5 {REAL_TIME}"), 5);
     let second = board.try_sh("khv-console --guest plc --slot 5");
@@ -226,7 +222,7 @@ fn a_daemon_takes_the_slot_it_is_given_refuses_a_held_one_and_leaves_on_sigterm(
 
 #[test]
 fn the_example_device_serves_a_guest() {
-    let board = board();
+    let board = Board::shared();
     let guest = board.guest(1).daemon("dice --sides 2");
     assert_eq!(
         guest.run("head -c 256 /dev/hwrng | od -An -v -tu1 | xargs -n 1 | sort -u"),

@@ -2,10 +2,6 @@
 
 use khv_board_tests::Board;
 
-fn board() -> Board {
-    Board::shared()
-}
-
 #[track_caller]
 fn assert_refused(board: &Board, command: &str, cause: &str, remedy: &str) {
     let output = board.try_sh(command);
@@ -16,7 +12,7 @@ fn assert_refused(board: &Board, command: &str, cause: &str, remedy: &str) {
 
 #[test]
 fn a_daemon_names_an_unknown_guest_and_a_missing_module() {
-    let board = board();
+    let board = Board::shared();
     let daemon = "khv-rng --guest 3";
     assert_refused(
         &board,
@@ -30,7 +26,7 @@ fn a_daemon_names_an_unknown_guest_and_a_missing_module() {
 
 #[test]
 fn a_slot_is_refused_while_it_is_held_and_while_a_running_guest_has_another_device_there() {
-    let board = board();
+    let board = Board::shared();
     board.create_probe(1, "", "idle");
     let pid = board.serve(1, "khv-rng");
     board.sh("khv start 1");
@@ -49,7 +45,7 @@ fn a_slot_is_refused_while_it_is_held_and_while_a_running_guest_has_another_devi
 
 #[test]
 fn a_successor_waits_for_its_predecessor_and_exits_cleanly_with_the_guest() {
-    let board = board();
+    let board = Board::shared();
     board.create_probe(1, "", "ordered,20");
     let first = board.serve(1, "khv-rng");
     board.sh(&format!(
