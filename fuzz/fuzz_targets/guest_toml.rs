@@ -92,12 +92,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Line>)| {
                 assert!(device.slot < 16 && slots.insert(device.slot));
                 // No value can pass for a flag, or be cut short on its way to the daemon.
                 let command = device.command(1);
-                let flags = command.iter().skip_while(|word| *word != "1").skip(1);
-                assert!(
-                    flags
-                        .clone()
-                        .all(|flag| flag.starts_with("--") && !flag.contains('\0'))
-                );
+                let mut flags = command.iter().skip_while(|word| *word != "1").skip(1);
+                assert!(flags.all(|flag| flag.starts_with("--") && !flag.contains('\0')));
             }
             config.guest();
             serde_json::to_string(&config).unwrap();

@@ -112,10 +112,6 @@ impl Driver {
         self.start_all();
     }
 
-    pub fn is_running(&self, queue: u16) -> bool {
-        self.stepper.is_running(queue)
-    }
-
     pub fn in_flight(&self, queue: u16) -> usize {
         self.rings[usize::from(queue)].flights.len()
     }
