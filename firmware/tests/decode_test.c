@@ -31,7 +31,7 @@ TEST(integer_loads_and_stores_of_up_to_4_bytes_are_decoded)
 		{ 0x8d88, { true, false, 2, 10 } },	 /* c.sh a0, 0(a1) */
 	};
 
-	for (u32 i = 0; i < sizeof(cases) / sizeof(*cases); i++) {
+	for (u32 i = 0; i < COUNT(cases); i++) {
 		struct khv_access access;
 
 		CHECK(khv_decode(cases[i].insn, &access));
@@ -54,7 +54,7 @@ TEST(wide_float_vector_and_atomic_accesses_are_not)
 	};
 	struct khv_access access;
 
-	for (u32 i = 0; i < sizeof(others) / sizeof(*others); i++)
+	for (u32 i = 0; i < COUNT(others); i++)
 		CHECK(!khv_decode(others[i], &access));
 }
 

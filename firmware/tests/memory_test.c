@@ -37,7 +37,7 @@ TEST(a_range_outside_the_pool_unaligned_wrapping_or_in_use_is_refused)
 	};
 
 	create(2, 1);
-	for (u32 i = 0; i < sizeof(ranges) / sizeof(*ranges); i++)
+	for (u32 i = 0; i < COUNT(ranges); i++)
 		EQUAL(root(KHV_SBI_PARTITION_ADD, 1, ranges[i][0], ranges[i][1]), KHV_REFUSED_RANGE);
 	EQUAL(khv.partitions[0].count, 0);
 	EQUAL(root(KHV_SBI_PARTITION_ADD, 2, pool, 2 * MIB), KHV_REFUSED_STATE);

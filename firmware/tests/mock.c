@@ -180,3 +180,32 @@ struct khv_result call(struct khv_hart *self, u64 extension, u64 function, u64 a
 	EQUAL(khv_guest_call(self, extension, function, (u64[6]){ a0, a1, a2 }, &result), KHV_ANSWERED);
 	return result;
 }
+
+void check_harts_and_locks(void)
+{
+	u32 shut = 0;
+
+	EQUAL(khv.lock.next, khv.lock.serving);
+	for (struct khv_hart *hart = khv.harts; hart < khv.harts + HARTS; hart++) {
+		EQUAL(hart->place == KHV_HART_GUEST, hart->runs != NULL);
+		EQUAL(hart->fences_asked, 0);
+		CHECK(!hart->reserved_for || (hart->place > KHV_HART_ROOT && hart->reserved_for->state));
+		if (hart->runs) {
+			CHECK(hart->runs->harts[hart->index] == hart);
+			CHECK(khv_partition_contains(hart->runs->partition, hart->entry, 2));
+			CHECK(!hart->reserved_for || hart->reserved_for == hart->runs);
+			EQUAL(!!(hart->events & KHV_EVENT_LEAVE), hart->runs->state == KHV_STATE_STOPPING);
+		} else {
+			EQUAL(hart->events, 0);
+		}
+	}
+	khv_for_each_guest(guest) {
+		EQUAL(guest->lock.next, guest->lock.serving);
+		EQUAL(guest->running != 0,
+		      guest->state == KHV_STATE_RUNNING || guest->state == KHV_STATE_STOPPING);
+		EQUAL(guest->shut, guest->running && guest->private_size);
+		CHECK(khv_harts_running(guest) <= guest->max_harts);
+		shut += guest->shut;
+	}
+	EQUAL(khv.shut_guests, shut);
+}

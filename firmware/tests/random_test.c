@@ -11,7 +11,7 @@ static u64 value(void)
 		KHV_WINDOW_SLOTS + roll() % 0x80, roll() % KHV_WINDOW_SIZE & ~3,
 	};
 
-	return choices[roll() % (sizeof(choices) / sizeof(*choices))];
+	return choices[roll() % COUNT(choices)];
 }
 
 static void root_step(void)
@@ -67,20 +67,8 @@ static void guest_step(struct khv_hart *self)
 		khv_hart_leave(self);
 }
 
-static void check_invariants(void)
+static void check_partitions(void)
 {
-	khv_for_each_hart(hart) {
-		EQUAL(hart->place == KHV_HART_GUEST, hart->runs != NULL);
-		CHECK(!hart->runs || hart->runs->harts[hart->index] == hart);
-		CHECK(!hart->runs || khv_partition_contains(hart->runs->partition, hart->entry, 2));
-		CHECK(!hart->runs || !hart->reserved_for || hart->reserved_for == hart->runs);
-		CHECK(!hart->reserved_for || (hart->place > KHV_HART_ROOT && hart->reserved_for->state));
-	}
-	khv_for_each_guest(guest) {
-		EQUAL(guest->running != 0,
-		      guest->state == KHV_STATE_RUNNING || guest->state == KHV_STATE_STOPPING);
-		CHECK(khv_harts_running(guest) <= guest->max_harts);
-	}
 	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
 		for (u32 r = 0; r < khv.partitions[i].count; r++) {
 			struct khv_range range = khv.partitions[i].ranges[r];
@@ -106,7 +94,8 @@ TEST(no_sequence_of_calls_breaks_an_invariant_and_a_refused_one_changes_nothing)
 		} else {
 			root_step();
 		}
-		check_invariants();
+		check_harts_and_locks();
+		check_partitions();
 	}
 	CHECK(guest_steps > 10000 && shared > 100);
 }

@@ -129,7 +129,7 @@ TEST(registers_or_an_interrupt_that_are_not_the_roots_to_give_are_refused)
 
 	create(1, 1);
 	create(2, 1);
-	for (u32 i = 0; i < sizeof(ranges) / sizeof(*ranges); i++)
+	for (u32 i = 0; i < COUNT(ranges); i++)
 		EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, ranges[i][0], ranges[i][1]), KHV_REFUSED_RANGE);
 	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, RTC, 4096), 0);
 	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, 11, 4), 0);

@@ -26,6 +26,7 @@ void add_test(const char *name, void (*run)(void));
 } while (0)
 
 #define CHECK(condition) EQUAL(!!(condition), true)
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
 #define MIB		(1ULL << 20)
 #define POOL_SIZE	(64 * MIB)
@@ -61,6 +62,8 @@ struct khv_guest *create(u32 number, u32 max_harts);
 struct khv_hart *run(u32 number, u32 max_harts);
 u64 memory_of(u32 number);
 struct khv_result call(struct khv_hart *self, u64 extension, u64 function, u64 a0, u64 a1, u64 a2);
+/* What must hold between any two calls. */
+void check_harts_and_locks(void);
 
 #define HSM	0x48534d
 #define IPI	0x735049

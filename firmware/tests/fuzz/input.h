@@ -6,8 +6,6 @@
 
 #include "test.h"
 
-#define COUNT(array) (sizeof(array) / sizeof(*(array)))
-
 static struct input {
 	const u8 *next;
 	size_t left;
