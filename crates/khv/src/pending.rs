@@ -3,6 +3,7 @@
 //! After `khv-blk --guest 1 ... &`, the shell may run `khv start 1` before its other child has
 //! attached, or even become khv-blk. The module cannot know of that child, but /proc does.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
@@ -11,6 +12,8 @@ const PF_FORKNOEXEC: u64 = 0x40;
 const PF_KTHREAD: u64 = 0x20_0000;
 /// A process that has computed for this many hundredths of a second is no mere launcher.
 const LAUNCH_TICKS: u64 = 200;
+/// How often one search lists the processes, on a machine where new ones never stop coming.
+const LISTINGS: usize = 8;
 
 /// What to look for.
 #[derive(Clone, Copy, Debug)]
@@ -29,14 +32,13 @@ impl Search<'_> {
         let me = std::process::id();
         // Process IDs grow until they wrap around. Skipping the older ones keeps a start quick.
         let floor = if me > self.after { self.after } else { 0 };
-        let names = fs::read_dir("/proc")
-            .ok()?
-            .flatten()
-            .map(|entry| entry.file_name());
-        names
-            .filter_map(|name| name.to_str()?.parse().ok())
-            .filter(|pid| *pid > floor && *pid != me && !self.attached.contains(pid))
-            .find(|&pid| self.is_pending(pid).unwrap_or(false))
+        let list = || {
+            let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            pids.filter(|pid| *pid > floor && *pid != me && !self.attached.contains(pid))
+                .collect()
+        };
+        first(list, |pid| self.is_pending(pid).unwrap_or(false))
     }
 
     fn is_pending(&self, pid: u32) -> Option<bool> {
@@ -83,6 +85,42 @@ impl Search<'_> {
                         .any(|w| is_guest(&w))
             }
             _ => false,
+        }
+    }
+}
+
+/// The first process that is `pending`. A launcher may fork after it is listed, and be asleep by its
+/// turn. So the search ends only with a listing that has nobody new.
+fn first(mut list: impl FnMut() -> Vec<u32>, pending: impl Fn(u32) -> bool) -> Option<u32> {
+    let mut seen = HashSet::new();
+    (0..LISTINGS)
+        .map(|_| Vec::from_iter(list().into_iter().filter(|pid| seen.insert(*pid))))
+        .take_while(|new| !new.is_empty())
+        .flatten()
+        .find(|pid| pending(*pid))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_daemon_that_is_forked_during_the_search_is_found() {
+        let mut listings = [vec![10], vec![10, 11], vec![10, 12]].into_iter();
+        let found = first(|| listings.next().unwrap(), |pid| pid == 12);
+        assert_eq!(found, Some(12));
+    }
+
+    #[test]
+    fn a_search_ends_when_nobody_is_new_or_somebody_always_is() {
+        for (step, listings) in [(0, 2), (1, LISTINGS as u32)] {
+            let mut count = 0;
+            let list = || {
+                count += 1;
+                vec![count * step]
+            };
+            assert_eq!(first(list, |_| false), None);
+            assert_eq!(count, listings);
         }
     }
 }
