@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs work.sh as one contender, and prints its output. The driver puts the settings before this
-# text, and has left work.sh in the working folder. The root keeps one hart, or none beside native's.
+# text, and has left work.sh in $folder, a new one. The root keeps one hart, or none beside native's.
 # shellcheck disable=SC2154
 set -e
 share=/usr/share/khv
@@ -16,6 +16,7 @@ finish() {
 	khv harts --pool 0 >/dev/null
 	ip link delete paper0 2>/dev/null || true
 	umount -l ram
+	rm -rf "$folder"
 }
 trap finish EXIT
 

@@ -102,7 +102,8 @@ fn script(contender: &str, settings: &Settings, slow_disk: &str) -> String {
     let work = quote(&settings.before(include_str!("work.sh")));
     let settings = (settings.clone().with("contender", contender)).with("slow_disk", slow_disk);
     let root = settings.before(include_str!("root.sh"));
-    format!("cd $(mktemp -d -p /var/tmp); printf %s {work} >work.sh\n{root}")
+    let enter = r#"folder=$(mktemp -d -p /var/tmp) && cd "$folder" || exit"#;
+    format!("{enter}; printf %s {work} >work.sh\n{root}")
 }
 
 fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
