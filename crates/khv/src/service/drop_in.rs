@@ -53,8 +53,13 @@ impl DropIn {
             this.set(key, "");
         }
         this.set("BindReadOnlyPaths", "/usr -/lib -/lib64");
-        this.device_node(&access::node(number), true)?;
-        this.bind(&khv_daemon::run_dir(number), true)?;
+        let node = access::node(number);
+        this.allow(&node, true)?;
+        // These go with the guest, which may be before ExecStopPost runs. That needs them too,
+        // even as root, unless they are optional.
+        for path in [node, khv_daemon::run_dir(number)] {
+            this.set("BindPaths", format!("-{}", quote_path(&path)?));
+        }
 
         let mut extra = Vec::new();
         let mut device = device.clone();
@@ -129,11 +134,6 @@ impl DropIn {
         };
         self.set(key, quote_path(&PathBuf::from_iter(path.components()))?);
         Ok(())
-    }
-
-    fn device_node(&mut self, path: &Path, writable: bool) -> Result<()> {
-        self.allow(path, writable)?;
-        self.bind(path, writable)
     }
 
     fn allow(&mut self, node: &Path, writable: bool) -> Result<()> {
@@ -264,6 +264,18 @@ mod tests {
         for line in [
             format!(r#"BindReadOnlyPaths="{folder}/a %%i $X\\.img""#),
             format!(r#""--disk={folder}/a %%i $$X\\.img" "--read-only""#),
+        ] {
+            assert!(text.contains(&format!("{line}\n")), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_tap_can_be_deleted_after_its_guest_has_gone() {
+        let DropIn { text, .. } = first_device(Path::new("/"), "net = { bridge = 'br0' }").unwrap();
+        for line in [
+            r#"BindPaths=-"/dev/khv3""#,
+            r#"BindPaths=-"/run/khv/3""#,
+            r#""--delete" "--" "khv3-0""#,
         ] {
             assert!(text.contains(&format!("{line}\n")), "{text}");
         }
