@@ -309,8 +309,7 @@ fn a_guest_that_ends_leaves_nothing(board: &Board) {
          ls /dev /sys/class/net /run/systemd/system | grep -E '^khv[0-9-]' || true
          test ! -e /run/khv/{db}/0.sock"
     ));
-    let journal = board.sh("journalctl -n 60 -o short-monotonic -u 'khv-*'");
-    assert_eq!(left, "", "{journal}");
+    assert_eq!(left, "");
 }
 
 /// Asks a socket unit for its daemon's features, which is a frontend's first message.
