@@ -1,6 +1,7 @@
 //! How a disk is opened.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Error;
@@ -14,6 +15,8 @@ const MAX_QUEUES: u16 = 256;
 pub struct Config {
     /// With `None` the image is raw, and is refused if it has a qcow2 header.
     pub format: Option<Format>,
+    /// The backing files that a qcow2 image may name, or folders that hold them.
+    pub backing: Vec<PathBuf>,
     /// Refuse writes.
     pub read_only: bool,
     /// Bypass the host's page cache.
@@ -44,6 +47,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             format: None,
+            backing: Vec::new(),
             read_only: false,
             direct: false,
             queues: 1,

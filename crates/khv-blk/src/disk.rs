@@ -1,20 +1,19 @@
 //! Opening a disk, and changing it while it runs.
 
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, io};
+use std::sync::{Arc, Mutex};
 
 use khv_transport::Signal;
 use khv_units::{Size, TokenBucket};
 
-use crate::counters::Counters;
-use crate::engine::{Blocking, IoEngine, Mapped, Store, Uring};
+use crate::engine::{Engines, Store};
 use crate::image::{Access, FlushRecord, ImageFile};
 use crate::lease::Lease;
-use crate::qcow2::{self, Qcow2};
+use crate::qcow2;
 use crate::request::{Rules, SERIAL_LEN};
 use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE};
 
@@ -30,7 +29,7 @@ pub(crate) struct Shared {
     pub store: Arc<Store>,
     pub flushes: Arc<FlushRecord>,
     pub lease: Mutex<Lease>,
-    pub queues: Box<[PerQueue]>,
+    pub engines: Engines,
     pub limits: Limits,
     pub serial: Vec<u8>,
     pub physical_block_size: u32,
@@ -41,14 +40,7 @@ pub(crate) struct Shared {
     /// that relies on it, and the acquire of the available index orders that.
     pub writeback: AtomicBool,
     pub driver_flushes: AtomicBool,
-    engine: Engine,
     size: AtomicU64,
-}
-
-pub(crate) struct PerQueue {
-    /// Here while no handler has it.
-    engine: Mutex<Option<Box<dyn IoEngine>>>,
-    pub counters: Counters,
 }
 
 #[derive(Default)]
@@ -72,18 +64,15 @@ impl Disk {
             image.lock(config.lock_timeout)?;
         }
         let flushes = Arc::new(FlushRecord::new(image.clone()));
-        let store = Arc::new(open_store(&image, &flushes, config)?);
-        let (engine, engines) = open_engines(&image, &store, &flushes, config)?;
+        check_format(&image, config)?;
+        let store = Arc::new(Store::open(&image, &flushes, config)?);
+        let engines = Engines::open(&image, &store, &flushes, config)?;
 
         let name = path.file_name().unwrap_or_default().as_bytes();
         let serial = config
             .serial
             .as_ref()
             .map_or(name, |serial| serial.as_bytes());
-        let per_queue = |engine| PerQueue {
-            engine: Mutex::new(Some(engine)),
-            counters: Counters::default(),
-        };
         let allocation_unit = store
             .qcow2()
             .map_or(4096, |qcow2| qcow2.cluster_size() as u32);
@@ -96,11 +85,10 @@ impl Disk {
             config_changed: Signal::new().map_err(Error::io("serve", path))?,
             writeback: config.write_cache.into(),
             driver_flushes: true.into(),
-            queues: engines.into_iter().map(per_queue).collect(),
             limits: Limits::default(),
             lease: Mutex::default(),
             size: 0.into(),
-            engine,
+            engines,
             image,
             store,
             flushes,
@@ -125,7 +113,7 @@ impl Disk {
 
     /// The engine in use.
     pub fn engine(&self) -> Engine {
-        self.0.engine
+        self.0.engines.kind()
     }
 
     /// Whether writes now complete before they are durable.
@@ -150,7 +138,7 @@ impl Disk {
 
     /// What the disk has done so far.
     pub fn counts(&self) -> Counts {
-        Counters::total(self.0.queues.iter().map(|queue| &queue.counters))
+        self.0.engines.counts()
     }
 
     /// Tells the guest if something else has made the image grow. Call it now and then.
@@ -249,35 +237,11 @@ impl Shared {
         }
         Ok(())
     }
-
-    pub fn borrow_engine(&self, queue: usize) -> io::Result<Box<dyn IoEngine>> {
-        if let Store::Mapped(map) = &*self.store {
-            map.open_up(&self.image)?;
-        }
-        let mut engine = self.queues[queue]
-            .engine
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        engine
-            .take()
-            .ok_or_else(|| io::Error::other("the disk is serving another driver"))
-    }
-
-    pub fn return_engine(&self, queue: usize, engine: Box<dyn IoEngine>) {
-        *self.queues[queue]
-            .engine
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = Some(engine);
-    }
 }
 
-fn open_store(
-    image: &Arc<ImageFile>,
-    flushes: &Arc<FlushRecord>,
-    config: &Config,
-) -> Result<Store, Error> {
+/// Refuses an image that may not be in the format that it would be served in.
+fn check_format(image: &ImageFile, config: &Config) -> Result<(), Error> {
     let path = image.path();
-    let wrong_engine = |reason: &str| Err(Error::image(path, reason, "leave out --engine"));
     if config.format.is_none() {
         let mut magic = [0; 4];
         image
@@ -291,66 +255,5 @@ fn open_store(
             ));
         }
     }
-    match (config.format, config.engine) {
-        (Some(Format::Qcow2), None | Some(Engine::Sync)) => {
-            let qcow2 = Qcow2::open(image.clone(), flushes.clone(), config.lock_timeout)?;
-            Ok(Store::Qcow2(Box::new(Mutex::new(qcow2))))
-        }
-        (Some(Format::Qcow2), _) => wrong_engine("a qcow2 image needs the sync engine"),
-        (_, Some(Engine::Mmap)) if !image.is_in_memory() => {
-            wrong_engine("the mmap engine needs an image in memory, as on tmpfs")
-        }
-        (_, Some(Engine::Mmap)) => Mapped::new(image)
-            .map(Store::Mapped)
-            .map_err(Error::io("map", path)),
-        // An image too large for the address space is served by system calls.
-        (_, None) if image.is_in_memory() => {
-            Ok(Mapped::new(image).map_or(Store::Plain, Store::Mapped))
-        }
-        _ => Ok(Store::Plain),
-    }
-}
-
-fn open_engines(
-    image: &Arc<ImageFile>,
-    store: &Arc<Store>,
-    flushes: &Arc<FlushRecord>,
-    config: &Config,
-) -> Result<(Engine, Vec<Box<dyn IoEngine>>), Error> {
-    let flush_files = (0..config.queues)
-        .map(|_| image.reopen())
-        .collect::<Result<Vec<_>, _>>()?;
-    let suits_uring = matches!(**store, Store::Plain) && !image.is_in_memory();
-    if config
-        .engine
-        .map_or(suits_uring, |engine| engine == Engine::IoUring)
-    {
-        let uring = |file| {
-            Ok(Box::new(Uring::new(image.clone(), flushes.clone(), file)?) as Box<dyn IoEngine>)
-        };
-        match flush_files.iter().map(uring).collect::<io::Result<_>>() {
-            Ok(engines) => return Ok((Engine::IoUring, engines)),
-            Err(error) if config.engine.is_some() => {
-                let reason = format!("io_uring is not available: {error}");
-                return Err(Error::image(image.path(), reason, "leave out --engine"));
-            }
-            Err(error) => tracing::warn!(
-                "io_uring is not available, so each queue does one request at a time: {error}"
-            ),
-        }
-    }
-    let blocking = |file| {
-        Box::new(Blocking::new(
-            image.clone(),
-            store.clone(),
-            flushes.clone(),
-            file,
-        )) as Box<dyn IoEngine>
-    };
-    let engine = if matches!(**store, Store::Mapped(_)) {
-        Engine::Mmap
-    } else {
-        Engine::Sync
-    };
-    Ok((engine, flush_files.into_iter().map(blocking).collect()))
+    Ok(())
 }

@@ -44,7 +44,7 @@ impl QueueHandler {
     pub fn new(disk: Arc<Shared>, activation: &Activation) -> io::Result<Self> {
         let number = activation.worker;
         let mut handler = Self {
-            engine: Some(disk.borrow_engine(number)?),
+            engine: Some(disk.engines.lend(number)?),
             disk,
             number,
             pending: (0..DEPTH).map(|_| None).collect(),
@@ -72,7 +72,7 @@ impl QueueHandler {
     }
 
     fn counters(&self) -> &Counters {
-        &self.disk.queues[self.number].counters
+        self.disk.engines.counters(self.number)
     }
 
     /// Returns the bytes of data that the request moves.
@@ -127,7 +127,7 @@ impl QueueHandler {
         let Some(engine) = self.engine.as_mut().filter(|_| self.free.len() < DEPTH) else {
             return;
         };
-        let counters = &self.disk.queues[self.number].counters;
+        let counters = self.disk.engines.counters(self.number);
         engine.poll(&mut |tag, result| {
             let pending = self.pending[usize::from(tag)].take();
             let (chain, command) = pending.expect("an engine reports each request once");
@@ -206,7 +206,7 @@ impl Drop for QueueHandler {
         self.release_lease();
         if let Some(mut engine) = self.engine.take() {
             let _ = engine.hold_open(None);
-            self.disk.return_engine(self.number, engine);
+            self.disk.engines.take_back(self.number, engine);
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The `khv-blk` program: flags, sandbox and control socket around [`khv_blk::Disk`].
 
+mod sandbox;
+mod stats;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -8,8 +11,11 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Parser};
 use khv_blk::{Config, Disk, Engine, Format};
-use khv_daemon::{Daemon, Flags, Result, Sandbox, Value, json};
+use khv_daemon::{Daemon, Flags, Result};
 use khv_units::{parse_byte_rate, parse_count_rate, parse_duration, parse_size};
+
+use crate::sandbox::sandbox;
+use crate::stats::stats;
 
 /// How often to see whether the image has grown. inotify would cost every write an event.
 const REFRESH: Duration = Duration::from_secs(1);
@@ -25,6 +31,10 @@ struct Arguments {
     /// The image's format, which is never guessed [default: raw]
     #[arg(long, ignore_case = true)]
     format: Option<Format>,
+
+    /// A backing file that a qcow2 image may name, or a folder of them. Repeat it for more
+    #[arg(long, value_name = "PATH")]
+    backing: Vec<PathBuf>,
 
     /// Refuse writes, and let other readers share the image
     #[arg(long, alias = "readonly")]
@@ -107,6 +117,7 @@ impl Arguments {
     fn config(&self) -> Config {
         let mut config = Config::default();
         config.format = self.format;
+        config.backing = self.backing.clone();
         config.read_only = self.read_only;
         config.direct = self.direct;
         config.queues = self.queues;
@@ -157,48 +168,4 @@ fn run(arguments: Arguments) -> Result<()> {
         .serve(Arc::new(disk.clone()));
     let closed = disk.close();
     served.and(Ok(closed?))
-}
-
-fn sandbox(disk: &Disk) -> Sandbox {
-    const IORING_REGISTER_FILES_UPDATE: u32 = 6;
-    let sandbox = Sandbox::new()
-        .syscalls(&[
-            libc::SYS_preadv,
-            libc::SYS_pwritev,
-            libc::SYS_fdatasync,
-            libc::SYS_fallocate,
-            libc::SYS_fadvise64,
-            libc::SYS_fgetxattr,
-            libc::SYS_fsetxattr,
-            libc::SYS_fremovexattr,
-            libc::SYS_mincore,
-            libc::SYS_munlock,
-        ])
-        .fcntls(&[libc::F_OFD_SETLK, libc::F_OFD_GETLK]);
-    match disk.engine() {
-        Engine::IoUring => sandbox.io_uring(&[IORING_REGISTER_FILES_UPDATE]),
-        _ => sandbox,
-    }
-}
-
-fn stats(disk: &Disk) -> Value {
-    let counts = disk.counts();
-    json!({
-        "size": disk.size(),
-        "format": disk.format().to_string(),
-        "engine": disk.engine().to_string(),
-        "write_cache": disk.write_cache(),
-        "flush_failed": disk.flush_failed(),
-        "bps": disk.byte_limit().rate(),
-        "iops": disk.request_limit().rate(),
-        "reads": counts.reads,
-        "bytes_read": counts.bytes_read,
-        "writes": counts.writes,
-        "bytes_written": counts.bytes_written,
-        "flushes": counts.flushes,
-        "discards": counts.discards,
-        "write_zeroes": counts.write_zeroes,
-        "errors": counts.errors,
-        "throttled": counts.throttled,
-    })
 }

@@ -2,6 +2,7 @@
 
 mod blocking;
 mod mapped;
+mod setup;
 mod uring;
 
 use std::os::fd::BorrowedFd;
@@ -9,6 +10,7 @@ use std::{fmt, io};
 
 pub(crate) use blocking::{Blocking, Store};
 pub(crate) use mapped::Mapped;
+pub(crate) use setup::Engines;
 pub(crate) use uring::Uring;
 
 use crate::buffers::Buffers;

@@ -32,9 +32,9 @@ struct Window {
 
 impl ImageFile {
     fn window(&self, offset: u64, len: u64) -> Window {
-        let lead = offset as usize & (self.block_alignment - 1);
+        let lead = offset as usize & (self.io.block_alignment - 1);
         let len = len.min((SIZE - lead) as u64) as usize;
-        let padded = (lead + len).next_multiple_of(self.block_alignment);
+        let padded = (lead + len).next_multiple_of(self.io.block_alignment);
         Window {
             start: offset - lead as u64,
             padded,
@@ -114,7 +114,7 @@ mod tests {
             direct: false,
         };
         let mut image = ImageFile::open(file.path(), access).unwrap();
-        image.block_alignment = 4096;
+        image.io.block_alignment = 4096;
         image.set_len(512).unwrap();
         std::thread::scope(|scope| {
             let write = |_| image.write((&mut [7; 512][..]).into(), 0).unwrap();

@@ -3,6 +3,7 @@
 mod bounce;
 mod file;
 mod flush;
+mod io;
 mod lock;
 mod memory_map;
 

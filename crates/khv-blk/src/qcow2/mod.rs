@@ -16,7 +16,6 @@ mod staging;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use imago::format::PreallocateMode;
 use imago::{Mapping, ShallowMapping};
@@ -25,9 +24,9 @@ use self::chain::{Chain, Loaded};
 pub(crate) use self::layout::MAGIC;
 use self::layout::{DIRTY, DIRTY_BYTE};
 use self::publish::{MAX_WORDS, Publisher};
-use crate::Error;
 use crate::buffers::Buffers;
 use crate::image::{FlushRecord, ImageFile};
+use crate::{Config, Error};
 
 /// How many clusters one step may map. Each changes a table entry and a refcount or two, so the
 /// staged words stay within what can be committed indivisibly.
@@ -50,10 +49,10 @@ impl Qcow2 {
     pub fn open(
         file: Arc<ImageFile>,
         flushes: Arc<FlushRecord>,
-        patience: Duration,
+        config: &Config,
     ) -> Result<Self, Error> {
         let publisher = Publisher::new(file.reopen()?).map_err(Error::io("open", file.path()))?;
-        let chain = Chain::open(file, patience)?;
+        let chain = Chain::open(file, config.lock_timeout)?;
         let loaded = chain.load(false)?;
         Ok(Self {
             chain,

@@ -2,13 +2,19 @@
 
 mod crash;
 mod driver;
+mod frontends;
+mod holding;
 mod libblkio;
 mod live;
 mod locks;
 mod model;
+mod ordering;
 mod qcow2;
+mod qcow2_safety;
 mod qemu;
 mod requests;
+mod restarts;
+mod sharing;
 mod site;
 mod startup;
 mod storage;

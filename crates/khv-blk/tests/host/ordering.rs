@@ -1,0 +1,1 @@
+//! Requests that touch the same blocks at the same time.

@@ -1,0 +1,1 @@
+//! What a qcow2 image may not do to the host, nor serving it to the image.

@@ -1,0 +1,1 @@
+//! Storage that someone else uses.
