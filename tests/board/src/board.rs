@@ -2,25 +2,18 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 use xtask::board::{Config, Layout, Machine, Stream};
+use xtask::command::say;
 
-use crate::{Builder, GuestBuilder, must, quote};
+use crate::{Builder, GuestBuilder, Turn, must, pool, quote};
 
 /// Generous, as emulation on a loaded machine is very slow.
 const DEADLINE: Duration = Duration::from_secs(240);
-
-/// The shared boards that no test holds. Holding the lock is a test's turn to run.
-static IDLE: Mutex<Vec<(Config, Machine)>> = Mutex::new(Vec::new());
-
-thread_local! {
-    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
-}
 
 /// How a script ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,18 +26,18 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A booted board. Only one test of a binary holds a board at a time, and it holds only one.
+/// A booted board. It belongs to one test, which holds only one at a time.
 pub struct Board {
     machine: RefCell<Option<Machine>>,
     /// Set if later tests may have this board.
     shared_as: Option<Config>,
     deadline: Cell<Duration>,
     pub(crate) kind: Cell<crate::Kind>,
-    idle: MutexGuard<'static, Vec<(Config, Machine)>>,
+    _turn: Turn,
 }
 
 impl Board {
-    /// The default board, which the tests of a binary take in turn.
+    /// A default board, which earlier tests may have used.
     ///
     /// The last test's guests, processes, files, mounts and network devices are gone. If that test
     /// failed, or left what cannot be undone, the board is booted anew.
@@ -58,23 +51,24 @@ impl Board {
     }
 
     pub(crate) fn acquire(config: Config, shared: bool) -> Self {
-        assert!(
-            !HAS_TURN.get(),
-            "a test holds one board at a time; drop the other first"
-        );
-        let mut idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner);
-        let used = idle.iter().position(|(kind, _)| shared && *kind == config);
-        let used = used.map(|index| idle.swap_remove(index).1);
-        let clean = used.and_then(|mut machine| reset(&mut machine, &config).then_some(machine));
-        let machine = clean.unwrap_or_else(|| must(config.boot()));
-        HAS_TURN.set(true);
+        let turn = Turn::take();
+        let used = shared.then(|| pool::take(&config)).flatten();
+        let machine = used.unwrap_or_else(|| must(config.boot()));
         Self {
             machine: RefCell::new(Some(machine)),
             shared_as: shared.then_some(config),
             deadline: Cell::new(DEADLINE),
             kind: Cell::new(crate::Kind::BareMetal),
-            idle,
+            _turn: turn,
         }
+    }
+
+    /// Does to a shared board what is done between two tests, and asserts that it is clean.
+    #[track_caller]
+    pub fn clean(&self) {
+        let config = self.shared_as.as_ref().expect("the board is not shared");
+        assert!(reset(&mut self.machine(), config));
+        self.kind.set(crate::Kind::BareMetal);
     }
 
     fn machine(&self) -> RefMut<'_, Machine> {
@@ -204,14 +198,16 @@ impl Board {
 
 impl Drop for Board {
     fn drop(&mut self) {
-        HAS_TURN.set(false);
         let Some(mut machine) = self.machine.take() else {
             return;
         };
         if thread::panicking() {
             report(&mut machine);
-        } else if let Some(config) = self.shared_as.take() {
-            self.idle.push((config, machine));
+        } else if let Some(config) = self.shared_as.take()
+            // At once, as a guest that was left spinning would take a core from the other tests.
+            && reset(&mut machine, &config)
+        {
+            pool::keep(config, machine);
         }
     }
 }
@@ -240,7 +236,10 @@ fn reset(machine: &mut Machine, config: &Config) -> bool {
     machine.take_background_output();
     let clean = matches!(outcome, Ok(Output { status: 0, .. }));
     if !clean {
-        eprintln!("booting the shared board again, as it could not be cleaned: {outcome:?}");
+        let test = thread::current().name().unwrap_or_default().to_owned();
+        say(&format!(
+            "the shared board could not be cleaned after {test}: {outcome:?}"
+        ));
     }
     clean
 }

@@ -19,6 +19,7 @@ mod counter;
 mod guest;
 mod inventory;
 mod kind;
+mod pool;
 mod probe;
 
 pub use board::{Board, Output};
@@ -26,6 +27,7 @@ pub use builder::Builder;
 pub use counter::{Counter, Counts};
 pub use guest::{Guest, GuestBuilder};
 pub use kind::Kind;
+pub use pool::Turn;
 pub use xtask::board::{Interrupts, Layout};
 pub use xtask::command::quote;
 

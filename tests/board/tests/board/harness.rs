@@ -30,9 +30,8 @@ fn what_a_test_starts_outlives_its_script_but_not_the_test() {
     let sleeper = board
         .sh("touch file; ip link add br0 type bridge; mount -t tmpfs x /mnt; sleep 999 & echo $!");
     board.sh(&format!("kill -0 {sleeper}"));
-    drop(board);
 
-    let board = Board::shared();
+    board.clean();
     assert_ne!(board.try_sh(&format!("kill -0 {sleeper}")).status, 0);
     assert_eq!(
         board.sh("ls -A; ls /sys/class/net; grep /mnt /proc/mounts || true"),

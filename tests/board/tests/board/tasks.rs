@@ -4,23 +4,18 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::FromRawFd;
 use std::process::{Command, Output};
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{ptr, thread};
 
+use khv_board_tests::Turn;
 use xtask::workspace::cargo;
 
 const DEADLINE: Duration = Duration::from_secs(600);
 
-/// Keeps to one board at a time.
-fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// The status, standard output and standard error of `cargo xtask exec`.
 fn exec(args: &[&str]) -> (i32, String, String) {
-    let _turn = take_turn();
+    let _turn = Turn::take();
     let Output {
         status,
         stdout,
@@ -72,7 +67,7 @@ fn exec_names_what_is_wrong_with_its_arguments() {
 
 #[test]
 fn run_leaves_the_user_at_the_guest_s_shell() {
-    let _turn = take_turn();
+    let _turn = Turn::take();
     let mut terminal = Terminal::open(cargo(&["xtask", "run"]));
     terminal.expect("guest# ");
     terminal.type_line("echo $(hostname) $(nproc) $(grep ' / ' /proc/mounts)");

@@ -1,0 +1,32 @@
+//! The tests that boot the emulated board. They are one program, so that they can share boards.
+
+mod attach;
+mod balloon;
+mod blk;
+mod boards;
+mod boot;
+mod console;
+mod dma;
+mod fifo;
+mod harness;
+mod harts;
+mod isolation;
+mod kexec;
+mod lifecycle;
+mod many;
+mod net;
+mod network;
+mod overlays;
+mod pressure;
+mod random_steps;
+mod run;
+mod sample_guest;
+mod sealed;
+mod sealed_linux;
+mod slots;
+mod storage;
+mod streams;
+mod supervision;
+mod tasks;
+mod vm;
+mod vsock;

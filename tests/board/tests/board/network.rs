@@ -1,0 +1,1 @@
+//! How khv-net follows the settings of the root's own network.

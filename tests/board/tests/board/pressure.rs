@@ -1,0 +1,1 @@
+//! Daemons in a root that is short of memory, of CPUs or of time.

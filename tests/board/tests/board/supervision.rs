@@ -1,0 +1,1 @@
+//! What `khv run` keeps and passes on to the daemons that it supervises.
