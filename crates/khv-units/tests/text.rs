@@ -31,6 +31,47 @@ fn rates_are_bytes_or_bits_or_counts_or_off() {
 }
 
 #[test]
+fn in_a_rate_a_small_b_is_a_bit_and_a_capital_one_a_byte() {
+    for (texts, bytes) in [
+        ("1Gb/s,1 Gbps,1gbps,1gbit,1GBit/s,1Gb,1000Mb/s", 125_000_000),
+        ("50MBps,50MB/s,50 MB/S,50MiBps,50mib/s,50m,50MB", 50 << 20),
+        ("8Kib/s,8 Kibit/s,1kB/s,1024Bps,8192bps,1024 bytes/s", 1024),
+    ] {
+        for text in texts.split(',') {
+            assert_eq!(parse_byte_rate(text), Ok(bytes), "{text}");
+        }
+    }
+    assert_eq!(parse_size("512Mb"), Ok(512 << 20));
+}
+
+#[test]
+fn what_people_read_in_two_ways_is_refused_with_both_readings_and_each_is_accepted() {
+    type Parser = fn(&str) -> Result<u64, ParseError>;
+    let milliseconds: Parser = |text| parse_duration(text).map(|time| time.as_millis() as u64);
+    let cases: [(Parser, _, _, _); 10] = [
+        (parse_byte_rate, "10mb/s", "10 Mbit/s", "10 MiB/s"),
+        (parse_byte_rate, "1gb", "1 Gbit/s", "1 GiB/s"),
+        (parse_byte_rate, "50MBPS", "50 Mbit/s", "50 MiB/s"),
+        (parse_byte_rate, "800b/s", "800 bit/s", "800 B/s"),
+        (parse_byte_rate, "2.500 Mbit/s", "2.5 Mbit/s", "2500 Mbit/s"),
+        (parse_count_rate, "1.000", "1", "1000"),
+        (parse_count_rate, "10,000", "10", "10000"),
+        (parse_count_rate, "1.500k", "1.5k", "1500k"),
+        (parse_size, "1.024M", "1.0240M", "1024M"),
+        (milliseconds, "1.500s", "1.5s", "1500s"),
+    ];
+    for (parse, text, one, other) in cases {
+        let message = parse(text).unwrap_err().to_string();
+        let readings = [format!("mean {one} "), format!("or {other}")];
+        assert!(readings.iter().all(|it| message.contains(it)), "{message}");
+        assert!(parse(one).unwrap() < parse(other).unwrap());
+    }
+    for (text, count) in [("0.500k", 500), ("1.25k", 1250), ("1000.000", 1000)] {
+        assert_eq!(parse_count_rate(text), Ok(count));
+    }
+}
+
+#[test]
 fn durations_have_a_unit_unless_they_are_zero() {
     assert_eq!(parse_duration("50µs"), Ok(Duration::from_micros(50)));
     assert_eq!(parse_duration("1.5 min"), Ok(Duration::from_secs(90)));
@@ -54,6 +95,7 @@ fn a_refusal_quotes_the_text_and_names_the_cause() {
         ("5 furlongs", "\"furlongs\" is unknown"),
         ("16384P", "too large"),
         ("0.1", "too small"),
+        ("1.5", "not a whole number"),
     ] {
         let message = parse_size(text).unwrap_err().to_string();
         assert!(
