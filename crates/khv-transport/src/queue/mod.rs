@@ -128,9 +128,10 @@ impl Queue {
         })
     }
 
-    /// Reads the ring's index for one call of the handler.
+    /// Reads the ring's index, so that [`pop`](Self::pop) sees what has arrived. The worker does
+    /// this before each call of the handler, so only a call that lasts long needs it.
     #[inline]
-    pub(crate) fn refresh(&mut self) {
+    pub fn refresh(&mut self) {
         if let Some(Err(malformed)) = self.running.as_mut().map(Running::refresh) {
             self.fail(malformed);
         }

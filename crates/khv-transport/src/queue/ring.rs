@@ -107,6 +107,12 @@ impl Ring {
         u16::from_le(word.load(Relaxed))
     }
 
+    pub fn set_available_head(&self, position: u16, head: u16) {
+        let word = self.available_word(4 + 2 * self.slot(position));
+        word.store(head.to_le(), Relaxed);
+        self.memory.mark_dirty(word.as_ptr().cast(), 2);
+    }
+
     #[inline]
     pub fn interrupts_wanted(&self) -> bool {
         u16::from_le(self.available_word(0).load(Relaxed)) & AVAIL_F_NO_INTERRUPT == 0

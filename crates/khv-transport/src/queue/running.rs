@@ -102,6 +102,7 @@ impl Running {
 
     /// Leaves the ring asking for kicks, as whoever serves it next may expect.
     pub fn stop(self) {
+        self.settle();
         self.ring.set_kicks_wanted(true);
         if self.event_idx {
             self.ring.set_available_event(self.published);
@@ -139,6 +140,25 @@ impl Running {
         let popped = 0..self.next_available.wrapping_sub(self.published);
         let heads = popped.map(|n| self.ring.available_head(self.published.wrapping_add(n)));
         heads.eq(self.replay.iter().copied())
+    }
+
+    /// Makes the ring [settled](Self::is_settled) if every chain in flight has been put back.
+    ///
+    /// One index is all that a migration tells its target, and no index describes a chain that
+    /// later ones have overtaken. So its head is written again where the target starts to pop.
+    /// These entries are ones that the driver has offered and cannot reuse until the used index
+    /// has passed them, and a driver has no cause to read its own ring back.
+    pub fn settle(&self) {
+        let in_flight = self.next_available.wrapping_sub(self.published);
+        let offered = self.ring.available_index().wrapping_sub(self.published);
+        let is_as_we_left_it = self.ring.used_index() == self.published
+            && (in_flight..=self.ring.layout.size).contains(&offered);
+        if is_as_we_left_it && usize::from(in_flight) == self.replay.len() && !self.is_settled() {
+            for (n, &head) in (0..in_flight).zip(&self.replay) {
+                self.ring
+                    .set_available_head(self.published.wrapping_add(n), head);
+            }
+        }
     }
 
     /// Changes whenever a chain is popped for good, or completed.

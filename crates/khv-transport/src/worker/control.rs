@@ -95,6 +95,7 @@ impl Worker {
         let (lane, position) = (&mut self.lanes[local], ring.position());
         lane.kick = None;
         lane.stopped_at = Some((ring.layout(), position));
+        ring.settle();
         // The ring may come back zeroed, and then the less there is to mistake for it the better.
         if let Some(journal) = lane.journal.as_ref().filter(|_| ring.is_settled()) {
             journal.forget();
