@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::worker::Mailbox;
-use crate::{Event, Poller, Queue, Signal};
+use crate::{Event, History, Notes, Poller, Queue, Signal};
 
 pub(crate) const F_INDIRECT_DESC: u64 = 1 << 28;
 pub(crate) const F_EVENT_IDX: u64 = 1 << 29;
@@ -41,10 +41,28 @@ pub trait Device: Send + Sync + 'static {
         self.queue_count()
     }
 
+    /// What to tell the operator when a frontend wants `wanted` queues or more, and the device has
+    /// fewer: the mismatch in the device's own terms, and the remedy.
+    fn queue_shortage(&self, wanted: u16) -> Option<String> {
+        let _ = wanted;
+        None
+    }
+
+    /// Whether `queue` goes on running after a vhost-user frontend has disabled it, as a network
+    /// card's transmit queue must, to drop its frames. See [`Queue::is_enabled`].
+    fn serves_disabled(&self, queue: u16) -> bool {
+        let _ = queue;
+        false
+    }
+
     /// The configuration space as it is now. What lies past its end reads as zeros.
     fn config(&self) -> Vec<u8> {
         Vec::new()
     }
+
+    /// A vhost-user frontend is about to be given the configuration space. QEMU asks once, and
+    /// keeps its copy when it reconnects or takes over a migrated guest.
+    fn config_requested(&self) {}
 
     /// The driver wrote to the configuration space. Neither offset nor length has been checked.
     ///
@@ -56,6 +74,21 @@ pub trait Device: Send + Sync + 'static {
     /// A signal that the device raises, at any time, after it has changed its configuration space.
     fn config_changed(&self) -> Option<&Signal> {
         None
+    }
+
+    /// Gives the device the notes that outlive this process, to read and to keep.
+    ///
+    /// In a KHV slot it is called once, before any queue resumes. Over vhost-user it is called
+    /// each time that a frontend hands over an in-flight area, which some never do. An error
+    /// refuses the guest or the frontend.
+    fn recall(&self, notes: &Notes, history: History) -> io::Result<()> {
+        let _ = (notes, history);
+        Ok(())
+    }
+
+    /// A vhost-user frontend has connected, or has left and the device has been reset.
+    fn frontend_changed(&self, present: bool) {
+        let _ = present;
     }
 
     /// The driver accepted `features`. Comes before any handler is made for them.
@@ -104,7 +137,7 @@ pub trait Handler {
         let _ = queues;
     }
 
-    /// A queue of the group has started or stopped: see [`Queue::is_running`].
+    /// A queue of the group has started or stopped, or has been enabled or disabled.
     fn queues_changed(&mut self, queues: &mut [Queue]) {
         let _ = queues;
     }

@@ -37,6 +37,9 @@ pub enum Error {
     /// The other end of a vhost-user connection broke the protocol, or lacks something needed.
     #[error("vhost-user: {0}")]
     Protocol(String),
+    /// The device refuses to serve this guest, for a reason of its own.
+    #[error("{0}")]
+    Refused(io::Error),
     /// A KHV guest's slot cannot be taken or served.
     #[error("cannot attach to guest {guest}: {reason}\n  {remedy}")]
     Attach {

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use rustix::mm::{Advice, madvise};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
@@ -38,8 +39,11 @@ impl Memory {
     }
 
     /// As [`new`](Self::new), for files that someone else can shrink: a fault raises `alarm`.
+    /// The mappings are left out of this process's core dump.
     pub(crate) fn guarded(memory: GuestMemoryMmap, alarm: Option<&Signal>) -> io::Result<Self> {
         let guards = memory.iter().map(|region| {
+            // SAFETY: this advice changes no byte of the region.
+            unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxDontDump) }?;
             // SAFETY: `Mappings` drops the guard first, and guest memory can change at any time.
             unsafe { FaultGuard::new(region.as_ptr(), region.size(), alarm.cloned()) }
         });

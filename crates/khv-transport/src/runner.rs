@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use crate::device::{RING_FEATURES, read_config};
 use crate::error::Doing;
-use crate::queue::Journal;
-use crate::worker::{Command, Mailbox, Setup, SlotLink, Worker};
+use crate::worker::{Setup, SlotLink, Start, Thread, Worker};
 use crate::{Device, Error, EventFd, Layout, Memory, Poll, Result, Stats};
 
 /// Runs first on each new worker thread, given the worker's number.
@@ -44,37 +42,6 @@ pub struct QueueConfig {
     pub call: Option<EventFd>,
     /// Written when the queue fails.
     pub error: Option<EventFd>,
-}
-
-struct Thread {
-    commands: Option<Sender<Command>>,
-    mailbox: Arc<Mailbox>,
-    handle: Option<JoinHandle<()>>,
-}
-
-impl Thread {
-    /// Runs `command` on the worker's thread. `None` if a handler has panicked there.
-    fn ask<T: Send + 'static>(
-        &self,
-        command: impl FnOnce(&mut Worker) -> T + Send + 'static,
-    ) -> Option<T> {
-        let (reply, answer) = mpsc::sync_channel(1);
-        let command = Box::new(move |worker: &mut Worker| _ = reply.send(command(worker)));
-        self.commands.as_ref()?.send(command).ok()?;
-        self.mailbox.ring();
-        answer.recv().ok()
-    }
-}
-
-impl Drop for Thread {
-    fn drop(&mut self) {
-        self.commands = None;
-        self.mailbox.ring();
-        if let Some(handle) = self.handle.take() {
-            // A panic has been reported already, by its own thread.
-            let _ = handle.join();
-        }
-    }
 }
 
 /// Runs a [`Device`] for a VMM that has its own registers, memory and eventfds.
@@ -147,16 +114,24 @@ impl Runner {
 
     /// Starts a queue, or restarts it, at the used index in guest memory.
     pub fn start_queue(&mut self, queue: u16, config: QueueConfig) -> Result<()> {
-        self.start_journaled(queue, config, None)
+        self.start(queue, Start::new(config, None))
     }
 
-    /// Drains a queue and stops it. Returns the index at which it would resume, if it ran.
+    /// Serves what the driver has made available, drains the queue and stops it. Returns the index
+    /// at which it would resume, if it ran.
     pub fn stop_queue(&mut self, queue: u16) -> Option<u16> {
-        self.thread(queue)?.ask(move |worker| worker.stop(queue))?
+        self.thread(queue)?.ask(move |worker| {
+            worker.catch_up();
+            worker.stop(queue)
+        })?
     }
 
-    /// Drains and stops every queue, drops the handlers, and resets the device.
+    /// Stops every queue as [`stop_queue`](Self::stop_queue) does, drops the handlers, and resets
+    /// the device.
     pub fn reset(&mut self) {
+        for thread in self.threads.values() {
+            thread.tell(Worker::catch_up);
+        }
         self.threads.clear();
         self.setup.features = 0;
         self.device.reset();
@@ -166,12 +141,7 @@ impl Runner {
         self.setup.slot = Some(slot);
     }
 
-    pub(crate) fn start_journaled(
-        &mut self,
-        queue: u16,
-        config: QueueConfig,
-        journal: Option<Journal>,
-    ) -> Result<()> {
+    pub(crate) fn start(&mut self, queue: u16, start: Start) -> Result<()> {
         let count = self.device.queue_count();
         if queue >= count {
             let reason = format!("the device has only {count}");
@@ -182,7 +152,7 @@ impl Runner {
             let thread = self.spawn(number).doing("start a worker thread")?;
             self.threads.insert(number, thread);
         }
-        let start = move |worker: &mut Worker| worker.start(queue, config, journal);
+        let start = move |worker: &mut Worker| worker.start(queue, start);
         queue_result(queue, self.threads[&number].ask(start))
     }
 
@@ -192,11 +162,31 @@ impl Runner {
         }
     }
 
-    /// Returns once the handlers have seen what the driver has made available so far.
-    pub(crate) fn catch_up(&self) {
-        for thread in self.threads.values() {
-            thread.ask(Worker::catch_up);
+    pub(crate) fn set_enabled(&mut self, queue: u16, enabled: bool) {
+        if let Some(thread) = self.thread(queue) {
+            thread.ask(move |worker| worker.set_enabled(queue, enabled));
         }
+    }
+
+    /// Signals `error` from the queue's worker, where a write that blocks can be ended.
+    pub(crate) fn report(&self, queue: u16, error: EventFd) {
+        if let Some(thread) = self.thread(queue) {
+            thread.ask(move |worker| worker.report(error));
+        }
+    }
+
+    /// Returns once the handlers have seen what the driver has made available so far, or else
+    /// after `patience`.
+    pub(crate) fn catch_up(&self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        for thread in self.threads.values() {
+            thread.catch_up(deadline);
+        }
+    }
+
+    /// Frees each worker that has been stuck on a frontend's descriptor since the last call.
+    pub(crate) fn rescue(&self) {
+        self.threads.values().for_each(Thread::rescue);
     }
 
     fn group(&self) -> u16 {
@@ -219,36 +209,12 @@ impl Runner {
             self.setup.clone(),
             self.options.clone(),
         );
-        let mailbox = Arc::new(Mailbox::new()?);
-        let (commands, inbox) = mpsc::channel();
-        let (report, outcome) = mpsc::sync_channel(1);
-
-        let theirs = mailbox.clone();
-        let body = move || {
-            let number = usize::from(number);
-            let hooked = options
-                .on_worker_start
-                .as_ref()
-                .map_or(Ok(()), |hook| hook(number));
-            match hooked.and_then(|()| Worker::new(number, range, device, setup, &options, theirs))
-            {
-                Ok(worker) => {
-                    let _ = report.send(Ok(()));
-                    worker.run(&inbox);
-                }
-                Err(error) => _ = report.send(Err(error)),
+        Thread::spawn(number, move |mailbox| {
+            if let Some(hook) = &options.on_worker_start {
+                hook(number.into())?;
             }
-        };
-        let handle = thread::Builder::new()
-            .name(format!("worker-{number}"))
-            .spawn(body)?;
-        let thread = Thread {
-            commands: Some(commands),
-            mailbox,
-            handle: Some(handle),
-        };
-        outcome.recv().map_err(io::Error::other)??;
-        Ok(thread)
+            Worker::new(number.into(), range, device, setup, &options, mailbox)
+        })
     }
 }
 

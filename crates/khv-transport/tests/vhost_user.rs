@@ -4,7 +4,6 @@ mod common;
 
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -349,7 +348,7 @@ fn a_memory_file_that_is_truncated_under_a_running_ring_ends_only_its_connection
 }
 
 #[test]
-fn an_in_flight_area_for_more_queues_than_there_are_is_not_touched_beyond_them() {
+fn an_in_flight_area_for_more_queues_than_there_are_stays_small() {
     let (_device, _server, mut frontend) = start(with(Protocol::INFLIGHT_SHMFD));
     let wanted = VhostUserInflight::new(0, 0, u16::MAX, 1024);
     let (area, file) = frontend.vhost.get_inflight_fd(&wanted).unwrap();
@@ -357,6 +356,5 @@ fn an_in_flight_area_for_more_queues_than_there_are_is_not_touched_beyond_them()
     frontend.vhost.get_features().unwrap();
     assert_works(&mut frontend);
     let file = file.metadata().unwrap();
-    // One huge page at most.
-    assert!(file.len() > 8 << 20 && file.blocks() * 512 <= 2 << 20);
+    assert!(file.len() <= 2 << 20);
 }

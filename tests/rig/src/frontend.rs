@@ -149,6 +149,10 @@ impl Frontend {
             log: None,
         };
         this.negotiate();
+        // As QEMU does: once, and not after it has reconnected.
+        if this.protocol.contains(Protocol::CONFIG) {
+            this.config(0, 1);
+        }
         this.rings = (0..this.options.queues)
             .map(|_| Ring::new(&this.memory, this.options.queue_size, this.features))
             .collect();

@@ -36,6 +36,11 @@ fn identify(layout: Layout) -> u64 {
     (layout.descriptors ^ layout.used.rotate_left(24) ^ u64::from(layout.size) << 48) | 1
 }
 
+/// Stands for whichever ring of `size` starts next. It is even, so no ring has it.
+fn any_ring(size: u16) -> u64 {
+    u64::from(size) << 48 | 2
+}
+
 impl Journal {
     /// The words needed for a ring of `size`, in whole cache lines.
     pub const fn words(size: u16) -> usize {
@@ -96,11 +101,21 @@ impl Journal {
         self.store(RING, identify(ring.layout));
     }
 
+    /// Takes over another backend's record of a ring of `size`, into a journal that is all zeros.
+    pub fn adopt(&self, size: u16, used: u16, heads: &[u16]) {
+        heads.iter().for_each(|&head| self.set(head, true));
+        self.store(USED_INDEX, used.into());
+        self.store(RING, any_ring(size));
+    }
+
     /// The heads in flight, oldest first, or `None` if the journal is not about this ring as it is.
     pub(super) fn recover(&self, ring: &Ring, used: u16) -> Option<VecDeque<u16>> {
         let size = ring.layout.size;
         let copy = self.0[USED_INDEX].load(Relaxed) as u16;
         let behind = used.wrapping_sub(copy);
+        if self.0[RING].load(Relaxed) == any_ring(size) {
+            self.store(RING, identify(ring.layout));
+        }
         if self.0[RING].load(Relaxed) != identify(ring.layout) || behind > size {
             return None;
         }

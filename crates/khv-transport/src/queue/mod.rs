@@ -48,6 +48,13 @@ impl Queue {
         self.running.as_ref().is_some_and(|queue| !queue.failed)
     }
 
+    /// False while the queue runs though its frontend has disabled it, which only a device that
+    /// [asks for that](crate::Device::serves_disabled) sees. Its requests must then have no effect.
+    #[inline]
+    pub fn is_enabled(&self) -> bool {
+        self.running.as_ref().is_some_and(|queue| queue.enabled)
+    }
+
     /// The ring's size, or 0 while it is stopped.
     #[inline]
     pub fn size(&self) -> u16 {

@@ -11,8 +11,9 @@ use std::time::Instant;
 use super::chain::{Chain, Malformed};
 use super::journal::{self, Journal};
 use super::ring::{Layout, Ring};
+use crate::Memory;
+use crate::notifier::Notifier;
 use crate::stats::Counters;
-use crate::{EventFd, Memory};
 
 /// One pop in this many is timed. A prime, so as not to keep hitting one place in each batch.
 const SAMPLE_EVERY: u8 = 17;
@@ -22,8 +23,9 @@ pub(crate) struct Running {
     ring: Ring,
     journal: Journal,
     event_idx: bool,
-    pub call: Option<EventFd>,
-    pub error: Option<EventFd>,
+    pub call: Option<Notifier>,
+    pub error: Option<Notifier>,
+    pub enabled: bool,
     pub failed: bool,
     /// The ring was in use before this start.
     pub resumed: bool,
@@ -84,6 +86,7 @@ impl Running {
             event_idx,
             call: None,
             error: None,
+            enabled: true,
             failed: false,
             resumed,
             run: RUNS.fetch_add(1, Relaxed),
@@ -179,7 +182,7 @@ impl Running {
     pub(super) fn fail(&mut self) {
         self.failed = true;
         if let Some(error) = &self.error {
-            let _ = error.write(1);
+            error.notify();
         }
     }
 
@@ -301,8 +304,7 @@ impl Running {
     pub fn interrupt(&self, counters: &Counters) {
         if let Some(call) = &self.call {
             counters.interrupts.add(1);
-            // Fails only if earlier interrupts are still waiting to be seen.
-            let _ = call.write(1);
+            call.notify();
         }
     }
 

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use khv_abi::ioctl::{self, Attach, Bind, IDENTITY_SIZE, Info, SlotInfo, Status};
 use khv_abi::pages::SLOT_SIZE;
-use khv_abi::{ABI_VERSION, MAX_GUESTS, MAX_QUEUES, MAX_SLOTS, refusal};
+use khv_abi::{
+    ABI_VERSION, MAX_GUESTS, MAX_QUEUES, MAX_SLOTS, STATE_CREATED, STATE_STOPPED, refusal,
+};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::state::hash;
@@ -17,7 +19,7 @@ use super::{Slot, State};
 use crate::area::Area;
 use crate::error::Doing;
 use crate::signal::wait_for;
-use crate::{Error, Memory, Result, Signal};
+use crate::{Error, History, Memory, Result, Signal};
 
 /// How long a dead predecessor's I/O may take to end.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -74,6 +76,8 @@ impl Slot {
                 .doing("bind an eventfd to the slot")?;
             Ok::<_, Error>(signal)
         };
+        let state = State::new(pages);
+        let idle = [STATE_CREATED, STATE_STOPPED].contains(&status.state);
         Ok(Self {
             guest,
             number: attached.slot,
@@ -82,7 +86,12 @@ impl Slot {
             memory_range: (base, status.shared_size),
             memory_offset: start,
             sealed: private != 0,
-            state: State::new(pages),
+            notes: state.notes(),
+            history: match attached.resumed != 0 && !idle {
+                true => History::Running,
+                false => History::Fresh,
+            },
+            state,
             control: bound(ioctl::BIND_CONTROL, 0)?,
             interrupts: [
                 bound(ioctl::BIND_INTERRUPT, 0)?,
@@ -93,6 +102,17 @@ impl Slot {
                 .collect::<Result<_>>()?,
             file,
         })
+    }
+
+    /// The number and the identity of each other slot of the guest that has a device or a daemon.
+    pub fn neighbours(&self) -> Vec<(u32, String)> {
+        let mut status = Status::default();
+        // It fails only for a guest that has been destroyed, and so has no slots.
+        let _ = ioctl::call(&self.memory_file, &mut status);
+        let slots = (0..).zip(status.slots.iter().map(unpack));
+        slots
+            .filter(|(number, identity)| *number != self.number && !identity.is_empty())
+            .collect()
     }
 
     /// The notifies of a device with `count` queues.

@@ -4,12 +4,18 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use khv_abi::pages::ACCESS_DEADLINE_MS;
+
 use super::Slot;
 use crate::error::Doing;
-use crate::worker::SlotLink;
+use crate::worker::{SlotLink, Start};
 use crate::{
     Device, Interest, Layout, Options, Poller, QueueConfig, Result, Runner, Signal, Watched,
 };
+
+/// How long a register access waits for a worker, which slow storage can hold up for far longer.
+/// The firmware gives up on the access after five times this.
+const CATCH_UP: Duration = Duration::from_millis(ACCESS_DEADLINE_MS as u64 / 5);
 
 /// What a backend has to tell the driver.
 #[derive(Default)]
@@ -30,9 +36,9 @@ pub(super) trait Backend {
     /// Starts queues together, as at DRIVER_OK.
     fn start_queues(&mut self, queues: &[(u16, Layout)]) -> Result<()>;
     fn stop_queue(&mut self, queue: u16);
-    /// Returns when no I/O is in flight.
+    /// Serves what the guest has notified, and returns when no I/O is in flight.
     fn reset(&mut self);
-    /// Serves what the guest has notified so far.
+    /// Serves what the guest has notified so far, unless that takes long.
     fn catch_up(&mut self);
     /// [`wake`](Self::wake) is called while this is readable.
     fn wake_on(&self) -> BorrowedFd<'_>;
@@ -115,8 +121,8 @@ impl Backend for Local<'_> {
                 call: Some(copy(&self.slot.interrupts[0])?),
                 error: Some(copy(&self.failed)?),
             };
-            self.runner
-                .start_journaled(queue, config, self.slot.state.journal(queue))
+            let journal = self.slot.state.journal(queue);
+            self.runner.start(queue, Start::new(config, journal))
         };
         // One bad queue does not keep the others from running.
         let results: Vec<_> = queues.iter().map(&mut start).collect();
@@ -133,7 +139,7 @@ impl Backend for Local<'_> {
     }
 
     fn catch_up(&mut self) {
-        self.runner.catch_up();
+        self.runner.catch_up(CATCH_UP);
     }
 
     fn wake_on(&self) -> BorrowedFd<'_> {

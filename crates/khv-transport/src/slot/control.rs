@@ -26,7 +26,7 @@ impl Model for dyn Registers + '_ {}
 
 pub(super) fn run(slot: &Slot, model: &mut (impl Model + ?Sized), stop: &Signal) -> Result<Ended> {
     let page = slot.state.page();
-    loop {
+    let ended = loop {
         // Pairs with the firmware's `khv_fifo_push`: whatever the look misses rings the doorbell.
         slot.control.take();
         page.fifo.fetch_and(!FIFO_CONTROL, SeqCst);
@@ -41,23 +41,30 @@ pub(super) fn run(slot: &Slot, model: &mut (impl Model + ?Sized), stop: &Signal)
             Some(readable(slot.control.as_fd())),
         ];
         match wait_until_ready(fds, model.patience()).doing("wait for the guest")? {
-            [true, ..] => return Ok(Ended::Stopped),
-            [_, true, ..] => return Ok(Ended::Disconnected),
+            [true, ..] => break Ended::Stopped,
+            [_, true, ..] => break Ended::Disconnected,
             [_, _, true, _] | [.., false] => model.wake(),
             _ => {}
         }
-    }
+    };
+    // A guest's end and its daemon's often come together. Its last notifies are still served.
+    reset_if_due(page, model);
+    Ok(ended)
 }
 
-fn answer(page: &SlotPage, model: &mut (impl Model + ?Sized)) {
-    // Pairs with the release in `ask_daemon`, so every reset before the request is seen too.
-    let access = Access::unpack(page.request.load(SeqCst));
+fn reset_if_due(page: &SlotPage, model: &mut (impl Model + ?Sized)) {
     let resets = page.resets.load(SeqCst);
     if resets != page.resets_done.load(Relaxed) {
         model.reset();
         // Pairs with the module's acquire in `try_prepare`: no I/O reaches guest memory any more.
         page.resets_done.store(resets, Release);
     }
+}
+
+fn answer(page: &SlotPage, model: &mut (impl Model + ?Sized)) {
+    // Pairs with the release in `ask_daemon`, so every reset before the request is seen too.
+    let access = Access::unpack(page.request.load(SeqCst));
+    reset_if_due(page, model);
     if access.tag == Access::unpack(page.reply.load(Acquire)).tag {
         return;
     }

@@ -9,7 +9,7 @@ use super::control::Model;
 use super::mmio::Mmio;
 use super::{Local, Registers, Slot, State};
 use crate::area::Area;
-use crate::{Device, Memory, Options, Result, Signal};
+use crate::{Device, History, Memory, Notes, Options, Result, Signal};
 
 impl Slot {
     /// A slot of no guest. `file` is only held.
@@ -24,6 +24,8 @@ impl Slot {
             memory_range: (0, 0),
             memory_offset: 0,
             memory,
+            notes: Notes::private().unwrap(),
+            history: History::Fresh,
             state: State::new(Area::private(SLOT_SIZE as usize / 8).unwrap()),
             interrupts: [signal.clone(), signal.clone()],
             notifies: vec![Signal::new().unwrap(); khv_abi::MAX_QUEUES as usize],

@@ -41,6 +41,8 @@ const DRIVER_OK: u64 = 4;
 const FEATURES_OK: u64 = 8;
 const NEEDS_RESET: u64 = 64;
 
+const MODERN: &str = "give the guest a driver for virtio 1.0 or later, with virtio-mmio version 2";
+
 pub(super) struct Mmio<'a, B> {
     slot: &'a Slot,
     state: &'a MmioState,
@@ -131,6 +133,13 @@ impl<'a, B: Backend> Mmio<'a, B> {
         self.backend.set_features(features)
     }
 
+    fn accept_features(&mut self) -> Result<(), String> {
+        if self.state.driver_features.get() & F_VERSION_1 == 0 {
+            return Err(format!("it leaves out the feature VERSION_1; {MODERN}"));
+        }
+        self.pass_features_on().map_err(|error| error.to_string())
+    }
+
     fn has(&self, status: u64) -> bool {
         self.state.status.get() & status != 0
     }
@@ -181,10 +190,15 @@ impl<'a, B: Backend> Mmio<'a, B> {
         let before = self.state.status.get();
         let mut status = before | written & 0xff & !NEEDS_RESET;
         if status & !before & FEATURES_OK != 0 {
-            let features = self.state.driver_features.get();
-            if features & F_VERSION_1 == 0 || self.pass_features_on().is_err() {
+            if let Err(reason) = self.accept_features() {
+                tracing::warn!("refused the guest's driver: {reason}");
                 status &= !FEATURES_OK;
             }
+        } else if status & (FEATURES_OK | DRIVER_OK) == DRIVER_OK {
+            tracing::warn!(
+                "refused the guest's driver: it sets DRIVER_OK with no accepted features, as a \
+                 legacy driver does; {MODERN}"
+            );
         }
         if status & FEATURES_OK == 0 {
             status &= !DRIVER_OK;

@@ -28,7 +28,7 @@ pub use forward::{Foreign, Forwarder};
 use self::backend::{Backend, Local};
 use self::state::State;
 use crate::area::Area;
-use crate::{Device, Ended, Memory, Options, Result, Signal};
+use crate::{Device, Ended, Error, History, Memory, Notes, Options, Result, Signal};
 
 /// A device as its registers show it, such as a 16550.
 pub trait Registers {
@@ -67,6 +67,8 @@ pub struct Slot {
     /// That is not all of the guest's memory.
     sealed: bool,
     state: State,
+    notes: Notes,
+    history: History,
     /// Raised by the module for a synchronous access or a reset.
     control: Signal,
     /// Set bits 0 and 1 of InterruptStatus.
@@ -86,6 +88,11 @@ impl Slot {
         Keepsake(self.state.keepsake())
     }
 
+    /// The notes in the slot's pages, which [`Device::recall`] is given too.
+    pub fn notes(&self) -> Notes {
+        self.notes.clone()
+    }
+
     /// Each raise of this signal is one edge of a register device's interrupt.
     pub fn interrupt(&self) -> Signal {
         self.interrupts[0].clone()
@@ -96,12 +103,14 @@ impl Slot {
     /// If the guest is using the device, it is taken up where the predecessor left it. If it cannot
     /// offer what the guest has negotiated, that is an error, and the slot is left as it was.
     pub fn serve(self, device: Arc<dyn Device>, options: &Options, stop: &Signal) -> Result<Ended> {
+        let recalled = device.recall(&self.notes, self.history);
+        recalled.map_err(Error::Refused)?;
         self.serve_virtio(Local::new(&self, device, options.clone())?, stop)
     }
 
     /// Serves a virtio device that another program's vhost-user backend implements.
     pub fn forward(self, forwarder: Forwarder, stop: &Signal) -> Result<Ended> {
-        self.serve_virtio(forwarder.into_backend(&self, stop)?, stop)
+        self.serve_virtio(forwarder.into_backend(&self)?, stop)
     }
 
     /// Serves a 16550.

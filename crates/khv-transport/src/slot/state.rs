@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, compiler_fence};
 use khv_abi::MAX_QUEUES;
 use khv_abi::pages::{SLOT_DAEMON_STATE, SLOT_SIZE, SlotPage};
 
-use crate::Layout;
 use crate::area::Area;
 use crate::config_log::ConfigLog;
 use crate::queue::Journal;
+use crate::{Layout, Notes};
 
 /// The largest ring for which every queue's journal fits.
 pub(super) const MAX_RING: u16 = 4096;
@@ -21,7 +21,8 @@ const KEEPSAKE: usize = SLOT_DAEMON_STATE as usize / 8;
 const REGISTERS: usize = KEEPSAKE + 32;
 const CONFIG_LOG: usize = REGISTERS + size_of::<MmioState>().div_ceil(64) * 8;
 const JOURNALS: usize = CONFIG_LOG + ConfigLog::WORDS;
-const END: usize = JOURNALS + MAX_QUEUES as usize * Journal::words(MAX_RING);
+const NOTES: usize = JOURNALS + MAX_QUEUES as usize * Journal::words(MAX_RING);
+const END: usize = NOTES + Notes::WORDS;
 const _: () = assert!(END * 8 <= SLOT_SIZE as usize);
 
 /// FNV-1a, which a successor computes alike. The standard library's hash may change with Rust.
@@ -117,12 +118,16 @@ impl State {
         self.part(KEEPSAKE, REGISTERS)
     }
 
+    pub fn notes(&self) -> Notes {
+        Notes::new(self.part(NOTES, END))
+    }
+
     pub fn config_log(&self) -> ConfigLog {
         ConfigLog(self.part(CONFIG_LOG, JOURNALS))
     }
 
     pub fn journal(&self, queue: u16) -> Option<Journal> {
-        Journal::nth(&self.part(JOURNALS, END), queue, MAX_RING)
+        Journal::nth(&self.part(JOURNALS, NOTES), queue, MAX_RING)
     }
 
     /// Puts the virtio device's state as it is after a reset.
@@ -130,7 +135,7 @@ impl State {
         self.mmio().status.set(0);
         // For a successor: the relaxed stores must not overtake that one.
         compiler_fence(SeqCst);
-        self.part(REGISTERS, END).clear();
+        self.part(REGISTERS, NOTES).clear();
         self.mmio().format.set(FORMAT);
     }
 

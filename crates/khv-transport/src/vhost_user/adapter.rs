@@ -16,7 +16,9 @@ use virtio_queue::Error as QueueError;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
 
+use super::habits::config_offset;
 use super::session::{RingSetup, Session, notifier};
+use crate::device::read_config;
 use crate::signal::event_fd;
 use crate::{Error, MAX_QUEUE_SIZE, Result};
 
@@ -95,15 +97,18 @@ impl VhostUserBackend for Adapter {
     fn set_event_idx(&self, _enabled: bool) {}
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
-        let mut data = vec![0; size as usize];
-        self.session()
-            .runner
-            .read_config(offset as usize, &mut data);
+        let (mut session, mut data) = (self.session(), vec![0; size as usize]);
+        session.runner.device().config_requested();
+        let config = session.runner.device().config();
+        read_config(&config, config_offset(offset, &config), &mut data);
+        session.config_read = Some(config);
         data
     }
 
     fn set_config(&self, offset: u32, data: &[u8]) -> io::Result<()> {
-        self.session().write_config(offset as usize, data);
+        let session = self.session();
+        let offset = config_offset(offset, &session.runner.device().config());
+        session.write_config(offset, data);
         Ok(())
     }
 
@@ -113,7 +118,11 @@ impl VhostUserBackend for Adapter {
     }
 
     fn stop_vring(&self, queue: u32) -> io::Result<()> {
-        self.session().stop_ring(queue as usize);
+        let mut session = self.session();
+        session.stop_ring(queue as usize);
+        // The next start is no longer one that the frontend has asked to have disabled.
+        let enabled = &mut session.rings[queue as usize].enabled;
+        enabled.take_if(|enabled| !*enabled);
         Ok(())
     }
 
@@ -166,8 +175,9 @@ impl VringT<Table> for Vring {
         self.idle.get_mut()
     }
 
+    /// Only for a reset, or a frontend without protocol features: the relay takes SET_VRING_ENABLE.
     fn set_enabled(&self, enabled: bool) {
-        self.note(|ring| ring.enabled = enabled);
+        self.note(|ring| ring.enabled = enabled.then_some(true));
     }
 
     fn set_queue_size(&self, size: u16) {

@@ -12,8 +12,7 @@ use rustix::net::{
 use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
 
 use crate::error::Doing;
-use crate::signal::wait_for;
-use crate::{Ended, Error, Result, Signal};
+use crate::{Error, Result};
 
 pub const HEADER: usize = 12;
 pub const VERSION: u32 = 1;
@@ -73,32 +72,6 @@ impl Message {
             &self.files,
         )
     }
-
-    /// Reads one message from a stream, unless that ends or `stop` is raised first.
-    pub fn receive(socket: impl AsFd, stop: &Signal) -> Result<Result<Self, Ended>> {
-        let (mut header, mut files) = ([0; HEADER], Vec::new());
-        if let Some(ended) = fill(socket.as_fd(), &mut header, &mut files, stop)? {
-            return Ok(Err(ended));
-        }
-        let (words, _) = header.as_chunks();
-        let [request, flags, size] = [0, 1, 2].map(|word| u32::from_ne_bytes(words[word]));
-        if flags & !NEED_REPLY != VERSION || size as usize > MAX_MSG_SIZE {
-            return Err(Error::Protocol(format!(
-                "request {request}, with flags {flags:#x} and {size} bytes, is not of version 1; \
-                 is the other end a vhost-user program?"
-            )));
-        }
-        let mut body = vec![0; size as usize];
-        Ok(match fill(socket.as_fd(), &mut body, &mut files, stop)? {
-            Some(ended) => Err(ended),
-            None => Ok(Self {
-                request,
-                flags,
-                body,
-                files,
-            }),
-        })
-    }
 }
 
 pub fn send(socket: impl AsFd, bytes: &[u8], files: &[OwnedFd]) -> io::Result<()> {
@@ -117,36 +90,75 @@ pub fn send(socket: impl AsFd, bytes: &[u8], files: &[OwnedFd]) -> io::Result<()
     }
 }
 
-fn fill(
-    socket: BorrowedFd,
-    mut buffer: &mut [u8],
-    files: &mut Vec<OwnedFd>,
-    stop: &Signal,
-) -> Result<Option<Ended>> {
-    while !buffer.is_empty() {
-        let mut space = [MaybeUninit::uninit(); FD_SPACE];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        match recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, flags) {
-            Ok(received) if received.bytes != 0 => buffer = &mut buffer[received.bytes..],
-            Ok(_) | Err(Errno::CONNRESET) => return Ok(Some(Ended::Disconnected)),
-            Err(Errno::AGAIN | Errno::INTR) => {
-                let ready = wait_for([Some(stop.as_fd()), Some(socket)], None);
-                if ready.doing("wait for a vhost-user message")?[0] {
-                    return Ok(Some(Ended::Stopped));
-                }
+/// What a look at a stream has found.
+pub enum Mail {
+    Message(Message),
+    /// Nothing, or only part of a message.
+    Pending,
+    Closed,
+}
+
+/// Collects a stream's next message as it arrives. It never waits, so a peer that sends half a
+/// message holds nothing else up.
+#[derive(Default)]
+pub struct Inbox {
+    bytes: Vec<u8>,
+    files: Vec<OwnedFd>,
+}
+
+impl Inbox {
+    pub fn receive(&mut self, socket: impl AsFd) -> Result<Mail> {
+        loop {
+            let header = self.header()?;
+            let missing = HEADER + header.map_or(0, |[.., size]| size as usize) - self.bytes.len();
+            if let Some([request, flags, _]) = header.filter(|_| missing == 0) {
+                let Self { mut bytes, files } = std::mem::take(self);
+                return Ok(Mail::Message(Message {
+                    request,
+                    flags,
+                    body: bytes.split_off(HEADER),
+                    files,
+                }));
             }
-            Err(error) => return Err(error).doing("read a vhost-user message"),
-        }
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(received) = message {
-                files.extend(received);
+            match self.read(socket.as_fd(), missing) {
+                Ok(0) | Err(Errno::CONNRESET) => return Ok(Mail::Closed),
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(Mail::Pending),
+                read => read.doing("read a vhost-user message")?,
+            };
+            if self.files.len() > MAX_ATTACHED_FD_ENTRIES {
+                let reason = format!("a message has over {MAX_ATTACHED_FD_ENTRIES} descriptors");
+                return Err(Error::Protocol(reason));
             }
-        }
-        if files.len() > MAX_ATTACHED_FD_ENTRIES {
-            let reason = format!("a message has over {MAX_ATTACHED_FD_ENTRIES} descriptors");
-            return Err(Error::Protocol(reason));
         }
     }
-    Ok(None)
+
+    /// The request, the flags and the body's size, once they have arrived.
+    fn header(&self) -> Result<Option<[u32; 3]>> {
+        let Some(words) = self.bytes.as_chunks().0.first_chunk() else {
+            return Ok(None);
+        };
+        let [request, flags, size] = words.map(u32::from_ne_bytes);
+        if flags & !NEED_REPLY != VERSION || size as usize > MAX_MSG_SIZE {
+            return Err(Error::Protocol(format!(
+                "request {request}, with flags {flags:#x} and {size} bytes, is not of version 1; \
+                 is the other end a vhost-user program?"
+            )));
+        }
+        Ok(Some([request, flags, size]))
+    }
+
+    fn read(&mut self, socket: BorrowedFd, most: usize) -> rustix::io::Result<usize> {
+        let (mut buffer, mut space) = (vec![0; most], [MaybeUninit::uninit(); FD_SPACE]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let slices = &mut [IoSliceMut::new(&mut buffer)];
+        let count = recvmsg(socket, slices, &mut control, flags)?.bytes;
+        self.bytes.extend(&buffer[..count]);
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                self.files.extend(received);
+            }
+        }
+        Ok(count)
+    }
 }

@@ -5,6 +5,8 @@
 //! in front of it, and makes up for what it lacks.
 
 mod adapter;
+mod habits;
+mod inflight;
 pub(crate) mod message;
 mod relay;
 mod session;
@@ -12,7 +14,7 @@ mod session;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use crate::{Device, Ended, Options, Result, Signal};
+use crate::{Device, Ended, Notes, Options, Result, Signal};
 
 /// `VHOST_USER_F_PROTOCOL_FEATURES`
 pub(crate) const F_PROTOCOL_FEATURES: u64 = 1 << 30;
@@ -29,6 +31,18 @@ pub fn serve(
     options: &Options,
     stop: &Signal,
 ) -> Result<Ended> {
-    let session = session::Session::new(device, options.clone())?;
+    serve_with_notes(device, stream, options, stop, |_| {})
+}
+
+/// As [`serve`], for a program that keeps notes of its own beside the device's. `recall` is called
+/// after each [`Device::recall`], and no queue starts until it returns.
+pub fn serve_with_notes(
+    device: Arc<dyn Device>,
+    stream: UnixStream,
+    options: &Options,
+    stop: &Signal,
+    recall: impl FnMut(&Notes) + Send + 'static,
+) -> Result<Ended> {
+    let session = session::Session::new(device, options.clone(), Box::new(recall))?;
     relay::Relay::new(session, stream)?.run(stop)
 }

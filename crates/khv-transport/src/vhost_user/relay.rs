@@ -13,6 +13,7 @@
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -21,7 +22,9 @@ use vhost::vhost_user::{Listener, VhostUserProtocolFeatures as Protocol};
 use vhost_user_backend::{VhostUserBackend, VhostUserDaemon};
 
 use super::adapter::Adapter;
-use super::message::{self, HEADER, Message, NEED_REPLY};
+use super::habits;
+use super::inflight::Geometry;
+use super::message::{self, HEADER, Inbox, Mail, Message, NEED_REPLY};
 use super::session::Session;
 use crate::error::Doing;
 use crate::signal::wait_for;
@@ -29,14 +32,18 @@ use crate::{Ended, Error, Result, Signal};
 
 /// In the body of SET_VRING_KICK: no descriptor comes, and the backend is to poll.
 const NO_FD: u64 = 0x100;
+/// How often to look for a worker that is stuck, if the frontend's descriptors can block.
+const WATCH: Duration = Duration::from_millis(250);
 
 pub(super) struct Relay {
     frontend: UnixStream,
+    inbox: Inbox,
     adapter: Adapter,
     daemon: VhostUserDaemon<Adapter>,
     /// Leads to `daemon`.
     inner: OwnedFd,
-    acks: bool,
+    /// The protocol features that the frontend has accepted.
+    protocol: Protocol,
     channel: Option<OwnedFd>,
 }
 
@@ -49,12 +56,14 @@ impl Relay {
         started.map_err(|error| Error::Protocol(error.to_string()))?;
 
         let protocol = adapter.protocol_features().bits().to_ne_bytes();
+        adapter.session().runner.device().frontend_changed(true);
         let mut relay = Self {
             frontend,
+            inbox: Inbox::default(),
             adapter,
             daemon,
             inner,
-            acks: false,
+            protocol: Protocol::empty(),
             channel: None,
         };
         // With REPLY_ACK always on behind the relay, each message has exactly one answer.
@@ -72,7 +81,7 @@ impl Relay {
         let (device, alarm) = (session.runner.device().clone(), session.alarm.clone());
         drop(session);
         let changed = device.config_changed();
-        // A new frontend reads the configuration anyway.
+        // `serve_one` tells a frontend that has not read the configuration as it is now.
         changed.map(Signal::take);
         loop {
             let fds = [
@@ -81,7 +90,11 @@ impl Relay {
                 changed.map(AsFd::as_fd),
                 Some(self.frontend.as_fd()),
             ];
-            let ready = wait_for(fds, None).doing("wait for the frontend")?;
+            let watch = self.adapter.session().may_block().then_some(WATCH);
+            let ready = wait_for(fds, watch).doing("wait for the frontend")?;
+            if !ready.contains(&true) {
+                self.adapter.session().runner.rescue();
+            }
             let [stopped, alarmed, reconfigured, readable] = ready;
             if stopped {
                 return Ok(Ended::Stopped);
@@ -93,7 +106,7 @@ impl Relay {
             if reconfigured && changed.is_some_and(Signal::take) {
                 self.announce_config();
             }
-            if readable && let Some(ended) = self.serve_one(stop)? {
+            if readable && let Some(ended) = self.serve_one()? {
                 return Ok(ended);
             }
         }
@@ -106,10 +119,24 @@ impl Relay {
         }
     }
 
-    fn serve_one(&mut self, stop: &Signal) -> Result<Option<Ended>> {
-        let mut message = match Message::receive(&self.frontend, stop)? {
-            Ok(message) => message,
-            Err(ended) => return Ok(Some(ended)),
+    /// QEMU reads the configuration once, and not again after it has reconnected. It also ignores
+    /// an announcement while its rings are stopped. So one is due when the first ring starts.
+    fn announce_unread_config(&self) {
+        let session = self.adapter.session();
+        let config = session.runner.device().config();
+        if session.is_running()
+            && self.protocol.contains(Protocol::CONFIG)
+            && session.config_read != Some(config)
+        {
+            self.announce_config();
+        }
+    }
+
+    fn serve_one(&mut self) -> Result<Option<Ended>> {
+        let mut message = match self.inbox.receive(&self.frontend)? {
+            Mail::Message(message) => message,
+            Mail::Pending => return Ok(None),
+            Mail::Closed => return Ok(Some(Ended::Disconnected)),
         };
         let Ok(request) = Request::try_from(message.request) else {
             return Err(Error::Protocol(format!(
@@ -122,12 +149,17 @@ impl Relay {
             Ok(reply) => (reply, None),
             Err(reason) => (None, Some(reason)),
         };
+        let was_running = self.adapter.session().is_running();
         let done = refusal.is_none() && self.adapter.session().apply();
-        let wants_ack = self.acks && message.flags & NEED_REPLY != 0 && !has_reply(request);
+        let acks = self.protocol.contains(Protocol::REPLY_ACK);
+        let wants_ack = acks && message.flags & NEED_REPLY != 0 && !has_reply(request);
         let ack = || wants_ack.then(|| message.reply(&u64::from(!done).to_ne_bytes()));
         let sent = reply
             .or_else(ack)
             .map_or(Ok(()), |reply| reply.send(&self.frontend));
+        if !was_running {
+            self.announce_unread_config();
+        }
 
         match (refusal, sent) {
             (Some(reason), _) => Err(Error::Protocol(format!("refused {request:?}: {reason}"))),
@@ -147,26 +179,32 @@ impl Relay {
         let word = |message: &Message, offset| message.field(offset).map(u64::from_ne_bytes);
         let half = |message: &Message, offset| message.field(offset).map(u32::from_ne_bytes);
         let geometry = |message: &Message| {
-            let queues = u16::from_ne_bytes(message.field(16)?);
-            Ok::<_, String>((queues, u16::from_ne_bytes(message.field(18)?)))
+            let field = |offset| message.field(offset).map(u16::from_ne_bytes);
+            Ok::<_, String>(Geometry::new(field(16)?, field(18)?))
         };
+        habits::check_queue(request, message, &**self.adapter.session().runner.device())?;
         match request {
             Request::SET_PROTOCOL_FEATURES => {
-                self.acks = word(message, 0)? & Protocol::REPLY_ACK.bits() != 0;
+                self.protocol = Protocol::from_bits_truncate(word(message, 0)?);
             }
             Request::SET_VRING_ENABLE => {
                 let (queue, enable) = (half(message, 0)?, half(message, 4)?);
-                let rings = &mut self.adapter.session().rings;
-                let missing = format!("there is no queue {queue}; the device has {}", rings.len());
-                rings.get_mut(queue as usize).ok_or(missing)?.enabled = enable != 0;
+                self.adapter.session().rings[queue as usize].enabled = Some(enable != 0);
+            }
+            Request::SET_MEM_TABLE => {
+                habits::trim_memory_table(message)?;
+                self.pass_on(message)?;
+            }
+            Request::SET_VRING_ADDR => {
+                let passed = self.pass_on(message);
+                passed.map_err(|cause| format!("{} ({cause})", habits::UNSHARED))?;
             }
             Request::SET_VRING_KICK if word(message, 0)? & NO_FD != 0 => {
                 return Err("a ring needs a kick descriptor".into());
             }
             Request::SET_BACKEND_REQ_FD => self.channel = Some(message.take_file()?),
             Request::GET_INFLIGHT_FD => {
-                let (queues, size) = geometry(message)?;
-                let (file, len) = Session::new_inflight(queues, size).map_err(|e| e.to_string())?;
+                let (file, len) = geometry(message)?.allocate().map_err(|e| e.to_string())?;
                 let mut reply = message.reply(&message.body);
                 reply.body[..8].copy_from_slice(&len.to_ne_bytes());
                 reply.body[8..16].fill(0);
@@ -237,7 +275,9 @@ impl Drop for Relay {
         self.daemon.request_shutdown();
         let _ = self.daemon.wait();
         // Not the session's reset: the in-flight area stays as it is, for the next connection.
-        self.adapter.session().runner.reset();
+        let mut session = self.adapter.session();
+        session.runner.reset();
+        session.runner.device().frontend_changed(false);
         // Only now, so that a frontend never reconnects while this I/O is in flight.
         let _ = self.frontend.shutdown(std::net::Shutdown::Both);
     }

@@ -3,35 +3,35 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 
-use rustix::fs::{FileType, MemfdFlags, fstat, ftruncate, memfd_create};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
 
 use super::F_PROTOCOL_FEATURES;
+use super::inflight::{Geometry, Inflight};
 use crate::area::Area;
 use crate::config_log::ConfigLog;
 use crate::error::Doing;
-use crate::queue::Journal;
-use crate::signal::event_fd;
-use crate::{Device, EventFd, Layout, Memory, Options, QueueConfig, Result, Runner, Signal};
+use crate::signal::{borrow, event_fd};
+use crate::worker::Start;
+use crate::{Device, EventFd, Layout, Memory, Notes, Options, QueueConfig, Result, Runner, Signal};
 
 /// `VHOST_F_LOG_ALL`
 const F_LOG_ALL: u64 = 1 << 26;
 /// One bit of the dirty log stands for this many bytes.
 const LOG_PAGE: u64 = 4096;
 
-/// The in-flight area is this word, a [`ConfigLog`], and then each queue's [`Journal`].
-/// Frontends keep the area without looking inside, so the format is ours to choose.
-const INFLIGHT_MAGIC: u64 = u64::from_le_bytes(*b"KHVinfl1");
-const INFLIGHT_JOURNALS: usize = 8 + ConfigLog::WORDS;
-
 /// One ring, as the frontend has described it so far.
 #[derive(Debug, Default)]
 pub(super) struct RingSetup {
     pub layout: Layout,
     pub placed: bool,
-    pub enabled: bool,
+    /// `None` until the frontend says. It enables a ring after it has set it up, and frames that
+    /// wait there are not to be dropped in between.
+    pub enabled: Option<bool>,
+    /// The ring runs, and its worker has been told that it is disabled.
+    runs_disabled: bool,
     pub kick: Option<EventFd>,
     pub call: Option<EventFd>,
     pub error: Option<EventFd>,
@@ -45,6 +45,8 @@ pub(super) struct RingSetup {
     pub call_changed: bool,
 }
 
+type Recall = Box<dyn FnMut(&Notes) + Send>;
+
 pub(super) struct Session {
     pub runner: Runner,
     pub rings: Vec<RingSetup>,
@@ -53,13 +55,16 @@ pub(super) struct Session {
     memory: Memory,
     features: u64,
     dirty_log: Option<Area>,
-    /// The journals, and the ring size that they are spaced for.
-    inflight: Option<(Area, u16)>,
+    inflight: Option<Inflight>,
     config_log: ConfigLog,
+    notes: Notes,
+    recall: Recall,
+    /// The configuration space when the frontend last read it.
+    pub config_read: Option<Vec<u8>>,
 }
 
 impl Session {
-    pub fn new(device: Arc<dyn Device>, options: Options) -> Result<Self> {
+    pub fn new(device: Arc<dyn Device>, options: Options, recall: Recall) -> Result<Self> {
         let config_log = Area::private(ConfigLog::WORDS).doing("allocate memory")?;
         Ok(Self {
             rings: (0..device.queue_count())
@@ -72,6 +77,9 @@ impl Session {
             dirty_log: None,
             inflight: None,
             config_log: ConfigLog(config_log),
+            notes: Notes::private().doing("allocate memory")?,
+            recall,
+            config_read: None,
         })
     }
 
@@ -108,9 +116,7 @@ impl Session {
         self.runner.reset();
         self.features &= F_LOG_ALL;
         self.config_log.0.clear();
-        if let Some((journals, _)) = &self.inflight {
-            journals.clear();
-        }
+        self.inflight.iter().for_each(Inflight::forget_rings);
         for ring in &mut self.rings {
             (ring.started, ring.kick, ring.base) = (None, None, 0);
         }
@@ -160,42 +166,42 @@ impl Session {
         area.map_err(|error| format!("cannot map {len} bytes at offset {offset}: {error}"))
     }
 
-    /// A zeroed in-flight area, and its size.
-    pub fn new_inflight(queues: u16, size: u16) -> rustix::io::Result<(OwnedFd, u64)> {
-        let len = 8 * inflight_words(queues, size) as u64;
-        let file = memfd_create("khv-inflight", MemfdFlags::CLOEXEC)?;
-        ftruncate(&file, len)?;
-        Ok((file, len))
-    }
-
     pub fn set_inflight(
         &mut self,
         file: OwnedFd,
         (offset, len): (u64, u64),
-        (queues, size): (u16, u16),
+        geometry: Geometry,
     ) -> Result<(), String> {
-        // The frontend's count could have us clear half a gigabyte.
-        let words = inflight_words(queues.min(self.rings.len() as u16), size);
         let area = self.map(&File::from(file), offset, len)?;
-        let parts = area.part(1, ConfigLog::WORDS);
-        let parts = parts.zip(area.part(INFLIGHT_JOURNALS, words - INFLIGHT_JOURNALS));
-        let (config, journals) = parts.ok_or_else(|| {
-            format!("{len} bytes are too few for {queues} rings of {size} entries")
-        })?;
-        if area[0].load(Relaxed) != INFLIGHT_MAGIC {
-            config.clear();
-            journals.clear();
-            // Last, for a successor that finds the area after a crash in between.
-            area[0].store(INFLIGHT_MAGIC, Release);
-        }
-        let earlier = std::mem::replace(&mut self.config_log, ConfigLog(config));
+        let inflight = Inflight::open(area, geometry, &self.notes).map_err(|e| e.to_string())?;
+        let recalled = self.runner.device().recall(&self.notes, inflight.history);
+        recalled.map_err(|error| error.to_string())?;
+        (self.recall)(&self.notes);
+
+        let earlier = std::mem::replace(&mut self.config_log, inflight.config_log.clone());
         earlier.replay(|offset, data| self.config_log.record(offset, data));
         self.replay_config();
-        self.inflight = Some((journals, size));
+        self.inflight = Some(inflight);
         self.rings
             .iter_mut()
             .for_each(|ring| ring.needs_restart = true);
         Ok(())
+    }
+
+    /// Whether any ring has been started.
+    pub fn is_running(&self) -> bool {
+        self.rings.iter().any(|ring| ring.started.is_some())
+    }
+
+    /// Whether a worker could get stuck on a descriptor that the frontend has filled.
+    pub fn may_block(&self) -> bool {
+        let blocks = |fd: &EventFd| {
+            fcntl_getfl(borrow(fd)).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+        };
+        let started = self.rings.iter().filter(|ring| ring.started.is_some());
+        started
+            .flat_map(|ring| ring.call.iter().chain(&ring.error))
+            .any(blocks)
     }
 
     pub fn stop_ring(&mut self, queue: usize) {
@@ -211,16 +217,25 @@ impl Session {
         let mut all_started = true;
         for queue in 0..self.rings.len() {
             let ring = &mut self.rings[queue];
-            let wanted = ring.enabled && ring.placed && ring.kick.is_some();
+            let disabled =
+                ring.enabled == Some(false) && self.runner.device().serves_disabled(queue as u16);
+            let served = ring.enabled == Some(true) || disabled;
+            let wanted = served && ring.placed && ring.kick.is_some();
+            let toggled = std::mem::replace(&mut ring.runs_disabled, disabled) != disabled;
             let call_changed = std::mem::take(&mut ring.call_changed);
             let restart = std::mem::take(&mut ring.needs_restart);
             if !wanted {
                 self.stop_ring(queue);
             } else if restart || ring.started != Some(ring.layout) {
                 all_started &= self.start_ring(queue, restart);
-            } else if call_changed {
-                let call = ring.call.as_ref().and_then(|call| call.try_clone().ok());
-                self.runner.set_call(queue as u16, call);
+            } else {
+                if call_changed {
+                    let call = ring.call.as_ref().and_then(|call| call.try_clone().ok());
+                    self.runner.set_call(queue as u16, call);
+                }
+                if toggled {
+                    self.runner.set_enabled(queue as u16, !disabled);
+                }
             }
         }
         all_started
@@ -234,12 +249,18 @@ impl Session {
         }
         ring.started = Some(ring.layout);
         let inflight = self.inflight.as_ref();
-        let journal = inflight.and_then(|(area, size)| Journal::nth(area, queue as u16, *size));
-        let config = ring.config().doing("duplicate an eventfd");
-        let started = config.and_then(|c| self.runner.start_journaled(queue as u16, c, journal));
+        let journal = inflight.and_then(|area| area.journal(queue as u16, ring.layout.size));
+        let start = ring.config().map(|config| Start {
+            enabled: !ring.runs_disabled,
+            ..Start::new(config, journal)
+        });
+        let start = start.doing("duplicate an eventfd");
+        let started = start.and_then(|start| self.runner.start(queue as u16, start));
         if let Err(error) = &started {
             tracing::warn!("{error}");
-            ring.error.iter().for_each(|error| _ = error.write(1));
+            if let Some(Ok(error)) = ring.error.as_ref().map(EventFd::try_clone) {
+                self.runner.report(queue as u16, error);
+            }
         }
         started.is_ok()
     }
@@ -262,13 +283,9 @@ impl RingSetup {
 pub(super) fn notifier(file: File) -> EventFd {
     let kind = fstat(&file).map(|stat| FileType::from_raw_mode(stat.st_mode));
     if let Ok(FileType::Fifo | FileType::Socket) = kind {
-        let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::NONBLOCK);
+        let _ = fcntl_setfl(&file, OFlags::NONBLOCK);
     }
     event_fd(file.into())
-}
-
-fn inflight_words(queues: u16, size: u16) -> usize {
-    INFLIGHT_JOURNALS + usize::from(queues) * Journal::words(size)
 }
 
 fn check_size(file: &File, offset: u64, len: u64) -> Result<(), String> {

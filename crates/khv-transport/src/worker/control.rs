@@ -1,13 +1,37 @@
 //! What the control plane asks of a worker. It runs on the worker's thread, between batches.
 
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use super::{KEY_KICKS, Kick, Worker};
 use crate::device::F_EVENT_IDX;
+use crate::notifier::Notifier;
 use crate::queue::{Journal, Running};
 use crate::{Activation, EventFd, Interest, Memory, Queue, QueueConfig, Waker};
 
+/// How to start a queue.
+pub(crate) struct Start {
+    pub config: QueueConfig,
+    /// Without one, the ring's record lasts only as long as the worker.
+    pub journal: Option<Journal>,
+    pub enabled: bool,
+}
+
+impl Start {
+    pub fn new(config: QueueConfig, journal: Option<Journal>) -> Self {
+        Self {
+            config,
+            journal,
+            enabled: true,
+        }
+    }
+}
+
 impl Worker {
+    fn notifier(&self, fd: Option<EventFd>) -> Option<Notifier> {
+        fd.map(|fd| Notifier::new(fd, &self.mailbox.writes))
+    }
+
     pub(super) fn drain(&mut self) {
         if let Some(handler) = &mut self.handler {
             handler.drain(&mut self.queues);
@@ -38,6 +62,7 @@ impl Worker {
 
     /// Leaves the journals as they are, for a successor.
     pub(super) fn finish(mut self) {
+        self.queues.iter_mut().for_each(Queue::refresh);
         self.drop_handler();
         let rings = self
             .queues
@@ -46,12 +71,8 @@ impl Worker {
         rings.for_each(Running::stop);
     }
 
-    pub fn start(
-        &mut self,
-        index: u16,
-        config: QueueConfig,
-        journal: Option<Journal>,
-    ) -> Result<(), String> {
+    pub fn start(&mut self, index: u16, start: Start) -> Result<(), String> {
+        let (config, journal) = (start.config, start.journal);
         self.stop(index);
         let (local, layout) = (usize::from(index - self.range.start), config.layout);
         let kept = self.lanes[local].journal.clone();
@@ -67,7 +88,8 @@ impl Worker {
         let (memory, features) = (self.setup.memory.clone(), self.setup.features);
         let mut ring =
             Running::start(layout, memory, features & F_EVENT_IDX != 0, journal.clone())?;
-        (ring.call, ring.error) = (config.call, config.error);
+        (ring.call, ring.error) = (self.notifier(config.call), self.notifier(config.error));
+        ring.enabled = start.enabled;
 
         let stopped_at = self.lanes[local].stopped_at.take();
         if stopped_at.is_some_and(|at| at != (layout, ring.position())) {
@@ -108,14 +130,33 @@ impl Worker {
     /// Lets the handler finish what it can of the buffers that are available. A driver that keeps
     /// adding more cannot hold the control plane up for long.
     pub fn catch_up(&mut self) {
+        let deadline = Instant::now() + Duration::from_secs(1);
         for _ in 0..64 {
-            if !self.queues.iter().any(Queue::is_running) || !self.process() {
+            let more = self.queues.iter().any(Queue::is_running) && self.process();
+            if !more || Instant::now() > deadline {
                 break;
             }
         }
     }
 
+    /// Signals the error descriptor of a queue that could not start.
+    pub fn report(&self, error: EventFd) {
+        Notifier::new(error, &self.mailbox.writes).notify();
+    }
+
+    pub fn set_enabled(&mut self, index: u16, enabled: bool) {
+        // What the driver sent while the queue was enabled is not to be dropped.
+        if !enabled {
+            self.catch_up();
+        }
+        if let Some(ring) = &mut self.queues[usize::from(index - self.range.start)].running {
+            ring.enabled = enabled;
+            self.queues_changed();
+        }
+    }
+
     pub fn set_call(&mut self, index: u16, call: Option<EventFd>) {
+        let call = self.notifier(call);
         let queue = &mut self.queues[usize::from(index - self.range.start)];
         if let Some(ring) = &mut queue.running {
             ring.call = call;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Mailbox, Setup, Worker};
+use super::{Mailbox, Setup, Start, Worker};
 use crate::queue::Journal;
 use crate::{Device, EventFd, Layout, Memory, Options, Queue, QueueConfig};
 
@@ -63,7 +63,7 @@ impl Stepper {
         let journal = self.journals[usize::from(queue)].clone();
         let (worker, due) = &mut self.workers[usize::from(queue / self.device.queues_per_worker())];
         *due = true;
-        worker.start(queue, config, Some(journal))
+        worker.start(queue, Start::new(config, Some(journal)))
     }
 
     /// Whether the queue has started, and has not failed.

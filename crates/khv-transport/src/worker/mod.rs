@@ -3,6 +3,7 @@
 mod control;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod thread;
 
 use std::fs::File;
 use std::mem::MaybeUninit;
@@ -16,8 +17,11 @@ use std::{io, ops::Range};
 
 use rustix::event::{Timespec, epoll};
 
+pub(crate) use self::control::Start;
+pub(crate) use self::thread::Thread;
 use crate::area::Area;
 use crate::idle::Idle;
+use crate::notifier::Writes;
 use crate::queue::{Journal, Running};
 use crate::signal::{borrow, wait_for};
 use crate::{
@@ -42,6 +46,7 @@ pub(crate) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 pub(crate) struct Mailbox {
     rung: AtomicBool,
     signal: Signal,
+    writes: Writes,
 }
 
 impl Mailbox {
@@ -49,6 +54,7 @@ impl Mailbox {
         Ok(Self {
             rung: AtomicBool::new(false),
             signal: Signal::new()?,
+            writes: Writes::default(),
         })
     }
 

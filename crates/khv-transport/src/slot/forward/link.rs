@@ -17,7 +17,7 @@ use crate::error::Doing;
 use crate::signal::wait_for;
 use crate::slot::Slot;
 use crate::vhost_user::F_PROTOCOL_FEATURES;
-use crate::vhost_user::message::{Message, NEED_REPLY};
+use crate::vhost_user::message::{Inbox, Mail, NEED_REPLY};
 use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
 
 /// How long a backend may take over one exchange, which can include draining a disk.
@@ -31,6 +31,7 @@ pub(super) struct Link {
     socket: UnixStream,
     /// On which the backend announces configuration changes.
     channel: Option<UnixStream>,
+    inbox: Inbox,
     watches: Vec<Watched<UnixStream>>,
     protocol: Protocol,
     pub features: u64,
@@ -51,6 +52,7 @@ impl Link {
             frontend: Frontend::from_stream(copy, khv_abi::MAX_QUEUES.into()),
             socket,
             channel: None,
+            inbox: Inbox::default(),
             watches: Vec::new(),
             protocol: Protocol::empty(),
             features: 0,
@@ -131,7 +133,7 @@ impl Link {
     }
 
     /// Takes what the backend has sent unasked, and says whether its configuration has changed.
-    pub fn listen(&mut self, stop: &Signal) -> Result<bool> {
+    pub fn listen(&mut self) -> Result<bool> {
         let fds = [
             Some(self.socket.as_fd()),
             self.channel.as_ref().map(AsFd::as_fd),
@@ -145,11 +147,15 @@ impl Link {
         let Some(channel) = self.channel.as_ref().filter(|_| spoke) else {
             return Ok(false);
         };
-        let Ok(message) = Message::receive(channel, stop)? else {
+        let message = match self.inbox.receive(channel)? {
+            Mail::Message(message) => message,
+            Mail::Pending => return Ok(false),
             // A backend that has nothing to announce may close the channel.
-            self.channel = None;
-            self.watches.truncate(1);
-            return Ok(false);
+            Mail::Closed => {
+                self.channel = None;
+                self.watches.truncate(1);
+                return Ok(false);
+            }
         };
         let changed = message.request == u32::from(BackendReq::CONFIG_CHANGE_MSG);
         if message.flags & NEED_REPLY != 0 {

@@ -3,6 +3,7 @@
 //! The backend maps the guest's memory and interrupts it directly. Only notifies pass through this
 //! process, because a backend knows nothing of the FIFO.
 
+mod foreign;
 mod link;
 
 use std::os::fd::BorrowedFd;
@@ -11,6 +12,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use self::foreign::DEVICE_FEATURES;
+pub use self::foreign::Foreign;
 use self::link::{Inflight, Link};
 use super::Slot;
 use super::backend::{Backend, News};
@@ -18,94 +21,7 @@ use crate::device::RING_FEATURES;
 use crate::error::Doing;
 use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
 
-/// The feature bits that virtio leaves to each kind of device.
-const DEVICE_FEATURES: u64 = 0xff_ffff | u64::MAX << 50;
 const RETRY: Duration = Duration::from_millis(100);
-
-/// What a vhost-user backend does not say about itself.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Foreign {
-    /// The virtio device ID.
-    pub id: u32,
-    /// How many queues the guest sees. By default, as many as the backend has.
-    pub queues: Option<u16>,
-    /// The largest ring that the guest may use.
-    pub queue_size: u16,
-    /// The configuration space.
-    pub config: Vec<u8>,
-    /// Whether `config` is only room for as many bytes of the backend's own.
-    pub config_from_backend: bool,
-    /// Features that `config` alone implements, such as a MAC address.
-    added_features: u64,
-    /// Features of the backend that the guest is not offered.
-    hidden_features: u64,
-}
-
-impl Foreign {
-    /// Any device, with `config_size` bytes of configuration space from the backend.
-    pub fn new(id: u32, config_size: usize) -> Self {
-        Self {
-            id,
-            queues: None,
-            queue_size: 256,
-            config: vec![0; config_size],
-            config_from_backend: config_size != 0,
-            added_features: 0,
-            hidden_features: 0,
-        }
-    }
-
-    /// A disk.
-    pub fn block() -> Self {
-        // Secure erase and zones have fields past the 60 bytes that every backend gives.
-        Self {
-            hidden_features: 1 << 16 | 1 << 17,
-            ..Self::new(2, 60)
-        }
-    }
-
-    /// A network card with one pair of queues.
-    pub fn net(mac: [u8; 6]) -> Self {
-        // Checksum and segmentation offloads and mergeable buffers need only the backend. The rest
-        // need a control queue or fields of the configuration space, which a VMM would provide.
-        const OFFLOADS: u64 = 0b11 | 0x1ff << 7 | 0b111 << 54;
-        Self {
-            queues: Some(2),
-            config: mac.into(),
-            added_features: 1 << 5,
-            hidden_features: DEVICE_FEATURES & !OFFLOADS,
-            ..Self::new(1, 0)
-        }
-    }
-
-    /// A virtiofs folder, which the guest mounts as `tag`.
-    pub fn fs(tag: &str) -> Result<Self> {
-        const TAG_SIZE: usize = 36;
-        if tag.is_empty() || tag.len() > TAG_SIZE || tag.contains('\0') {
-            return Err(Error::Protocol(format!(
-                "the tag {tag:?} is not 1 to {TAG_SIZE} bytes of text"
-            )));
-        }
-        let mut config = tag.as_bytes().to_vec();
-        config.resize(TAG_SIZE, 0);
-        config.extend(1u32.to_le_bytes());
-        Ok(Self {
-            // The high-priority queue and one request queue, and so no notification queue.
-            queues: Some(2),
-            queue_size: 1024,
-            config,
-            hidden_features: 1,
-            ..Self::new(26, 0)
-        })
-    }
-
-    /// The part of a driver's write at `offset` that lies in the backend's configuration space.
-    fn for_backend<'a>(&self, offset: usize, data: &'a [u8]) -> Option<&'a [u8]> {
-        let len = data.len().min(self.config.len().saturating_sub(offset));
-        (self.config_from_backend && len != 0).then(|| &data[..len])
-    }
-}
 
 type Dial = Box<dyn FnMut() -> io::Result<UnixStream> + Send>;
 
@@ -141,7 +57,7 @@ impl Forwarder {
         })
     }
 
-    pub(super) fn into_backend<'a>(self, slot: &'a Slot, stop: &'a Signal) -> Result<Remote<'a>> {
+    pub(super) fn into_backend(self, slot: &Slot) -> Result<Remote<'_>> {
         let poller = Poller::new().doing("create an epoll set")?;
         let lane = |notify| {
             Ok(Lane {
@@ -157,7 +73,6 @@ impl Forwarder {
         let passed = (DEVICE_FEATURES | RING_FEATURES) & !self.foreign.hidden_features;
         Ok(Remote {
             slot,
-            stop,
             offered: link.features & passed | self.foreign.added_features,
             accepted: 0,
             foreign: self.foreign,
@@ -188,7 +103,6 @@ struct Lane {
 /// The device as the guest has set it up, whether or not a backend is connected.
 pub(super) struct Remote<'a> {
     slot: &'a Slot,
-    stop: &'a Signal,
     foreign: Foreign,
     dial: Dial,
     link: Option<Link>,
@@ -291,7 +205,7 @@ impl Backend for Remote<'_> {
     }
 
     fn config(&self) -> Vec<u8> {
-        self.foreign.config.clone()
+        self.foreign.config_for(self.queue_count())
     }
 
     fn write_config(&mut self, offset: usize, data: &[u8]) {
@@ -333,6 +247,7 @@ impl Backend for Remote<'_> {
     }
 
     fn reset(&mut self) {
+        self.catch_up();
         self.lanes.iter_mut().for_each(|lane| lane.layout = None);
         self.inflight = None;
         self.with_link(|this, link| {
@@ -373,7 +288,7 @@ impl Backend for Remote<'_> {
         }
         let before = self.foreign.config.clone();
         self.with_link(|this, link| {
-            if link.listen(this.stop)? && this.foreign.config_from_backend {
+            if link.listen()? && this.foreign.config_from_backend {
                 link.read_config(&mut this.foreign.config)?;
             }
             Ok(())

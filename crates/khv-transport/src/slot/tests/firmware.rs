@@ -14,7 +14,7 @@ use super::common::{FEATURES, request};
 use crate::area::Area;
 use crate::slot::Slot;
 use crate::slot::state::State;
-use crate::{Ended, Memory, Result, Signal};
+use crate::{Ended, History, Memory, Result, Signal};
 
 pub const STATUS: u16 = 0x70;
 pub const RUNNING: u32 = 15;
@@ -95,6 +95,11 @@ impl Guest {
             sealed: self.sealed,
             memory: Memory::new(self.memory.mapping().clone()),
             state: State::new(self.pages.clone()),
+            notes: self.state.notes(),
+            history: match self.page().kind.load(SeqCst) {
+                pages::SLOT_EMPTY => History::Fresh,
+                _ => History::Running,
+            },
             control: self.control.clone(),
             interrupts: self.interrupts.clone(),
             notifies: self.notifies.clone(),

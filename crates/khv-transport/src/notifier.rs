@@ -1,0 +1,85 @@
+//! Writing to a frontend's call and error descriptors, which it can make block.
+//!
+//! A frontend shares a descriptor's flags with us, and some sleep in a blocking read of it, so the
+//! flags are not ours to change. A write to a descriptor that is full then sleeps too. Checking
+//! first would cost every interrupt a system call, and could still lose a race. So the worker only
+//! counts its writes, and the control plane interrupts one that has not ended with a signal.
+
+use std::cell::Cell;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::Duration;
+use std::{mem, ptr};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use crate::EventFd;
+use crate::signal::{borrow, wait_until_ready};
+
+/// Counts the starts and the ends of one worker's writes, so it is odd during one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Writes(Arc<AtomicU64>);
+
+impl Writes {
+    /// Interrupts `worker` if it is in the same write as at the last look, whose count is `seen`.
+    pub fn rescue(&self, worker: &JoinHandle<()>, seen: &Cell<u64>) {
+        extern "C" fn ignore(_: libc::c_int) {}
+
+        let count = self.0.load(Relaxed);
+        if seen.replace(count) != count || count.is_multiple_of(2) {
+            return;
+        }
+        // SAFETY: the handler does nothing, and the thread has not been joined. Nothing else has a
+        // use for SIGURG, and without SA_RESTART it ends the write.
+        unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            action.sa_sigaction = ignore as *const () as usize;
+            libc::sigaction(libc::SIGURG, &action, ptr::null_mut());
+            libc::pthread_kill(worker.as_pthread_t(), libc::SIGURG);
+        }
+    }
+}
+
+/// A descriptor that a worker signals.
+#[derive(Debug)]
+pub(crate) struct Notifier {
+    fd: EventFd,
+    writes: Writes,
+    /// A write has had to be interrupted.
+    suspect: Cell<bool>,
+}
+
+impl Notifier {
+    pub fn new(fd: EventFd, writes: &Writes) -> Self {
+        Self {
+            fd,
+            writes: writes.clone(),
+            suspect: Cell::new(false),
+        }
+    }
+
+    /// Nothing is lost at a descriptor that is full: it has been signalled already.
+    #[inline]
+    pub fn notify(&self) {
+        if self.suspect.get() && !self.has_room() {
+            return;
+        }
+        let count = self.writes.0.load(Relaxed);
+        self.writes.0.store(count + 1, Relaxed);
+        let written = rustix::io::write(borrow(&self.fd), &1u64.to_ne_bytes());
+        self.writes.0.store(count + 2, Relaxed);
+        if written == Err(Errno::INTR) {
+            self.suspect.set(true);
+        }
+    }
+
+    #[cold]
+    fn has_room(&self) -> bool {
+        let fds = [Some((borrow(&self.fd), PollFlags::OUT))];
+        wait_until_ready(fds, Some(Duration::ZERO)).is_ok_and(|[room]| room)
+    }
+}
