@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use crate::control::answers::Answers;
 use crate::control::server::Server;
+use crate::control::settings::Courier;
 use crate::frontends::Frontends;
 use crate::socket::{self, Peer};
 use crate::systemd::{self, Notifier};
@@ -48,6 +49,9 @@ impl Daemon {
     pub fn new(flags: Flags, identity: &str) -> Result<Self> {
         log::set_level(flags.log_level);
         realtime::raise_limit(Resource::Nofile);
+        // The kernel counts the guest's pages against the daemon, though killing it frees none of
+        // them. Without CAP_SYS_RESOURCE this fails, and the choice stays with whoever started us.
+        let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
         let options = Options {
             poll: flags.poll.unwrap_or_default(),
             on_worker_start: Some(realtime::worker_hook(flags.cpu.clone(), flags.rt_priority)?),
@@ -91,8 +95,18 @@ impl Daemon {
 
     /// Lets the control socket's `set` change `name`. `apply` gets the value as it was typed, runs
     /// inside the sandbox, and should neither block nor change anything if it fails.
+    ///
+    /// The last value is kept in the slot or the in-flight area. A successor applies it again
+    /// before any queue resumes.
     pub fn setting(mut self, name: &str, apply: impl FnMut(&str) -> Result<()> + 'static) -> Self {
-        self.answers.settings.insert(name.into(), Box::new(apply));
+        self.answers.settings.add(name, Box::new(apply), true);
+        self
+    }
+
+    /// Like [`setting`](Self::setting), for what a successor must not do again, such as growing a
+    /// file.
+    pub fn action(mut self, name: &str, apply: impl FnMut(&str) -> Result<()> + 'static) -> Self {
+        self.answers.settings.add(name, Box::new(apply), false);
         self
     }
 
@@ -105,9 +119,9 @@ impl Daemon {
 
     /// Serves until a signal comes, the guest is destroyed, or a connected `--fd` is closed.
     pub fn serve(self, device: Arc<dyn Device>) -> Result<()> {
-        self.run(move |way, options, stop| match way {
+        self.run(move |way, options, stop, courier| match way {
             Way::Guest(_, slot) => Ok(slot.serve(device, options, stop).map(drop)?),
-            Way::VhostUser(frontends) => frontends.serve(device, options, stop),
+            Way::VhostUser(frontends) => frontends.serve(device, options, stop, &courier),
         })
     }
 
@@ -131,7 +145,7 @@ impl Daemon {
         refusal: &'static str,
         serve: impl FnOnce(Slot, &Signal) -> khv_transport::Result<Ended> + Send + 'static,
     ) -> Result<()> {
-        self.run(move |way, options, stop| {
+        self.run(move |way, options, stop, _| {
             let Way::Guest(_, slot) = way else {
                 bail!("{refusal}\n  give --guest");
             };
@@ -144,11 +158,12 @@ impl Daemon {
 
     fn run(
         mut self,
-        serve: impl FnOnce(Way, &Options, &Signal) -> Result<()> + Send + 'static,
+        serve: impl FnOnce(Way, &Options, &Signal, Courier) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let notifier = Notifier::connect();
         let ending = signals::divert().context("cannot watch for signals")?;
         let (stop, done) = (Signal::new()?, Signal::new()?);
+        let (courier, deliveries) = Courier::new()?;
         if self.flags.sandbox {
             if let Way::VhostUser(Frontends::Client(peer, _)) = self.way {
                 self.sandbox.peer = Some(peer);
@@ -157,6 +172,7 @@ impl Daemon {
         }
         if let Way::Guest(guest, slot) = &self.way {
             tracing::debug!("serving slot {} of guest {guest}", slot.number());
+            self.answers.settings.recall(slot.notes());
         }
 
         for task in self.tasks {
@@ -165,7 +181,7 @@ impl Daemon {
         let serving = spawn("serve", {
             let (stop, done) = (stop.clone(), done.clone());
             move || {
-                let result = serve(self.way, &self.options, &stop);
+                let result = serve(self.way, &self.options, &stop, courier);
                 done.raise();
                 result
             }
@@ -176,6 +192,7 @@ impl Daemon {
             let mut fds = vec![
                 PollFd::new(&ending, PollFlags::IN),
                 PollFd::new(&done, PollFlags::IN),
+                PollFd::new(&deliveries.arrived, PollFlags::IN),
             ];
             fds.extend(self.control.iter().flat_map(Server::interests));
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
@@ -183,14 +200,18 @@ impl Daemon {
             if ready[0] || ready[1] {
                 break;
             }
+            if ready[2] {
+                deliveries.take(&mut self.answers.settings);
+            }
             if let Some(server) = &mut self.control {
-                server.advance(&ready[2..], |request| self.answers.answer(request));
+                server.advance(&ready[3..], |request| self.answers.answer(request));
             }
         }
 
         // First, so that whoever takes the slot next finds the paths free.
         socket::remove_all();
         stop.raise();
+        drop(deliveries);
         if !done.wait(Some(GRACE)) {
             fail(&anyhow!(
                 "gave up on I/O that has not ended in {GRACE:?}\n  check the storage"

@@ -1,6 +1,6 @@
 //! Where vhost-user frontends come from.
 
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use khv_transport::{Device, Ended, Options, Signal, vhost_user};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{fcntl_dupfd_cloexec, retry_on_intr};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
+use crate::control::settings::Courier;
 use crate::socket::{self, Peer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -83,13 +84,19 @@ impl Frontends {
         device: Arc<dyn Device>,
         options: &Options,
         stop: &Signal,
+        courier: &Courier,
     ) -> Result<()> {
-        let serve_one = |stream| vhost_user::serve(device.clone(), stream, options, stop);
+        let serve_one = |stream| {
+            let courier = courier.clone();
+            let recall = move |notes: &_| courier.deliver(notes);
+            vhost_user::serve_with_notes(device.clone(), stream, options, stop, recall)
+        };
         if let Self::Connected(stream) = self {
             return Ok(serve_one(stream).map(drop)?);
         }
         while let Some(stream) = self.next(stop)? {
             tracing::debug!("a frontend has connected");
+            let _listener = self.close_before(&stream);
             match serve_one(stream) {
                 Ok(Ended::Stopped) => break,
                 Ok(Ended::Disconnected) => tracing::debug!("the frontend has left"),
@@ -101,6 +108,18 @@ impl Frontends {
             }
         }
         Ok(())
+    }
+
+    /// While the result lives, a kill closes the listener before `stream`.
+    ///
+    /// cloud-hypervisor redials as soon as its connection closes, and gives up for good if a dying
+    /// listener takes that call. Linux releases a dead process's files from the highest descriptor
+    /// down, so the listener gets one above the stream's.
+    fn close_before(&self, stream: &UnixStream) -> Option<OwnedFd> {
+        match self {
+            Self::Listener(listener) => fcntl_dupfd_cloexec(listener, stream.as_raw_fd()).ok(),
+            _ => None,
+        }
     }
 
     /// Waits for a frontend, unless `stop` is raised first.

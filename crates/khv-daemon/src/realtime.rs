@@ -44,11 +44,12 @@ impl FromStr for Cpus {
 pub(crate) fn worker_hook(cpus: Option<Cpus>, priority: Option<u8>) -> Result<WorkerHook> {
     if let Some(Cpus(cpus)) = &cpus {
         let before = sched_getaffinity(None)?;
-        for &cpu in cpus {
+        // A restart must not fail because one of the CPUs has been lent to a guest since.
+        for &cpu in cpus.iter().filter(|&&cpu| !is_offline(cpu)) {
             pin(cpu).map_err(|_| {
                 anyhow!(
-                    "cannot run on CPU {cpu}: it is absent, offline, lent to a guest, or outside \
-                     this process's cpuset\n  give --cpu one that `lscpu -e` shows as online"
+                    "cannot run on CPU {cpu}: it is absent, or outside this process's cpuset\n  \
+                     give --cpu one that `lscpu -e` shows as online"
                 )
             })?;
         }
@@ -64,12 +65,22 @@ pub(crate) fn worker_hook(cpus: Option<Cpus>, priority: Option<u8>) -> Result<Wo
     }
     Ok(Arc::new(move |worker| {
         if let Some(Cpus(cpus)) = &cpus {
-            pin(cpus[worker % cpus.len()])?;
+            let cpu = cpus[worker % cpus.len()];
+            if pin(cpu).is_err() {
+                tracing::warn!(
+                    "worker {worker} runs on any CPU, since CPU {cpu} is offline or lent to a guest"
+                );
+            }
         }
         priority.map_or(Ok(()), |priority| {
             schedule(libc::SCHED_FIFO, priority.into())
         })
     }))
+}
+
+fn is_offline(cpu: usize) -> bool {
+    let online = std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/online"));
+    online.is_ok_and(|online| online.starts_with(b"0"))
 }
 
 fn pin(cpu: usize) -> io::Result<()> {

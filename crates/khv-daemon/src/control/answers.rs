@@ -1,21 +1,18 @@
 //! What the control socket says and does.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use clap::ValueEnum;
+use anyhow::Result;
 use khv_transport::{QueueStats, Stats};
 use serde_json::{Value, json};
 
 use super::server::Request;
-use crate::log::{self, LogLevel};
-
-pub(crate) type Setter = Box<dyn FnMut(&str) -> Result<()>>;
+use super::settings::Settings;
+use crate::log;
 
 pub(crate) struct Answers {
     pub(crate) device: Box<dyn FnMut() -> Value>,
-    pub(crate) settings: BTreeMap<String, Setter>,
+    pub(crate) settings: Settings,
     identity: String,
     queues: Stats,
     started: Instant,
@@ -25,7 +22,7 @@ impl Answers {
     pub(crate) fn new(identity: &str, queues: Stats) -> Self {
         Self {
             device: Box::new(|| json!({})),
-            settings: BTreeMap::from([("log-level".into(), Box::new(set_log_level) as Setter)]),
+            settings: Settings::new(),
             identity: identity.into(),
             queues,
             started: Instant::now(),
@@ -41,30 +38,11 @@ impl Answers {
                 "uptime_ms": self.started.elapsed().as_millis() as u64,
                 "queues": self.queues.snapshot().iter().map(queue).collect::<Vec<_>>(),
                 "device": (self.device)(),
-                "settings": self.settings.keys().collect::<Vec<_>>(),
+                "settings": self.settings.names(),
             })),
-            Request::Set { name, value } => {
-                let Some(set) = self.settings.get_mut(&name) else {
-                    let known: Vec<_> = self.settings.keys().map(String::as_str).collect();
-                    return Err(anyhow!(
-                        "there is no setting {name:?}; there are {}",
-                        known.join(", ")
-                    ));
-                };
-                set(&value).map_err(|cause| cause.context(format!("cannot set {name}")))?;
-                tracing::debug!("{name} is now {value:?}");
-                Ok(Value::Null)
-            }
+            Request::Set { name, value } => self.settings.set(&name, &value).map(|()| Value::Null),
         }
     }
-}
-
-fn set_log_level(text: &str) -> Result<()> {
-    LogLevel::from_str(text, true)
-        .map(log::set_level)
-        .map_err(|_| {
-            anyhow!("{text:?} is not a level; give off, error, warn, info, debug or trace")
-        })
 }
 
 fn queue(stats: &QueueStats) -> Value {

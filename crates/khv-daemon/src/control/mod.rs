@@ -9,6 +9,7 @@
 pub(crate) mod answers;
 mod client;
 pub(crate) mod server;
+pub(crate) mod settings;
 
 use std::path::{Path, PathBuf};
 
