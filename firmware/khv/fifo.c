@@ -55,7 +55,7 @@ static bool ask_daemon(struct khv_hart *self, u32 slot, u64 request, u32 *value)
 	struct khv_guest *guest = self->runs;
 	struct khv_slot *state = &guest->slots[slot];
 	struct khv_slot_page *page = khv_slot_page(guest, slot);
-	u64 deadline = khv_machine_milliseconds() + KHV_ACCESS_DEADLINE_MS;
+	u64 start = khv_machine_milliseconds(), patience = KHV_ACCESS_DEADLINE_MS;
 
 	if (state->overdue && !answered(page, state->tag, value)) {
 		/* The device has missed a write, so it must not go on as if it had not. */
@@ -74,7 +74,10 @@ static bool ask_daemon(struct khv_hart *self, u32 slot, u64 request, u32 *value)
 	while (!answered(page, state->tag, value)) {
 		if (!khv_serve(self))
 			return false;
-		if (khv_machine_milliseconds() > deadline) {
+		/* A sealed guest distrusts its daemons, so they cannot ask it for more time. */
+		if (khv_peek(&page->reply) & KHV_ACCESS_TAKEN && !guest->private_size)
+			patience = KHV_ACCESS_TAKEN_DEADLINE_MS;
+		if (khv_machine_milliseconds() > start + patience) {
 			khv_count(&guest->page->sync_timeouts);
 			state->overdue = true;
 			return false;

@@ -223,6 +223,42 @@ TEST(after_the_deadline_a_device_reads_as_failed_and_a_dropped_write_resets_it)
 	EQUAL(get(SLOT(0, STATUS)), 0x12345678);
 }
 
+static void daemon_takes_it_up(void)
+{
+	page->reply |= KHV_ACCESS_TAKEN;
+}
+
+static void daemon_answers_late(void)
+{
+	daemon_takes_it_up();
+	if (mock.now > 2 * KHV_ACCESS_DEADLINE_MS)
+		daemon_answers();
+}
+
+TEST(a_write_that_the_daemon_has_taken_up_gets_longer_but_not_for_ever)
+{
+	begin(1);
+	mock.meanwhile = daemon_answers_late;
+	put(SLOT(0, STATUS), 0);
+	EQUAL(self->runs->page->sync_timeouts, 0);
+
+	mock.now = 0;
+	mock.meanwhile = daemon_takes_it_up;
+	put(SLOT(0, STATUS), 0);
+	EQUAL(self->runs->page->sync_timeouts, 1);
+	CHECK(mock.now < KHV_ACCESS_TAKEN_DEADLINE_MS + KHV_ACCESS_DEADLINE_MS);
+}
+
+TEST(a_sealed_guests_daemon_cannot_ask_for_longer)
+{
+	begin(1);
+	self->runs->private_size = 2 * MIB;
+	mock.meanwhile = daemon_takes_it_up;
+	put(SLOT(0, STATUS), 0);
+	CHECK(mock.now < 2 * KHV_ACCESS_DEADLINE_MS);
+	self->runs->private_size = 0;
+}
+
 static void root_stops_the_guest(void)
 {
 	root(KHV_SBI_GUEST_STOP, 1, 0, 0);

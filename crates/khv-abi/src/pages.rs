@@ -82,7 +82,8 @@ pub struct SlotPage {
     /// The firmware sets a bit, and rings the doorbell only if it was clear. A daemon leaves the bit
     /// set for as long as it drains or polls the queue. Before it sleeps, it clears the bit with a
     /// sequentially consistent operation and looks at the ring once more. It treats [`FIFO_CONTROL`]
-    /// likewise, and serves the queues whose bits are set before it answers `request`.
+    /// likewise, and serves the queues whose bits are set before it answers `request`, unless
+    /// their storage is too slow for that.
     pub fifo: AtomicU64,
     /// The latest synchronous access, packed by the `ACCESS_` constants. It is outstanding while
     /// its tag differs from the tag of `reply`.
@@ -125,6 +126,12 @@ pub const ACCESS_WRITE: u64 = 0x8000_0000_0000;
 pub const ACCESS_TAG_SHIFT: u32 = 48;
 /// How long a hart waits for a daemon. Until that access is answered, the slot then reads as failed.
 pub const ACCESS_DEADLINE_MS: u32 = 5000;
+/// Set in `SlotPage::reply`, under the old tag, by a daemon that has taken a write up. That may be
+/// a reset, which waits for storage, so a hart then waits for [`ACCESS_TAKEN_DEADLINE_MS`] in all,
+/// unless its guest is sealed.
+pub const ACCESS_TAKEN: u64 = 0x1_0000_0000;
+/// How long a hart waits for a write that its daemon has taken up.
+pub const ACCESS_TAKEN_DEADLINE_MS: u32 = 30000;
 
 /// A synchronous access, unpacked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use khv_abi::pages::{Access, FIFO_CONTROL, SlotPage};
+use khv_abi::pages::{ACCESS_TAKEN, Access, FIFO_CONTROL, SlotPage};
 use rustix::event::PollFlags;
 
 use super::{Registers, Slot};
@@ -72,6 +72,7 @@ fn answer(page: &SlotPage, model: &mut (impl Model + ?Sized)) {
     let value = match access.written {
         None => model.read(access.offset, access.width),
         Some(value) => {
+            page.reply.fetch_or(ACCESS_TAKEN, Relaxed);
             model.write(access.offset, access.width, value);
             0
         }
