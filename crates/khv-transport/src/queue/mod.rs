@@ -52,7 +52,7 @@ impl Queue {
     /// [asks for that](crate::Device::serves_disabled) sees. Its requests must then have no effect.
     #[inline]
     pub fn is_enabled(&self) -> bool {
-        self.running.as_ref().is_some_and(|queue| queue.enabled)
+        self.running.as_ref().is_some_and(Running::is_enabled)
     }
 
     /// The ring's size, or 0 while it is stopped.

@@ -25,7 +25,10 @@ pub(crate) struct Running {
     event_idx: bool,
     pub call: Option<Notifier>,
     pub error: Option<Notifier>,
-    pub enabled: bool,
+    enabled: bool,
+    /// It is disabled and has not been kicked since, so its memory is left alone. Linux's own
+    /// frontend frees a ring as soon as it has disabled it.
+    dozing: bool,
     pub failed: bool,
     /// The ring was in use before this start.
     pub resumed: bool,
@@ -87,6 +90,7 @@ impl Running {
             call: None,
             error: None,
             enabled: true,
+            dozing: false,
             failed: false,
             resumed,
             run: RUNS.fetch_add(1, Relaxed),
@@ -105,6 +109,9 @@ impl Running {
 
     /// Leaves the ring asking for kicks, as whoever serves it next may expect.
     pub fn stop(self) {
+        if self.dozing {
+            return;
+        }
         self.settle();
         self.ring.set_kicks_wanted(true);
         if self.event_idx {
@@ -129,8 +136,35 @@ impl Running {
     }
 
     pub fn set_event_idx(&mut self, event_idx: bool) {
-        self.ring.set_kicks_wanted(true);
+        if !self.dozing {
+            self.ring.set_kicks_wanted(true);
+        }
         (self.event_idx, self.armed) = (event_idx, true);
+    }
+
+    #[inline]
+    pub fn is_enabled(&self) -> bool {
+        self.enabled
+    }
+
+    pub fn set_enabled(&mut self, enabled: bool) {
+        (self.enabled, self.dozing) = (enabled, self.dozing && !enabled);
+        self.doze();
+    }
+
+    /// Has a disabled ring that is empty wait for a kick.
+    #[inline]
+    pub fn doze(&mut self) {
+        if !self.enabled && !self.dozing && self.available() == 0 {
+            self.arm();
+            // Pairs with the driver's barrier between its index and its check whether to kick.
+            fence(SeqCst);
+            self.dozing = !self.has_news();
+        }
+    }
+
+    pub fn kicked(&mut self) {
+        self.dozing = false;
     }
 
     /// The used index.
@@ -188,7 +222,7 @@ impl Running {
 
     #[inline]
     pub(super) fn refresh(&mut self) -> Result<(), Malformed> {
-        if self.failed {
+        if self.failed || self.dozing {
             return Ok(());
         }
         if self.armed && !self.event_idx {
@@ -311,7 +345,7 @@ impl Running {
     /// Whether the handler would want to hear of more buffers.
     #[inline]
     fn is_waiting(&self) -> bool {
-        !self.failed && (self.starved || self.available() == 0)
+        !self.failed && !self.dozing && (self.starved || self.available() == 0)
     }
 
     /// Whether buffers have arrived that the handler waits for.

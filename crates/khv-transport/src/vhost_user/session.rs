@@ -217,6 +217,10 @@ impl Session {
         let mut all_started = true;
         for queue in 0..self.rings.len() {
             let ring = &mut self.rings[queue];
+            // A disabled ring that moves is being set up anew, and waits to be enabled.
+            if ring.started.is_some_and(|layout| layout != ring.layout) {
+                ring.enabled.take_if(|enabled| !*enabled);
+            }
             let disabled =
                 ring.enabled == Some(false) && self.runner.device().serves_disabled(queue as u16);
             let served = ring.enabled == Some(true) || disabled;

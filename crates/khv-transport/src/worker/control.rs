@@ -89,7 +89,7 @@ impl Worker {
         let mut ring =
             Running::start(layout, memory, features & F_EVENT_IDX != 0, journal.clone())?;
         (ring.call, ring.error) = (self.notifier(config.call), self.notifier(config.error));
-        ring.enabled = start.enabled;
+        ring.set_enabled(start.enabled);
 
         let stopped_at = self.lanes[local].stopped_at.take();
         if stopped_at.is_some_and(|at| at != (layout, ring.position())) {
@@ -145,12 +145,14 @@ impl Worker {
     }
 
     pub fn set_enabled(&mut self, index: u16, enabled: bool) {
-        // What the driver sent while the queue was enabled is not to be dropped.
+        // What the driver sent while the queue was enabled is not to be dropped, and its kicks
+        // are not to wake the ring afterwards.
         if !enabled {
+            self.collect_events(Some(Duration::ZERO));
             self.catch_up();
         }
         if let Some(ring) = &mut self.queues[usize::from(index - self.range.start)].running {
-            ring.enabled = enabled;
+            ring.set_enabled(enabled);
             self.queues_changed();
         }
     }

@@ -185,7 +185,10 @@ impl Worker {
         (self.wake.deadline, self.wake.again) = (None, false);
         let result = handler.process(&mut self.queues, &mut self.wake);
         self.wake.events.clear();
-        self.queues.iter_mut().for_each(Queue::publish);
+        for queue in &mut self.queues {
+            queue.publish();
+            queue.running.iter_mut().for_each(Running::doze);
+        }
 
         if let Err(error) = result {
             let number = self.number;
@@ -285,10 +288,11 @@ impl Worker {
         for &mut epoll::Event { flags, data, .. } in ready {
             match data.u64() {
                 KEY_MAILBOX => {}
-                key @ KEY_KICKS.. => self.queues[(key - KEY_KICKS) as usize]
-                    .counters
-                    .kicks
-                    .add(1),
+                key @ KEY_KICKS.. => {
+                    let queue = &mut self.queues[(key - KEY_KICKS) as usize];
+                    queue.counters.kicks.add(1);
+                    queue.running.iter_mut().for_each(Running::kicked);
+                }
                 token => self.wake.events.push(Event {
                     token: token as u32,
                     flags,
