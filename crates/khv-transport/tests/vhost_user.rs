@@ -5,44 +5,14 @@ mod common;
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use common::{Echo, SLOW, Server, assert_echoes, request};
+use common::{Echo, Server, add_slow, assert_echoes, assert_works, raw, request, start, with};
 use khv_rig::vhost::vhost_user::VhostUserFrontend;
 use khv_rig::vhost::vhost_user::message::VhostUserInflight;
 use khv_rig::vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use khv_rig::{Base, Buffer, DEADLINE, Frontend, Memory, Options, Protocol, feature};
 use khv_transport::Ended;
-
-fn start(options: Options) -> (Arc<Echo>, Server, Frontend) {
-    let device = Echo::new();
-    let server = Server::start(device.clone());
-    let frontend = Frontend::start(&server.path, options);
-    (device, server, frontend)
-}
-
-fn with(protocol: Protocol) -> Options {
-    Options {
-        protocol: Options::default().protocol | protocol,
-        ..Options::default()
-    }
-}
-
-#[track_caller]
-fn assert_works(frontend: &mut Frontend) {
-    for ring in &mut frontend.rings {
-        assert_echoes(&frontend.memory, ring);
-    }
-}
-
-fn add_slow(device: &Echo, frontend: &mut Frontend, count: usize) {
-    for _ in 0..count {
-        frontend.rings[0].add(&request(&frontend.memory, &[SLOW]));
-    }
-    frontend.rings[0].kick();
-    device.wait_until_held(count);
-}
 
 fn region(memory: &Memory, address: u64) -> VhostUserMemoryRegionInfo {
     VhostUserMemoryRegionInfo {
@@ -52,11 +22,6 @@ fn region(memory: &Memory, address: u64) -> VhostUserMemoryRegionInfo {
         mmap_offset: 0,
         mmap_handle: memory.file().as_raw_fd(),
     }
-}
-
-fn raw(request: u32, flags: u32, body: &[u8]) -> Vec<u8> {
-    let header = [request, flags, body.len() as u32].map(u32::to_ne_bytes);
-    [header.as_flattened(), body].concat()
 }
 
 #[test]

@@ -88,10 +88,11 @@ pub struct Frontend {
     pub features: u64,
     /// The protocol features in use.
     pub protocol: Protocol,
+    /// The in-flight area, if the backend has given one.
+    pub inflight: Option<(VhostUserInflight, File)>,
     options: Options,
     socket: UnixStream,
     config_changes: (Sender<()>, Receiver<()>),
-    inflight: Option<(VhostUserInflight, File)>,
     log: Option<File>,
 }
 
@@ -196,18 +197,28 @@ impl Frontend {
         }
         self.set_features(self.features);
         if self.protocol.contains(Protocol::INFLIGHT_SHMFD) {
-            let wanted =
-                VhostUserInflight::new(0, 0, self.options.queues as u16, self.options.queue_size);
-            let (area, file) = self.inflight.get_or_insert_with(|| {
-                self.vhost
-                    .get_inflight_fd(&wanted)
-                    .expect("GET_INFLIGHT_FD")
-            });
-            self.vhost
-                .set_inflight_fd(area, file.as_raw_fd())
-                .expect("SET_INFLIGHT_FD");
+            self.share_inflight();
         }
         self.share_memory();
+    }
+
+    fn share_inflight(&mut self) {
+        let wanted =
+            VhostUserInflight::new(0, 0, self.options.queues as u16, self.options.queue_size);
+        let (area, file) = self.inflight.get_or_insert_with(|| {
+            self.vhost
+                .get_inflight_fd(&wanted)
+                .expect("GET_INFLIGHT_FD")
+        });
+        self.vhost
+            .set_inflight_fd(area, file.as_raw_fd())
+            .expect("SET_INFLIGHT_FD");
+    }
+
+    /// Asks for a new in-flight area and hands it over, as QEMU does after a reset.
+    pub fn renew_inflight(&mut self) {
+        self.inflight = None;
+        self.share_inflight();
     }
 
     fn want_acks(&self, wanted: bool) {

@@ -291,6 +291,14 @@ impl Ring {
         wanted
     }
 
+    /// Whether the device has asked to be notified of the next buffer, as it does before it sleeps.
+    pub fn wants_kick(&self) -> bool {
+        match self.event_idx {
+            true => self.memory.atomic(self.available_event_at()).load(Relaxed) == self.kicked_at,
+            false => self.memory.atomic(self.layout.used).load(Relaxed) & NO_NOTIFY == 0,
+        }
+    }
+
     /// Notifies the device whether it wants that or not. Publishes nothing.
     pub fn notify(&mut self) {
         self.kicks += 1;

@@ -3,6 +3,8 @@
 // Each test file uses its own part.
 #![allow(dead_code)]
 
+pub mod lines;
+
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
@@ -12,10 +14,10 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use khv_rig::{Buffer, DEADLINE, Ring, feature, wait_until};
+use khv_rig::{Buffer, DEADLINE, Frontend, Protocol, Ring, feature, wait_until};
 use khv_transport::{
-    Activation, Chain, Device, Ended, Handler, Layout, Memory, Options, Queue, QueueConfig,
-    QueueStats, Runner, Signal, Wake, Waker, vhost_user,
+    Activation, Chain, Device, Ended, Handler, History, Layout, Memory, Notes, Options, Queue,
+    QueueConfig, QueueStats, Runner, Signal, Wake, Waker, vhost_user,
 };
 
 pub const FEATURES: u64 = feature::VERSION_1 | feature::INDIRECT_DESC | feature::EVENT_IDX;
@@ -43,6 +45,14 @@ pub struct Shared {
     /// For each handler made, its features and whether it resumed.
     pub handlers: Mutex<Vec<(u64, bool)>>,
     pub waker: Mutex<Option<Waker>>,
+    /// Handlers wait while this is locked, as they do for slow storage.
+    pub gate: Mutex<()>,
+    /// Go on serving queues that are disabled, with empty answers.
+    pub serves_disabled: AtomicBool,
+    /// What each call of `recall` was given.
+    pub recalled: Mutex<Vec<(Notes, History)>>,
+    /// What each call of `frontend_changed` was given.
+    pub frontends: Mutex<Vec<bool>>,
 }
 
 impl Echo {
@@ -58,6 +68,10 @@ impl Echo {
         wait_until("slow requests to be popped", || {
             self.shared.held.load(SeqCst) == count
         });
+    }
+
+    pub fn last_recall(&self) -> (Notes, History) {
+        self.shared.recalled.lock().unwrap().last().unwrap().clone()
     }
 
     pub fn handlers(&self) -> Vec<(u64, bool)> {
@@ -101,6 +115,23 @@ impl Device for Echo {
         Some(&self.changed)
     }
 
+    fn serves_disabled(&self, _: u16) -> bool {
+        self.shared.serves_disabled.load(SeqCst)
+    }
+
+    fn recall(&self, notes: &Notes, history: History) -> io::Result<()> {
+        let mut recalled = self.shared.recalled.lock().unwrap();
+        recalled.push((notes.clone(), history));
+        notes
+            .get("refuse")
+            .map(io::Error::other)
+            .map_or(Ok(()), Err)
+    }
+
+    fn frontend_changed(&self, present: bool) {
+        self.shared.frontends.lock().unwrap().push(present);
+    }
+
     fn reset(&self) {
         self.shared.resets.fetch_add(1, SeqCst);
     }
@@ -125,8 +156,11 @@ fn echo(queue: &mut Queue, chain: Chain) {
 impl Handler for Echoing {
     fn process(&mut self, queues: &mut [Queue], _: &mut Wake) -> io::Result<()> {
         self.0.calls.fetch_add(1, SeqCst);
+        drop(self.0.gate.lock());
         while let Some(chain) = queues[0].pop() {
-            if chain.reader().read_array() == Some([SLOW]) && !self.0.hurry.load(SeqCst) {
+            if !queues[0].is_enabled() {
+                queues[0].complete(chain, 0);
+            } else if chain.reader().read_array() == Some([SLOW]) && !self.0.hurry.load(SeqCst) {
                 self.1.push(chain);
                 self.0.held.fetch_add(1, SeqCst);
             } else {
@@ -258,4 +292,38 @@ impl Drop for Server {
         let _ = std::os::unix::net::UnixStream::connect(&self.path);
         let _ = self.thread.take().unwrap().join();
     }
+}
+
+pub fn start(options: khv_rig::Options) -> (Arc<Echo>, Server, Frontend) {
+    let device = Echo::new();
+    let server = Server::start(device.clone());
+    let frontend = Frontend::start(&server.path, options);
+    (device, server, frontend)
+}
+
+pub fn with(protocol: Protocol) -> khv_rig::Options {
+    khv_rig::Options {
+        protocol: khv_rig::Options::default().protocol | protocol,
+        ..khv_rig::Options::default()
+    }
+}
+
+#[track_caller]
+pub fn assert_works(frontend: &mut Frontend) {
+    for ring in &mut frontend.rings {
+        assert_echoes(&frontend.memory, ring);
+    }
+}
+
+pub fn add_slow(device: &Echo, frontend: &mut Frontend, count: usize) {
+    for _ in 0..count {
+        frontend.rings[0].add(&request(&frontend.memory, &[SLOW]));
+    }
+    frontend.rings[0].kick();
+    device.wait_until_held(count);
+}
+
+pub fn raw(request: u32, flags: u32, body: &[u8]) -> Vec<u8> {
+    let header = [request, flags, body.len() as u32].map(u32::to_ne_bytes);
+    [header.as_flattened(), body].concat()
 }

@@ -110,7 +110,11 @@ fn main() -> ExitCode {
         }
         Daemon::new(arguments.daemon, "probe")?
             .sandbox(sandbox)
-            .setting("try", move |text| {
+            .setting("paint", |colour| {
+                tracing::info!("painted {colour}");
+                Ok(())
+            })
+            .action("try", move |text| {
                 let (what, target) = text.split_once(' ').unwrap_or((text, ""));
                 attempt(what, target, ring)
             })

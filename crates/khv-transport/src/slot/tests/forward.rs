@@ -1,14 +1,21 @@
 //! The forwarder, with this crate's own vhost-user server as the backend.
 
+use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
 
-use super::common::{Echo, FEATURES, SLOW, Server};
+use khv_rig::Protocol;
+
+use super::common::{Echo, FEATURES, SLOW, Server, raw};
 use super::firmware::{Daemon, Guest, RUNNING, STATUS};
 use crate::Device;
+use crate::signal::wait_for;
 use crate::slot::{Foreign, Forwarder};
+use crate::vhost_user::message::{Inbox, Mail};
 
 fn forward(guest: &mut Guest, foreign: Foreign, path: Arc<Mutex<PathBuf>>) -> Daemon {
     let dial = move || UnixStream::connect(&*path.lock().unwrap());
@@ -140,4 +147,62 @@ fn no_backend_hears_of_a_write_past_the_configuration_space() {
     for backend in [device, successor] {
         assert_eq!(backend.config(), [1, 2, 3, 9, 5, 6, 7, 8]);
     }
+}
+
+#[test]
+fn a_guest_is_told_of_no_more_queues_than_it_is_given() {
+    for (id, offset, queues, told) in [(2, 0x122, 1, 1), (3, 0x104, 4, 1), (8, 0x100, 3, 1)] {
+        let (mut guest, device) = (Guest::new(), Echo::new());
+        let mut config = vec![0; 60];
+        config[usize::from(offset) - 0x100] = 4;
+        *device.config.lock().unwrap() = config;
+        let server = Server::start(device);
+        let mut foreign = Foreign::new(id, 60);
+        foreign.queues = Some(queues);
+        let _daemon = forward(&mut guest, foreign, path_of(&server));
+        assert_eq!(guest.access(offset, 2, None), told);
+    }
+}
+
+#[test]
+fn half_a_message_from_the_backend_holds_nothing_up_and_counts_once_it_is_whole() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let server = Server::start(device.clone());
+    // Stands in front of the backend, and keeps its channel.
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let backend = UnixStream::connect(&server.path).unwrap();
+    let (mut from, mut to) = (backend.try_clone().unwrap(), ours.try_clone().unwrap());
+    thread::spawn(move || io::copy(&mut from, &mut to));
+    let (keep, channel) = mpsc::channel();
+    thread::spawn(move || {
+        let mut inbox = Inbox::default();
+        while wait_for([Some(ours.as_fd())], None).is_ok() {
+            match inbox.receive(&ours).unwrap() {
+                Mail::Message(mut message) if message.request == 21 => {
+                    keep.send(message.take_file().unwrap()).unwrap();
+                }
+                Mail::Message(message) if message.request == 15 => {
+                    let offered = (Protocol::CONFIG | Protocol::BACKEND_REQ).bits();
+                    message.reply(&offered.to_ne_bytes()).send(&ours).unwrap();
+                }
+                Mail::Message(message) => message.send(&backend).unwrap(),
+                Mail::Pending => {}
+                Mail::Closed => break,
+            }
+        }
+    });
+    let mut theirs = Some(theirs);
+    let dial = move || theirs.take().ok_or(io::ErrorKind::NotFound.into());
+    let forwarder = Forwarder::connect(Foreign::new(42, 8), dial).unwrap();
+    let _daemon = guest.attach(|slot, stop| slot.forward(forwarder, stop));
+    guest.boot(FEATURES);
+
+    let mut channel = UnixStream::from(channel.recv().unwrap());
+    let change = raw(2, 1, &[]);
+    channel.write_all(&change[..5]).unwrap();
+    (0..10).for_each(|_| guest.assert_works());
+    assert_eq!(guest.read(STATUS), RUNNING);
+    device.config.lock().unwrap()[0] = 0;
+    channel.write_all(&change[5..]).unwrap();
+    guest.take_config_interrupt();
 }

@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use khv_rig::{feature, wait_until};
 
+use self::common::lines::Lines;
 use self::common::{Echo, FEATURES, SLOW};
 use self::firmware::{Daemon, Guest, RUNNING, STATUS};
 use super::Registers;
-use crate::{Activation, Device, Ended, Handler, Options};
+use crate::{Activation, Device, Ended, Handler, History, Options};
 
 fn serve(guest: &mut Guest, device: Arc<dyn Device>) -> Daemon {
     guest.attach(|slot, stop| slot.serve(device, &Options::default(), stop))
@@ -59,12 +60,22 @@ fn the_registers_describe_the_device() {
 }
 
 #[test]
-fn features_that_were_not_offered_and_legacy_drivers_are_refused() {
-    let (guest, device, _daemon) = booted();
+fn features_that_were_not_offered_and_legacy_drivers_are_refused_with_the_reason() {
+    let (mut guest, device, lines) = (Guest::new(), Echo::new(), Lines::default());
+    let (served, log) = (device.clone(), lines.clone());
+    let _daemon = guest.attach(|slot, stop| {
+        tracing::subscriber::with_default(log, || slot.serve(served, &Options::default(), stop))
+    });
+    guest.boot(FEATURES | 1);
     assert!(!guest.negotiate(FEATURES | 4));
     assert!(!guest.negotiate(FEATURES & !feature::VERSION_1));
     guest.write(STATUS, RUNNING);
     assert_eq!((guest.read(STATUS), device.handlers().len()), (3, 2));
+    guest.write(STATUS, 7);
+    let log = lines.0.lock().unwrap().concat();
+    for reason in ["features 0x4", "leaves out the feature VERSION_1", "legacy"] {
+        assert!(log.contains(reason), "{log}");
+    }
 }
 
 #[test]
@@ -244,6 +255,53 @@ fn a_guest_that_stops_is_drained_and_one_that_is_destroyed_ends_the_daemon() {
     );
     guest.files.clear();
     assert_eq!(daemon.wait(), Ok(Ended::Disconnected));
+}
+
+#[test]
+fn what_a_guest_made_available_before_it_stopped_is_served_even_as_the_daemon_ends() {
+    let (mut guest, _device, daemon) = booted();
+    guest.assert_works();
+    wait_until("the worker to sleep", || guest.rings[0].wants_kick());
+    guest.rings[0].add(&common::request(&guest.memory, b"bye"));
+    guest.rings[0].publish();
+    guest.page().resets.fetch_add(1, SeqCst);
+    daemon.stop();
+    assert_eq!(guest.rings[0].used_index(), 2);
+}
+
+#[test]
+fn registers_answer_while_a_handler_waits_for_its_storage_and_a_reset_asks_for_more_time() {
+    let (mut guest, device, _daemon) = booted();
+    let gate = device.shared.gate.lock().unwrap();
+    guest.send(0, b"slow");
+    for _ in 0..20 {
+        assert_eq!(guest.read(0x100), 0x0403_0201);
+    }
+    std::thread::scope(|scope| {
+        scope.spawn(|| guest.write(STATUS, 0));
+        wait_until("the write to be taken up", || {
+            guest.page().reply.load(SeqCst) & khv_abi::pages::ACCESS_TAKEN != 0
+        });
+        drop(gate);
+    });
+    assert_eq!(guest.rings[0].used_index(), 1);
+}
+
+#[test]
+fn notes_outlive_a_reset_and_the_daemon_and_can_refuse_the_guest() {
+    let (mut guest, device, daemon) = booted();
+    let (notes, history) = device.last_recall();
+    assert!(history == History::Fresh && notes.set("refuse", "it is another disk"));
+    guest.boot(FEATURES);
+    daemon.stop();
+
+    let successor = Echo::new();
+    let refusal = serve(&mut guest, successor.clone()).wait();
+    assert_eq!(refusal, Err("it is another disk".into()));
+    assert_eq!(successor.last_recall().1, History::Running);
+    notes.remove("refuse");
+    let _daemon = serve(&mut guest, successor);
+    guest.assert_works();
 }
 
 #[test]
