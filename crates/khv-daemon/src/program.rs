@@ -47,6 +47,7 @@ pub fn main<A: Parser>(
 
     let result = run(arguments);
     socket::remove_all();
+    socket::remove_empty();
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

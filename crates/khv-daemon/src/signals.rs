@@ -48,6 +48,7 @@ pub(crate) fn divert() -> io::Result<OwnedFd> {
 /// Ends the process without waiting for its other threads.
 pub(crate) fn exit(status: c_int) -> ! {
     socket::remove_all();
+    socket::remove_empty();
     // SAFETY: `_exit` may be called anywhere, a signal handler included.
     unsafe { libc::_exit(status) }
 }

@@ -23,11 +23,13 @@ const LONGEST_PATH: usize = 107;
 /// The sockets that this process made. Signal handlers read it, so it has no lock.
 static MADE: [OnceLock<SocketFile>; 64] = [const { OnceLock::new() }; 64];
 
-/// A socket or a link that is to be removed at exit.
+/// A socket, a link or a file that is to be removed at exit.
 #[derive(Clone, Copy)]
 pub(crate) struct SocketFile {
     path: &'static CStr,
     identity: (u64, u64),
+    /// It holds data, which is written until the very end.
+    only_if_empty: bool,
 }
 
 impl SocketFile {
@@ -47,7 +49,17 @@ pub(crate) fn made() -> impl Iterator<Item = &'static SocketFile> {
 
 /// Removes this process's sockets, but not a successor's at the same path. Safe in a signal handler.
 pub(crate) fn remove_all() {
-    for file in made().filter(|file| identity(file.path) == Ok(file.identity)) {
+    remove(|file| !file.only_if_empty);
+}
+
+/// Removes the files of [`remove_at_exit_if_empty`] that are. Safe in a signal handler.
+pub(crate) fn remove_empty() {
+    let size = |path| statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW).map(|stat| stat.st_size);
+    remove(|file| file.only_if_empty && size(file.path) == Ok(0));
+}
+
+fn remove(is_due: impl Fn(&SocketFile) -> bool) {
+    for file in made().filter(|file| is_due(file) && identity(file.path) == Ok(file.identity)) {
         let _ = rustix::fs::unlinkat(CWD, file.path, AtFlags::empty());
     }
 }
@@ -86,19 +98,27 @@ pub fn link(target: &Path, path: &Path) -> Result<()> {
             std::fs::remove_file(path)?;
         }
         std::os::unix::fs::symlink(target, path)?;
-        remove_at_exit(path)
+        remove_at_exit(path, false)
     };
     link().map_err(|cause| anyhow!("cannot make the link {path:?}: {cause}\n  choose another path"))
 }
 
-fn remove_at_exit(path: &Path) -> Result<()> {
+/// Removes the file at `path` when the daemon exits, unless it holds something for a successor.
+pub fn remove_at_exit_if_empty(path: &Path) -> Result<()> {
+    remove_at_exit(path, true)
+}
+
+fn remove_at_exit(path: &Path, only_if_empty: bool) -> Result<()> {
     let path = CStr::from_bytes_with_nul(freeze(&[path.as_os_str().as_bytes(), b"\0"].concat())?)?;
     let file = SocketFile {
         path,
         identity: identity(path)?,
+        only_if_empty,
     };
     if !MADE.iter().any(|entry| entry.set(file).is_ok()) {
-        rustix::fs::unlink(path)?;
+        if !only_if_empty {
+            rustix::fs::unlink(path)?;
+        }
         bail!("a daemon can have {} sockets and links at most", MADE.len());
     }
     Ok(())
@@ -116,7 +136,7 @@ fn bind(path: &Path, kind: SocketType, mode: Mode) -> Result<OwnedFd> {
         bound = net::bind(&socket, &address);
     }
     match bound {
-        Ok(()) => remove_at_exit(path)?,
+        Ok(()) => remove_at_exit(path, false)?,
         Err(Errno::NOENT) => bail!("there is no folder {:?}\n  make it first", folder(path)),
         Err(cause) => bail!("{cause}\n  choose a folder that this user can write to"),
     }
