@@ -44,9 +44,9 @@ pub use daemon::Daemon;
 pub use flags::Flags;
 pub use frontends::inherited;
 pub use program::main;
-pub use sandbox::Sandbox;
+pub use sandbox::{Dialer, Sandbox};
 pub use serde_json::{Value, json};
-pub use socket::{accept, link, listen, listen_seqpacket};
+pub use socket::{accept, link, listen, listen_seqpacket, remove_at_exit_if_empty};
 pub use systemd::notify_ready;
 
 const RUN_DIR: &str = "/run/khv";

@@ -121,6 +121,20 @@ fn a_client_reaches_its_frontend_and_no_other_socket() {
 }
 
 #[test]
+fn a_dialer_reaches_its_paths_and_no_other_socket_of_their_folder() {
+    let (site, flags) = (Site::new(PROBE), ["--dial", "v"]);
+    let names = ["v", "v_4294967295", "v_7", "v_x", "other.sock"];
+    let _sockets = names.map(|name| UnixListener::bind(site.path(name)).unwrap());
+    let daemon = site.start(&flags);
+    for (index, name) in names.iter().enumerate() {
+        let reached = site.set("try", &format!("dial {name}")).is_ok();
+        assert_eq!(reached, index < 3, "{name}");
+    }
+    drop(daemon);
+    assert_fatal(&site, &flags, "stream other.sock");
+}
+
+#[test]
 fn a_ring_can_be_enabled_but_not_made_or_changed() {
     const REGISTER_PERSONALITY: &str = "register 9";
     const ENABLE_RINGS: &str = "register 12";

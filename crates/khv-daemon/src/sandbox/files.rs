@@ -16,14 +16,14 @@ const NEWEST: ABI = ABI::V9;
 
 pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
     let own = socket::made().map(|file| socket::folder(file.path()));
-    // A frontend may make its folder anew when it restarts, which a rule for the old folder would
-    // not follow. seccomp holds the daemon to the one path.
-    let peer = sandbox.peer.map(|_| Path::new("/"));
+    // A listener may make its folder anew when it restarts, which a rule for the old folder would
+    // not follow. seccomp holds the daemon to the frozen paths.
+    let anywhere = sandbox.has_frozen_paths().then_some(Path::new("/"));
     let reachable = sandbox
         .socket_folders
         .iter()
         .map(|folder| folder.as_path())
-        .chain(peer);
+        .chain(anywhere);
 
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(NEWEST))?

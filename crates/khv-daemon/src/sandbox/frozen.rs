@@ -3,7 +3,8 @@
 //! seccomp sees a path only as an address. Once the bytes at an address are frozen, allowing that
 //! address allows that one path and no other.
 
-use std::io;
+use std::ptr::null_mut;
+use std::{io, slice};
 
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 
@@ -12,21 +13,42 @@ const SYS_MSEAL: libc::c_long = 462;
 
 /// Copies `bytes` to read-only pages, which Linux 6.10 and later also keep from being replaced.
 pub(crate) fn freeze(bytes: &[u8]) -> io::Result<&'static [u8]> {
-    let writable = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the mapping is new, is as long as `bytes`, and is never written again or unmapped.
+    Ok(lay_out(bytes, 0, 0)?.0)
+}
+
+/// Like [`freeze`], and returns the `open` bytes that follow the copy, which stay writable.
+pub(super) fn freeze_start(
+    bytes: &[u8],
+    open: usize,
+) -> io::Result<(&'static [u8], &'static mut [u8])> {
+    // SAFETY: reads a constant.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    lay_out(
+        bytes,
+        bytes.len().next_multiple_of(page) - bytes.len(),
+        open,
+    )
+}
+
+/// Maps `padding`, `bytes` and `open` more, and freezes the pages of the first two.
+fn lay_out(
+    bytes: &[u8],
+    padding: usize,
+    open: usize,
+) -> io::Result<(&'static [u8], &'static mut [u8])> {
+    let (writable, frozen) = (ProtFlags::READ | ProtFlags::WRITE, padding + bytes.len());
+    // SAFETY: the mapping is new, is as long as both slices together, and is never unmapped. The
+    // first is never written again, and callers that want the second start it on a page of its own.
     unsafe {
-        let pages = mmap_anonymous(
-            std::ptr::null_mut(),
-            bytes.len(),
-            writable,
-            MapFlags::PRIVATE,
-        )?;
-        pages
-            .cast::<u8>()
-            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        mprotect(pages, bytes.len(), MprotectFlags::READ)?;
-        libc::syscall(SYS_MSEAL, pages, bytes.len(), 0usize);
-        Ok(std::slice::from_raw_parts(pages.cast(), bytes.len()))
+        let pages = mmap_anonymous(null_mut(), frozen + open, writable, MapFlags::PRIVATE)?;
+        let copy = pages.cast::<u8>().add(padding);
+        copy.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        mprotect(pages, frozen, MprotectFlags::READ)?;
+        libc::syscall(SYS_MSEAL, pages, frozen, 0usize);
+        Ok((
+            slice::from_raw_parts(copy, bytes.len()),
+            slice::from_raw_parts_mut(copy.add(bytes.len()), open),
+        ))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a daemon gives up before it reads its first byte from a guest.
 
+mod dialer;
 mod files;
 pub(crate) mod frozen;
 mod syscalls;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+pub use self::dialer::Dialer;
 use crate::{Flags, socket};
 
 /// What a device needs beyond what every daemon may do.
@@ -23,6 +25,7 @@ pub struct Sandbox {
     fcntls: Vec<libc::c_int>,
     ring_registrations: Option<Vec<u32>>,
     socket_folders: Vec<PathBuf>,
+    dialers: Vec<Dialer>,
     /// The one socket that a daemon in client mode connects to.
     pub(crate) peer: Option<socket::Peer>,
 }
@@ -63,13 +66,26 @@ impl Sandbox {
         self
     }
 
-    /// Allows connecting to Unix sockets under `folder`, which must exist.
+    /// Allows connecting through `dialer`. Its paths may be links, and their folders may be made
+    /// anew.
+    pub fn dial(mut self, dialer: &Dialer) -> Self {
+        self.dialers.push(dialer.clone());
+        self
+    }
+
+    /// Allows connecting to Unix sockets under `folder`, which must exist. It is for sockets whose
+    /// names are not known beforehand; [`dial`](Self::dial) is stricter.
     ///
     /// Where Landlock is too old to tell one folder's sockets from another's, this allows every
     /// Unix socket that the daemon's user may write to.
     pub fn connect_under(mut self, folder: impl Into<PathBuf>) -> Self {
         self.socket_folders.push(folder.into());
         self
+    }
+
+    /// Whether it connects to paths that seccomp knows.
+    fn has_frozen_paths(&self) -> bool {
+        self.peer.is_some() || !self.dialers.is_empty()
     }
 
     /// Confines this thread and all that it starts. Landlock and capabilities do not reach threads

@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use libc::*;
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::SeccompCmpOp::{Eq, Ge, Le, MaskedEq};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 
 use super::Sandbox;
+use super::dialer::{ADDRESS_LENGTH, STRIDE};
 use crate::socket;
 
 #[rustfmt::skip]
@@ -146,12 +147,27 @@ fn conditional(sandbox: &Sandbox) -> Result<Rules> {
     allow(SYS_socket, unix(SOCK_SEQPACKET)?)?;
     allow(SYS_bind, vec![is(2, UNNAMED_LENGTH)?])?;
     allow(SYS_connect, vec![is(2, AUTOBOUND_LENGTH)?])?;
-    if sandbox.peer.is_some() || !sandbox.socket_folders.is_empty() {
+    if sandbox.has_frozen_paths() || !sandbox.socket_folders.is_empty() {
         allow(SYS_socket, unix(SOCK_STREAM)?)?;
     }
     if let Some(peer) = sandbox.peer {
         let length = size_of::<sockaddr_un>() as c_int;
         allow(SYS_connect, vec![at(1, peer.address())?, is(2, length)?])?;
+    }
+    for dialer in &sandbox.dialers {
+        if let Some(table) = dialer.table() {
+            let address = |test, value| SeccompCondition::new(1, Qword, test, value);
+            let entry = vec![
+                address(Ge, *table.start() as u64)?,
+                address(Le, *table.end() as u64)?,
+                address(MaskedEq(STRIDE as u64 - 1), 0)?,
+                is(2, ADDRESS_LENGTH as c_int)?,
+            ];
+            allow(SYS_connect, entry)?;
+        }
+        if let Some((address, length)) = dialer.numbered() {
+            allow(SYS_connect, vec![at(1, address)?, is(2, length as c_int)?])?;
+        }
     }
     for &opcode in sandbox.ring_registrations.iter().flatten() {
         allow(SYS_io_uring_register, vec![is(1, opcode as c_int)?])?;

@@ -84,8 +84,9 @@ impl Attach {
             self.daemon.clone(),
             &format!("vhost-user:{}", socket.display()),
         )?;
-        let sandbox = Sandbox::new().connect_under(socket.parent().unwrap_or(&socket));
-        let forwarder = Forwarder::connect(foreign, move || UnixStream::connect(&socket));
+        let dialer = khv_daemon::Dialer::new([&socket])?;
+        let sandbox = Sandbox::new().dial(&dialer);
+        let forwarder = Forwarder::connect(foreign, move || dialer.stream(&socket));
         daemon
             .sandbox(sandbox)
             .forward(forwarder.map_err(|error| unreachable(&error))?)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use khv_daemon::{Daemon, Flags, Result, Sandbox, bail};
+use khv_daemon::{Daemon, Dialer, Flags, Result, Sandbox, bail};
 use rustix::fs::{AtFlags, CWD};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
@@ -21,6 +21,9 @@ struct Arguments {
     allow: Vec<libc::c_long>,
     #[arg(long)]
     connect_under: Option<PathBuf>,
+    /// Dial this path, and PATH_ followed by any number
+    #[arg(long)]
+    dial: Option<String>,
     #[arg(long)]
     io_uring: bool,
     #[command(flatten)]
@@ -104,6 +107,11 @@ fn main() -> ExitCode {
         if let Some(folder) = arguments.connect_under {
             sandbox = sandbox.connect_under(folder);
         }
+        let mut dialer = Dialer::default();
+        if let Some(path) = arguments.dial {
+            dialer = Dialer::new([&path])?.and_numbered(format!("{path}_").as_ref())?;
+            sandbox = sandbox.dial(&dialer);
+        }
         let mut ring = -1;
         if arguments.io_uring {
             (ring, sandbox) = (make_ring()?, sandbox.io_uring(&[]));
@@ -116,7 +124,10 @@ fn main() -> ExitCode {
             })
             .action("try", move |text| {
                 let (what, target) = text.split_once(' ').unwrap_or((text, ""));
-                attempt(what, target, ring)
+                match what {
+                    "dial" => Ok(dialer.stream(target.as_ref()).map(drop)?),
+                    _ => attempt(what, target, ring),
+                }
             })
             .serve(Arc::new(khv_rng::Rng::new(0)))
     })
