@@ -77,6 +77,17 @@ impl Config {
         listener(&self.uds_path, Kind::Seqpacket)
     }
 
+    /// What a port's number is appended to, to give the path at which the guest reaches it.
+    pub fn port_prefix(&self) -> PathBuf {
+        suffixed(&self.uds_path, "_")
+    }
+
+    /// The listeners of every peer's daemon.
+    pub fn peer_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let both = |path| [Kind::Stream, Kind::Seqpacket].map(|kind| listener(path, kind));
+        self.peers.values().map(PathBuf::as_path).flat_map(both)
+    }
+
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         for (&cid, path) in [(&self.guest_cid, &self.uds_path)]
             .into_iter()

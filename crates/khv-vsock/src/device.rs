@@ -1,7 +1,8 @@
 //! The device as the transport sees it.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use rustix::net::{SocketType, sockopt};
 
 use crate::ledger::Ledger;
 use crate::packet::Kind;
+use crate::socket::Connector;
 use crate::switch::Switch;
 use crate::{Config, ConfigError, Stats};
 
@@ -22,6 +24,7 @@ pub(crate) const F_SEQPACKET: u64 = 1 << 1;
 pub struct Vsock {
     pub(crate) config: Config,
     pub(crate) listeners: Vec<(Kind, Arc<OwnedFd>)>,
+    pub(crate) connector: Connector,
     pub(crate) ledger: Arc<Ledger>,
 }
 
@@ -30,9 +33,10 @@ impl Vsock {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         config.check()?;
         Ok(Self {
+            ledger: Arc::new(Ledger::new(config.max_connections)),
             config,
             listeners: Vec::new(),
-            ledger: Arc::default(),
+            connector: Connector::default(),
         })
     }
 
@@ -54,13 +58,23 @@ impl Vsock {
         Ok(())
     }
 
+    /// Has `connect` connect the device's sockets to their paths, for a process whose sandbox
+    /// refuses a plain `connect`. The sockets do not block.
+    pub fn connect_with(
+        &mut self,
+        connect: impl Fn(BorrowedFd<'_>, &Path) -> io::Result<()> + Send + Sync + 'static,
+    ) {
+        self.connector = Connector(Arc::new(connect));
+    }
+
     /// The device's figures.
     pub fn stats(&self) -> Stats {
         *self.ledger.stats()
     }
 
-    /// Gives slow host programs up to `patience` to take what the guest sent before the device
-    /// was reset. Call it before the process exits. Returns how many bytes are left.
+    /// Waits for slow host programs to take what the guest sent before the device was reset, until
+    /// they have taken nothing for `patience`. Call it before the process exits. Returns how many
+    /// bytes are left.
     pub fn wait_for_delivery(&self, patience: Duration) -> usize {
         self.ledger.wait_for_delivery(patience)
     }

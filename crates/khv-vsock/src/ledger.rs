@@ -3,12 +3,17 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::Config;
+
 /// What a device holds now, and has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Connections now, with those that are being set up or are delivering their last bytes.
     pub connections: usize,
+    /// Connections whose host program has closed them, and whose last bytes wait for the guest.
+    /// They do not count among `connections`.
+    pub departed: usize,
     /// Bytes from the guest that wait here for the host to read.
     pub buffered_bytes: usize,
     /// Connections that were asked for, by either side, and passed on to the other.
@@ -19,39 +24,72 @@ pub struct Stats {
     pub bad_packets: u64,
 }
 
-#[derive(Debug, Default)]
+impl Stats {
+    fn count(&mut self, place: Place) -> &mut usize {
+        match place {
+            Place::Connection => &mut self.connections,
+            Place::Departed => &mut self.departed,
+        }
+    }
+}
+
+/// What a [`Ticket`] counts as. Each has a limit of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Connection,
+    Departed,
+}
+
+#[derive(Debug)]
 pub struct Ledger {
+    most_connections: usize,
     stats: Mutex<Stats>,
     closed: Condvar,
 }
 
 impl Ledger {
+    pub fn new(most_connections: usize) -> Self {
+        Self {
+            most_connections,
+            stats: Mutex::default(),
+            closed: Condvar::new(),
+        }
+    }
+
     pub fn stats(&self) -> MutexGuard<'_, Stats> {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A place for one connection, unless `limit` are taken.
-    pub fn admit(self: &Arc<Self>, limit: usize) -> Option<Ticket> {
+    /// A place of this kind, unless all are taken.
+    pub fn admit(self: &Arc<Self>, place: Place) -> Option<Ticket> {
+        let limit = match place {
+            Place::Connection => self.most_connections,
+            Place::Departed => self.most_connections.max(Config::MAX_CONNECTIONS),
+        };
         let mut stats = self.stats();
-        (stats.connections < limit).then(|| {
-            stats.connections += 1;
+        let count = stats.count(place);
+        (*count < limit).then(|| {
+            *count += 1;
             Ticket {
                 ledger: self.clone(),
+                place,
                 buffered: 0,
             }
         })
     }
 
-    /// Waits until no byte is buffered, or for `patience`. Returns how many are.
+    /// Waits until no byte is buffered, or none has gone for `patience`. Returns how many are.
     pub fn wait_for_delivery(&self, patience: Duration) -> usize {
-        let waiting = |stats: &mut Stats| stats.buffered_bytes != 0;
-        let waited = self
-            .closed
-            .wait_timeout_while(self.stats(), patience, waiting);
-        waited
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-            .buffered_bytes
+        let mut stats = self.stats();
+        loop {
+            let before = stats.buffered_bytes;
+            let waiting = |stats: &mut Stats| stats.buffered_bytes != 0;
+            let waited = self.closed.wait_timeout_while(stats, patience, waiting);
+            stats = waited.unwrap_or_else(PoisonError::into_inner).0;
+            if !(1..before).contains(&stats.buffered_bytes) {
+                return stats.buffered_bytes;
+            }
+        }
     }
 }
 
@@ -59,6 +97,7 @@ impl Ledger {
 #[derive(Debug)]
 pub struct Ticket {
     ledger: Arc<Ledger>,
+    place: Place,
     buffered: usize,
 }
 
@@ -70,12 +109,22 @@ impl Ticket {
             self.buffered = bytes;
         }
     }
+
+    /// Gives up a connection's place, once nothing is buffered for its host. If too many have
+    /// departed it keeps the place: a caller that is refused knows it, and lost bytes go unnoticed.
+    pub fn depart(&mut self) {
+        if self.place == Place::Connection
+            && let Some(ticket) = self.ledger.admit(Place::Departed)
+        {
+            *self = ticket;
+        }
+    }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.set_buffered(0);
-        self.ledger.stats().connections -= 1;
+        *self.ledger.stats().count(self.place) -= 1;
         self.ledger.closed.notify_all();
     }
 }

@@ -26,7 +26,7 @@ fn deliver(mut links: Vec<Link>) {
         if let Err(error) = rustix::io::retry_on_intr(|| poll(&mut fds, None)) {
             return tracing::warn!("cannot deliver the last bytes that the guest sent: {error}");
         }
-        links.iter_mut().for_each(Link::flush);
+        links.iter_mut().for_each(Link::flush_orphan);
         links.retain(|link| !link.is_finished());
     }
 }

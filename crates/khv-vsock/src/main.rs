@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use khv_daemon::{Daemon, Flags, Result, Sandbox, anyhow, bail, json};
+use khv_daemon::{Daemon, Dialer, Flags, Result, Sandbox, anyhow, bail, json};
 use khv_vsock::{Config, Vsock};
 
-/// How long a slow host program may hold up an exit.
+/// How long host programs that read nothing may hold up an exit.
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Gives a guest vsock, whose host side is Unix sockets, as in Firecracker.
@@ -61,23 +61,24 @@ fn configure(arguments: &Arguments) -> Result<Config> {
     Ok(config)
 }
 
-fn sandbox(config: &Config) -> Result<Sandbox> {
-    let mut sandbox = Sandbox::new();
+/// The way to the host's ports and to the peers, and to no other socket.
+fn dialer(config: &Config) -> Result<Dialer> {
     for path in config.peers.values().chain([&config.uds_path]) {
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
         let folder = folder.unwrap_or(Path::new("."));
         if !folder.is_dir() {
             bail!("there is no folder {folder:?} for the socket {path:?}\n  make it first");
         }
-        sandbox = sandbox.connect_under(folder);
     }
-    Ok(sandbox)
+    Dialer::new(config.peer_paths())?.and_numbered(&config.port_prefix())
 }
 
 fn run(arguments: Arguments) -> Result<()> {
     let config = configure(&arguments)?;
     let mut device = Vsock::new(config.clone())?;
-    let sandbox = sandbox(&config)?;
+    let dialer = dialer(&config)?;
+    let sandbox = Sandbox::new().dial(&dialer);
+    device.connect_with(move |socket, path| dialer.connect(socket, path));
     device.accept_from(khv_daemon::listen(&config.uds_path)?)?;
     device.accept_from(khv_daemon::listen_seqpacket(&config.seqpacket_path())?)?;
     let device = Arc::new(device);
@@ -92,6 +93,7 @@ fn run(arguments: Arguments) -> Result<()> {
                 "guest_cid": config.guest_cid,
                 "uds_path": config.uds_path.to_string_lossy(),
                 "connections": stats.connections,
+                "departed": stats.departed,
                 "buffered_bytes": stats.buffered_bytes,
                 "attempts": stats.attempts,
                 "refusals": stats.refusals,

@@ -46,6 +46,11 @@ impl Recovery {
         true
     }
 
+    /// Whether [`is_waiting`](Self::is_waiting) has yet to say no.
+    pub fn is_pending(&self) -> bool {
+        self.wait_until.is_some()
+    }
+
     /// Whether packets and connections have to wait.
     pub fn is_waiting(&mut self, events: &Queue, wake: &mut Wake) -> bool {
         let Some(deadline) = self.wait_until else {

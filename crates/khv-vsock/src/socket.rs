@@ -2,6 +2,8 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
 
 use khv_transport::{MAX_SEGMENTS, Reader, Writer};
 use libc::{iovec, msghdr};
@@ -22,15 +24,35 @@ pub struct Socket(OwnedFd);
 #[derive(Debug, Default)]
 pub struct Vectors(Vec<iovec>);
 
+type Connect = dyn Fn(BorrowedFd<'_>, &Path) -> io::Result<()> + Send + Sync;
+
+/// What connects a socket to a path.
+#[derive(Clone)]
+pub struct Connector(pub Arc<Connect>);
+
+impl Default for Connector {
+    fn default() -> Self {
+        Self(Arc::new(|socket, path| {
+            Ok(net::connect(socket, &SocketAddrUnix::new(path)?)?)
+        }))
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connector").finish_non_exhaustive()
+    }
+}
+
 impl Socket {
     /// Fails at once if the listener's queue is full.
-    pub fn connect(path: &Path, kind: Kind) -> Result<Self> {
+    pub fn connect(connector: &Connector, path: &Path, kind: Kind) -> io::Result<Self> {
         let kind = match kind {
             Kind::Stream => SocketType::STREAM,
             Kind::Seqpacket => SocketType::SEQPACKET,
         };
         let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
-        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        connector.0(socket.as_fd(), path)?;
         Ok(Self(socket))
     }
 
@@ -48,6 +70,12 @@ impl Socket {
     pub fn has_room(&self) -> bool {
         let mut fds = [PollFd::new(self, PollFlags::OUT)];
         poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// Whether the host has closed its end, as opposed to shutting down one direction.
+    pub fn is_closed(&self) -> bool {
+        let mut fds = [PollFd::new(self, PollFlags::empty())];
+        poll(&mut fds, Some(&Timespec::default())) == Ok(1)
     }
 
     pub fn shut(&self, how: Shutdown) {
@@ -112,7 +140,7 @@ fn past_reset(mut receive: impl FnMut() -> Result<usize>) -> Result<usize> {
 }
 
 fn outcome(returned: isize) -> Result<usize> {
-    let errno = |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+    let errno = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
     usize::try_from(returned).map_err(errno)
 }
 

@@ -97,6 +97,12 @@ impl Connection {
         self.phase == Phase::AwaitingHost
     }
 
+    /// Whether the side that was called has yet to accept or refuse.
+    pub fn is_unanswered(&self) -> bool {
+        use Phase::{AwaitingGuest, AwaitingHost, OwesRequest};
+        matches!(self.phase, AwaitingHost | OwesRequest | AwaitingGuest)
+    }
+
     /// Whether the route is free again. Send [`take_farewell`](Self::take_farewell) before reuse.
     pub fn is_over(&self) -> bool {
         self.phase == Phase::Over
@@ -114,6 +120,24 @@ impl Connection {
     /// Ends a connection that the guest has ended or forgotten.
     pub fn abandon(&mut self) {
         self.phase = Phase::Over;
+    }
+
+    /// The host has closed its socket, and left nothing in it for the guest.
+    pub fn host_left(&mut self) {
+        match self.phase {
+            Phase::Open => self.host_stopped_writing(),
+            // The guest's `connect` has succeeded, and then it reads the end of the stream.
+            Phase::OwesResponse => {}
+            _ => self.call_off(),
+        }
+    }
+
+    /// Ends a call that is unanswered. A guest that has not heard of it hears nothing.
+    pub fn call_off(&mut self) {
+        match self.phase {
+            Phase::OwesRequest => self.abandon(),
+            _ => self.reset(),
+        }
     }
 
     fn end(&mut self, op: u16, flags: u32) {

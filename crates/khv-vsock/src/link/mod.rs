@@ -4,6 +4,7 @@ mod to_guest;
 mod to_host;
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use khv_transport::{Event, Interest, Watched};
 use rustix::net::Shutdown;
@@ -12,10 +13,13 @@ use crate::backlog::Backlog;
 use crate::connection::Connection;
 use crate::greeting::{self, Line};
 use crate::ledger::Ticket;
-use crate::packet::Kind;
+use crate::packet::{HOST_CID, Kind};
 use crate::socket::Socket;
 pub use to_guest::{Buffers, Starved, put};
 pub use to_host::Payload;
+
+/// Linux's default for `SO_VM_SOCKETS_CONNECT_TIMEOUT`.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Edges only: a socket whose data has to wait for credit or buffers must not keep us awake.
 pub fn interest() -> Interest {
@@ -27,6 +31,7 @@ pub struct Link {
     pub connection: Connection,
     socket: Watched<Socket>,
     ticket: Ticket,
+    made: Instant,
     /// The answer of another guest's daemon, while it is awaited.
     answer: Line,
     backlog: Backlog,
@@ -51,6 +56,7 @@ impl Link {
             connection,
             socket,
             ticket,
+            made: Instant::now(),
             answer: Line::default(),
             backlog: Backlog::default(),
             wants_room: false,
@@ -78,7 +84,7 @@ impl Link {
             }
         }
         if event.is_closed() {
-            self.discard();
+            self.on_close();
         } else if event.is_writable() {
             if !std::mem::take(&mut self.wants_room) {
                 // Left on until now, as a busy connection soon wants room again.
@@ -86,6 +92,25 @@ impl Link {
             }
             self.flush();
         }
+    }
+
+    /// The guest may be hung, so nothing that it does must be needed to free the place.
+    fn on_close(&mut self) {
+        self.discard();
+        if !self.has_staged() && self.socket.is_drained() {
+            self.connection.host_left();
+        }
+        if !self.connection.is_over() {
+            self.ticket.depart();
+        }
+    }
+
+    /// Whether this is a call between guests that its caller has probably given up. Linux tells
+    /// nobody when it does.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.connection.is_unanswered()
+            && self.connection.route().far.cid != HOST_CID
+            && now - self.made >= CONNECT_TIMEOUT
     }
 
     /// Sends a line of the handshake, for which a socket always has room.
@@ -144,7 +169,7 @@ impl Link {
         self.connection.is_over() && !self.has_backlog()
     }
 
-    /// Cuts the link off from the guest and the worker. Only [`flush`](Self::flush) may follow.
+    /// Cuts the link off from the guest and the worker. Only [`Self::flush_orphan`] may follow.
     pub fn orphan(&mut self) {
         self.connection.abandon();
         self.watch(Interest::NONE);
@@ -152,7 +177,13 @@ impl Link {
             self.socket.shut(Shutdown::Read);
             // What the kernel holds outlives even this process.
             self.socket.set_queue_size(usize::MAX);
-            self.flush();
+            self.flush_orphan();
         }
+    }
+
+    /// Gives the socket what it takes, and tells the ledger, by which an exit sees progress.
+    pub fn flush_orphan(&mut self) {
+        self.flush();
+        self.ticket.set_buffered(self.backlog.len());
     }
 }

@@ -92,7 +92,7 @@ impl Link {
             && !connection.is_stalled()
     }
 
-    fn has_staged(&self) -> bool {
+    pub(super) fn has_staged(&self) -> bool {
         !self.staged.get_ref().is_empty()
     }
 

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 use super::Switch;
 use crate::connection::Connection;
 use crate::greeting::{Call, Line};
+use crate::ledger::Place;
 use crate::link::{self, Link};
 use crate::packet::{Endpoint, HOST_CID, Kind, Route};
 use crate::socket::Socket;
@@ -151,7 +152,13 @@ impl Switch {
             .kind(client.kind as u16)
             .ok_or("the guest has no SEQPACKET")?;
         let route = self.route(&call)?;
-        let ticket = self.admit()?;
+        // It may have left long ago, while it waited to be accepted.
+        let ticket = match client.socket.is_closed() {
+            true if client.socket.is_drained() => return Err("it hung up".into()),
+            true => self.ledger.admit(Place::Departed),
+            false => None,
+        };
+        let ticket = ticket.map_or_else(|| self.admit(), Ok)?;
         // Its events need another token from now on.
         let socket = Arc::clone(&client.socket);
         drop(client);

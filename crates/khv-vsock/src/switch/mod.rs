@@ -7,22 +7,25 @@ mod transmit;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
-use khv_transport::{Activation, Event, Handler, Poller, Queue, Wake};
+use khv_transport::{Activation, Event, Handler, MAX_QUEUE_SIZE, Poller, Queue, Wake};
 
 use crate::device::F_SEQPACKET;
-use crate::ledger::{Ledger, Ticket};
+use crate::ledger::{Ledger, Place, Ticket};
 use crate::link::{self, Buffers, Starved};
 use crate::packet::{Header, Kind};
 use crate::recovery::Recovery;
+use crate::socket::Connector;
 use crate::{Config, Vsock, linger};
 use accept::Lobby;
 use table::Table;
-use transmit::Batch;
+use transmit::{Batch, MAX_FAREWELLS};
 
 pub struct Switch {
     config: Config,
     has_seqpacket: bool,
+    connector: Connector,
     ledger: Arc<Ledger>,
     poller: Poller,
     recovery: Recovery,
@@ -41,6 +44,7 @@ impl Switch {
         Ok(Self {
             config: device.config.clone(),
             has_seqpacket: activation.features & F_SEQPACKET != 0,
+            connector: device.connector.clone(),
             ledger: device.ledger.clone(),
             poller: activation.poller.clone(),
             recovery: Recovery::new(activation.resumed),
@@ -66,7 +70,13 @@ impl Switch {
 
     fn admit(&mut self) -> Result<Ticket, &'static str> {
         let limit = self.config.max_connections;
-        let ticket = self.ledger.admit(limit);
+        let ticket = self.ledger.admit(Place::Connection).or_else(|| {
+            let now = Instant::now();
+            let (slot, link) = self.table.search(|link| link.is_overdue(now))?;
+            link.connection.call_off();
+            self.settle(slot);
+            self.ledger.admit(Place::Connection)
+        });
         // Only once, or a guest could fill the log.
         if ticket.is_none() && !std::mem::replace(&mut self.was_full, true) {
             tracing::warn!(
@@ -135,10 +145,19 @@ impl Handler for Switch {
             return Ok(());
         }
         self.serve_lobby(wake);
-        self.transmit(tx, rx);
+        self.transmit(tx, rx, MAX_FAREWELLS);
         // If it is starved, the guest's next buffer wakes us.
         let _ = self.feed_guest(rx, wake);
         Ok(())
+    }
+
+    // The guest may never post the buffers that its last packets were waiting for.
+    fn drain(&mut self, queues: &mut [Queue]) {
+        if let [rx, tx, _] = queues
+            && !self.recovery.is_pending()
+        {
+            self.transmit(tx, rx, MAX_FAREWELLS + usize::from(MAX_QUEUE_SIZE));
+        }
     }
 }
 

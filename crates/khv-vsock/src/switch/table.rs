@@ -46,6 +46,14 @@ impl Table {
         Some((slot, self.get(slot)?))
     }
 
+    /// The first link of which `wanted` is true.
+    pub fn search(&mut self, wanted: impl Fn(&Link) -> bool) -> Option<(u32, &mut Link)> {
+        let slots = (0..).zip(&mut self.slots);
+        let mut links =
+            slots.filter_map(|(number, slot)| Some((number, &mut **slot.link.as_mut()?)));
+        links.find(|(_, link)| wanted(link))
+    }
+
     /// Queues a link that has output, and frees the route and then the slot of one that is over.
     /// Returns its last packet for the guest.
     pub fn settle(&mut self, slot: u32) -> Option<Header> {

@@ -1,6 +1,8 @@
 //! The guest's transmit queue.
 
 use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::path::Path;
 
 use khv_transport::{Chain, Queue};
 
@@ -13,7 +15,7 @@ use crate::socket::{Socket, Vectors};
 
 /// With this many answers waiting for receive buffers, the guest's packets wait too
 /// (virtio 1.3, 5.10.6.1).
-const MAX_FAREWELLS: usize = 4096;
+pub(super) const MAX_FAREWELLS: usize = 4096;
 const BATCH_BYTES: usize = 128 << 10;
 
 /// Consecutive data packets of one connection, for one system call.
@@ -27,8 +29,8 @@ pub(super) struct Batch {
 }
 
 impl Switch {
-    pub(super) fn transmit(&mut self, tx: &mut Queue, rx: &mut Queue) {
-        while self.farewells.len() < MAX_FAREWELLS
+    pub(super) fn transmit(&mut self, tx: &mut Queue, rx: &mut Queue, most_farewells: usize) {
+        while self.farewells.len() < most_farewells
             && let Some(chain) = tx.pop()
         {
             if let Some(chain) = self.take_packet(chain, tx) {
@@ -146,7 +148,9 @@ impl Switch {
         let path = self.config.path_to(request.route.far, kind);
         let path = path.ok_or("that CID is not among the peers")?;
         let ticket = self.admit()?;
-        let socket = Socket::connect(&path, kind).map_err(|error| format!("{path:?}: {error}"))?;
+        let socket = Socket::connect(&self.connector, &path, kind)
+            .inspect_err(|error| warn_if_misplaced(&path, error))
+            .map_err(|error| format!("{path:?}: {error}"))?;
         let socket = self
             .poller
             .watch(socket, self.table.vacancy(), link::interest())?;
@@ -157,5 +161,20 @@ impl Switch {
             _ => link.say(&greeting::call(request.route)),
         }
         Ok(link)
+    }
+}
+
+/// That nobody listens is no news. Here somebody may, and would never learn why no guest calls.
+fn warn_if_misplaced(path: &Path, error: &io::Error) {
+    match error.kind() {
+        ErrorKind::PermissionDenied => tracing::warn!(
+            "the guest is refused at {path:?}: {error}; let the daemon's user or group write to \
+             that socket"
+        ),
+        ErrorKind::NotFound if path.is_symlink() => tracing::warn!(
+            "the guest is refused at {path:?}, a link that leads nowhere; if its target exists, \
+             show it to the daemon's sandbox, as a unit's BindReadOnlyPaths= does"
+        ),
+        _ => {}
     }
 }

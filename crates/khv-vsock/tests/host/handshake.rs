@@ -1,6 +1,8 @@
 //! Making connections, in Firecracker's way.
 
 use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixListener;
 
 use crate::common::*;
 
@@ -91,4 +93,19 @@ fn a_request_on_a_route_in_use_replaces_the_old_connection() {
     guest.write(id, b"new");
     assert_eq!(read_to_end(&accept(&listener)), b"");
     assert_eq!(read_exactly(&accept(&listener), 3), b"new");
+}
+
+#[test]
+fn a_port_may_be_a_link_to_a_socket_elsewhere_and_one_that_leads_nowhere_is_logged() {
+    let (mut host, mut guest) = start(&[]);
+    let elsewhere = tempfile::tempdir().unwrap();
+    let service = elsewhere.path().join("agent.sock");
+    symlink(&service, host.path("v_4294967295")).unwrap();
+    assert_eq!(guest.connect(STREAM, HOST, u32::MAX), None);
+    host.daemon.wait_for_output("a link that leads nowhere");
+
+    let listener = UnixListener::bind(service).unwrap();
+    let id = guest.connect(STREAM, HOST, u32::MAX).unwrap();
+    guest.write(id, b"hello");
+    assert_eq!(read_exactly(&accept(&listener), 5), b"hello");
 }

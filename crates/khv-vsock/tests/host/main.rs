@@ -2,6 +2,7 @@
 
 mod common;
 mod crowd;
+mod departed;
 mod handshake;
 mod packets;
 mod peers;

@@ -71,3 +71,19 @@ fn guests_cannot_connect_unless_each_names_the_other() {
         assert_eq!(b.stat("attempts"), 0);
     }
 }
+
+#[test]
+fn a_peer_is_reached_after_its_folder_is_made_anew() {
+    let [(_a, mut caller), (mut b, _)] = pair([true; 2]);
+    b.daemon.kill();
+    std::fs::remove_dir_all(&b.folder).unwrap();
+    std::fs::create_dir(&b.folder).unwrap();
+    b.kill_and_restart();
+
+    let mut callee = b.guest(4);
+    for kind in [STREAM, SEQPACKET] {
+        let id = caller.request(kind, 4, 80);
+        callee.answer(RESPONSE);
+        caller.until(|guest| guest[id].connected);
+    }
+}

@@ -71,3 +71,23 @@ fn connections_survive_a_pause_and_end_with_the_frontend() {
     assert_eq!(read_to_end(&client), b"");
     assert_works(&host, &mut host.guest(CID));
 }
+
+#[test]
+fn packets_that_waited_behind_unread_answers_are_delivered_when_the_guest_stops() {
+    let (host, mut guest) = start(&[]);
+    let (client, id) = host.call(&mut guest, STREAM);
+    // Each is answered with a reset, for which the guest soon has no buffer.
+    let stray = Packet {
+        src_port: 1,
+        op: CREDIT_REQUEST,
+        ..guest[id].header
+    };
+    (0..4096 + 150).for_each(|_| guest.driver.send(stray, &[]));
+    let memory = guest.driver.frontend.memory.clone();
+    let packet = guest.data(id, 3, 0);
+    let bytes = Buffer::readable(memory.alloc_with(b"bye"), 3);
+    guest.driver.send(packet, &[bytes]);
+    host.daemon.wait_until_idle();
+    drop(guest);
+    assert_eq!(read_to_end(&client), b"bye");
+}

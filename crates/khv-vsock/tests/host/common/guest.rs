@@ -177,6 +177,11 @@ impl Guest {
         self[id].connected.then_some(id)
     }
 
+    /// Drops the requests that have come, and says how many they were.
+    pub fn forget_requests(&mut self) -> usize {
+        std::mem::take(&mut self.requests).len()
+    }
+
     /// Answers the next request with `op`.
     #[track_caller]
     pub fn answer(&mut self, op: u16) -> Id {
