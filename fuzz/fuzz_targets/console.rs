@@ -21,6 +21,8 @@ const CONTROL_TRANSMIT: u16 = 3;
 #[derive(Arbitrary, Debug)]
 enum Step {
     Print(bool, Length, Cuts),
+    /// The named port's reader takes this much.
+    Release(Length),
     Offer(bool, Length, Cuts),
     Type(bool, Length),
     /// A port, an event, its value, and how many bytes are missing.
@@ -36,7 +38,8 @@ enum Step {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Step>)| {
-    let [first, named, serial] = [(); 3].map(|()| Arc::new(Port::new(BACKLOG).unwrap()));
+    let [first, serial] = [(); 2].map(|()| Arc::new(Port::new(BACKLOG).unwrap()));
+    let named = Arc::new(Port::lossless(BACKLOG).unwrap());
     let console = Console::new(first.clone(), vec![("name".into(), named.clone())]).unwrap();
     let mut driver = Driver::new(Arc::new(console.clone()), input.0.into());
     let multiport = driver.features & F_MULTIPORT != 0;
@@ -45,11 +48,18 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Step>)| {
     let mut uart = new_uart();
 
     let (ports, mut typed) = ([first, named], [Vec::new(), Vec::new()]);
+    let mut unread = Vec::new();
     let number = |named: bool| usize::from(named && multiport);
     for step in input.1.into_iter().take(64) {
         match step {
             Step::Print(named, len, cuts) => {
                 driver.add(RECEIVE[number(named)] + 1, &len.bytes(), 0, cuts);
+            }
+            Step::Release(len) => {
+                let mut read = Vec::new();
+                let start = ports[1].read_output(0, len.get().min(unread.len()), &mut read);
+                assert!(unread.drain(..read.len()).as_slice() == read);
+                ports[1].release_output(start + read.len() as u64);
             }
             Step::Offer(named, room, cuts) => {
                 driver.add(RECEIVE[number(named)], &[], room.get(), cuts);
@@ -87,6 +97,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Step>)| {
                 CONTROL_RECEIVE => assert!(got.is_empty() || (got.len() >= 8 && got[0] < 2)),
                 CONTROL_TRANSMIT => {}
                 0 | 4 => assert!(typed[port].drain(..got.len()).as_slice() == got),
+                5 => unread.extend_from_slice(&used.request),
                 _ => {
                     let (len, mut kept) = (used.request.len().min(BACKLOG), Vec::new());
                     ports[port].read_output(0, usize::MAX, &mut kept);
@@ -95,7 +106,9 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Step>)| {
                 }
             }
         }
-        assert_eq!(driver.in_flight(1) + driver.in_flight(5), 0);
+        assert_eq!(driver.in_flight(1), 0);
+        assert_eq!(ports[1].waiting().output, unread.len());
+        assert!(driver.in_flight(5) == 0 || unread.len() >= BACKLOG);
         assert!(!multiport || driver.in_flight(CONTROL_TRANSMIT) == 0);
     }
 });

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use khv_transport::{Activation, Device, Handler, Interest, Queue, Signal, Wake, Watched};
+use khv_transport::{
+    Activation, Device, Handler, History, Interest, Notes, Queue, Signal, Wake, Watched,
+};
 
 use crate::multiport::Multiport;
 use crate::{Port, WindowSize};
@@ -29,12 +31,15 @@ struct Shared {
     size: Mutex<WindowSize>,
     /// Only a flag: the mutex orders `size`.
     resized: AtomicBool,
+    /// Whether the current frontend has started a ring.
+    served: AtomicBool,
     config_changed: Signal,
+    notes: Mutex<Option<Notes>>,
 }
 
 impl Console {
     /// A device whose port 0 is `console` (`hvc0` in Linux), followed by up to 14 `named` ports
-    /// (`/dev/virtio-ports/NAME`).
+    /// (`/dev/virtio-ports/NAME`). Make those with [`Port::lossless`] unless they are terminals.
     pub fn new(console: Arc<Port>, named: Vec<(String, Arc<Port>)>) -> io::Result<Self> {
         if named.len() > MAX_NAMED_PORTS {
             let count = named.len();
@@ -48,7 +53,9 @@ impl Console {
             names,
             size: Mutex::default(),
             resized: AtomicBool::new(false),
+            served: AtomicBool::new(false),
             config_changed: Signal::new()?,
+            notes: Mutex::default(),
         })))
     }
 
@@ -97,7 +104,22 @@ impl Device for Console {
         Some(&self.0.config_changed)
     }
 
+    fn recall(&self, notes: &Notes, _: History) -> io::Result<()> {
+        *self.0.notes.lock().unwrap_or_else(PoisonError::into_inner) = Some(notes.clone());
+        Ok(())
+    }
+
+    fn frontend_changed(&self, present: bool) {
+        // One that started no ring, such as a check that the socket listens, was sent nothing.
+        if present || self.0.served.swap(false, SeqCst) {
+            for port in &self.0.ports {
+                port.frontend_changed(present);
+            }
+        }
+    }
+
     fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {
+        self.0.served.store(true, SeqCst);
         let multiport = activation.features & F_MULTIPORT != 0;
         let ports = &self.0.ports[..if multiport { self.0.ports.len() } else { 1 }];
         let watch = |(token, port): (u32, &Arc<Port>)| {
@@ -107,10 +129,12 @@ impl Device for Console {
         };
         // With several ports, the size is part of setting up port 0.
         self.0.resized.store(!multiport, SeqCst);
+        let notes = self.0.notes.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = || Multiport::new(self.0.names.clone(), notes.clone(), activation.resumed);
         Ok(Box::new(Pump {
             console: self.clone(),
             signals: (0..).zip(ports).map(watch).collect::<io::Result<_>>()?,
-            multiport: multiport.then(|| Multiport::new(self.0.names.clone())),
+            multiport: multiport.then(start),
         }))
     }
 }
@@ -150,7 +174,7 @@ impl Handler for Pump {
 
         for (number, port) in shared.ports[..self.signals.len()].iter().enumerate() {
             let receive = receive_queue(number);
-            take_output(&mut queues[receive + 1], port)?;
+            take_output(&mut queues[receive + 1], port, || port.wants_output())?;
             if self
                 .multiport
                 .as_ref()
@@ -160,6 +184,22 @@ impl Handler for Pump {
             }
         }
         Ok(())
+    }
+
+    // Linux's `write` returns as soon as its buffer is in the ring, so a guest can stop with a
+    // ring full of output that it counts as sent.
+    fn drain(&mut self, queues: &mut [Queue]) {
+        for (number, port) in (0..self.signals.len()).zip(&self.console.0.ports) {
+            let queue = &mut queues[receive_queue(number) + 1];
+            if let Err(error) = take_output(queue, port, || true) {
+                tracing::warn!("cannot take the last output of port {number}: {error}");
+            } else if let left @ 1.. = queue.available() {
+                tracing::warn!(
+                    "port {number} is too full for {left} buffers, which are lost if the guest \
+                     has stopped; attach a reader"
+                );
+            }
+        }
     }
 
     // Linux reads the size only when it is told of a change, so each start is one.
@@ -175,10 +215,29 @@ fn has_buffer(queue: &mut Queue) -> bool {
     queue.pop().map(|chain| queue.unpop(chain)).is_some()
 }
 
-fn take_output(queue: &mut Queue, port: &Port) -> io::Result<()> {
-    while let Some(chain) = queue.pop() {
+/// Takes buffers while `is_wanted`. Those that stay in the ring make the guest wait, on this port
+/// alone: Linux sleeps in `write` once the ring is full.
+fn take_output(queue: &mut Queue, port: &Port, is_wanted: impl Fn() -> bool) -> io::Result<()> {
+    while is_wanted()
+        && let Some(chain) = queue.pop()
+    {
+        let length = chain.reader().len();
+        if !port.can_keep(length) {
+            queue.unpop(chain);
+            if length > Port::RESERVE {
+                queue.fail(format_args!(
+                    "a buffer has {length} bytes, and a named port takes {} at once",
+                    Port::RESERVE
+                ));
+            }
+            break;
+        }
         port.consume(chain.reader())?;
         queue.complete(chain, 0);
+        if port.is_lossless() {
+            // A successor would take again whatever is kept and not published.
+            queue.publish();
+        }
     }
     Ok(())
 }
@@ -187,7 +246,12 @@ fn give_input(queue: &mut Queue, port: &Port) {
     while port.has_input()
         && let Some(chain) = queue.pop()
     {
-        let written = port.pop_input(|bytes| chain.writer().write(bytes).unwrap_or(0));
-        queue.complete(chain, written as u32);
+        port.pop_input(chain.writer().len(), |bytes| {
+            let written = chain.writer().write(bytes).unwrap_or(0);
+            queue.complete(chain, written as u32);
+            // Before the port forgets the bytes, so that a kill cannot lose them.
+            queue.publish();
+            written
+        });
     }
 }

@@ -109,8 +109,9 @@ impl<K: Deref<Target = [AtomicU64]>> Uart<K> {
     fn feed(&mut self) {
         if self.listening {
             // A full FIFO takes nothing, and is fed again when the driver reads from it.
-            self.port
-                .pop_input(|bytes| self.serial.enqueue_raw_bytes(bytes).unwrap_or(0));
+            let room = self.serial.fifo_capacity();
+            let enqueue = |bytes: &[u8]| self.serial.enqueue_raw_bytes(bytes).unwrap_or(0);
+            self.port.pop_input(room, enqueue);
         }
     }
 }

@@ -8,18 +8,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use khv_daemon::control;
 use khv_rig::{Buffer, DEADLINE};
 
-use crate::{Fixture, expect};
+use crate::{Fixture, expect, numbered};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
-
-/// Text in which no stretch of eight bytes repeats.
-fn numbered(length: usize) -> Vec<u8> {
-    (0..)
-        .flat_map(|line| format!("{line:07}\n").into_bytes())
-        .take(length)
-        .collect()
-}
 
 #[test]
 fn every_client_sees_the_history_and_what_follows_and_can_type() {
@@ -205,4 +197,48 @@ fn after_a_kill_waiting_output_is_taken_and_posted_buffers_are_filled() {
     client.write_all(b"y").unwrap();
     assert_eq!(console.guest.rings[RECEIVE].wait().len, 1);
     assert_eq!(console.guest.memory.read_vec(posted, 1), b"y");
+}
+
+#[test]
+fn senders_that_left_hold_no_place_and_all_their_input_arrives_in_order() {
+    let mut console = Fixture::start(&[], 2);
+    let text = numbered(400_000);
+    for piece in text.chunks(10_000) {
+        console.attach("console").write_all(piece).unwrap();
+    }
+    console.wait_for_figure(0, "waiting_input_bytes", text.len());
+    console.wait_for_clients(0, 0);
+    assert!(console.receive_all(RECEIVE, text.len()) == text);
+}
+
+#[test]
+fn a_client_gets_the_last_output_of_a_daemon_that_exits() {
+    let mut console = Fixture::start(&["--backlog", "1M"], 2);
+    let mut client = console.attach("console");
+    // More than a socket holds by default, and less than it can be made to.
+    let text = numbered(300_000);
+    console.send(TRANSMIT, &text);
+    assert!(console.daemon.terminate().success());
+    let mut seen = Vec::new();
+    client.read_to_end(&mut seen).unwrap();
+    assert!(seen == text, "{} bytes", seen.len());
+}
+
+#[test]
+fn what_was_typed_for_one_frontend_does_not_reach_the_next() {
+    let mut console = Fixture::start(&[], 2);
+    console.attach("console").write_all(b"password").unwrap();
+    console.wait_for_figure(0, "waiting_input_bytes", 8);
+    console.guest.disconnect();
+    console.guest = Fixture::frontend(&console.daemon, 2);
+    console.attach("console").write_all(b"hello").unwrap();
+    assert_eq!(console.receive(RECEIVE), b"hello");
+}
+
+#[test]
+fn a_size_that_was_set_outlives_the_daemon() {
+    let mut console = Fixture::start(&["--size", "80x24"], 2);
+    control::set(&console.daemon.socket, &[("size", "132x43")]).unwrap();
+    console.kill_and_restart();
+    assert_eq!(console.guest.config(0, 4), [132, 0, 43, 0]);
 }

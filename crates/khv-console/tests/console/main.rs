@@ -1,13 +1,14 @@
 //! The virtio console over vhost-user, against the test driver.
 
 mod attach;
+mod lossless;
 mod ports;
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
 use khv_daemon::{Value, control};
-use khv_rig::{Buffer, DEADLINE, Daemon, Frontend, Options};
+use khv_rig::{Buffer, DEADLINE, Daemon, Frontend, Options, Protocol};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_khv-console");
 
@@ -20,13 +21,18 @@ struct Fixture {
 impl Fixture {
     fn start(flags: &[&str], queues: usize) -> Self {
         let daemon = Daemon::start(PROGRAM, flags);
+        let guest = Self::frontend(&daemon, queues);
+        Self { daemon, guest }
+    }
+
+    fn frontend(daemon: &Daemon, queues: usize) -> Frontend {
         let options = Options {
             device_features: if queues > 2 { 3 } else { 1 },
             queues,
+            protocol: Options::default().protocol | Protocol::INFLIGHT_SHMFD,
             ..Options::default()
         };
-        let guest = Frontend::start(&daemon.socket, options);
-        Self { daemon, guest }
+        Frontend::start(&daemon.socket, options)
     }
 
     fn kill_and_restart(&mut self) {
@@ -54,13 +60,35 @@ impl Fixture {
         self.guest.memory.read_vec(address, length as usize)
     }
 
+    fn receive_all(&mut self, queue: usize, length: usize) -> Vec<u8> {
+        let mut received = Vec::new();
+        while received.len() < length {
+            received.extend(self.receive(queue));
+        }
+        received
+    }
+
     fn figure(&self, port: usize, name: &str) -> Value {
         control::stats(&self.daemon.socket).unwrap()["device"]["ports"][port][name].take()
     }
 
-    fn wait_for_clients(&self, port: usize, count: usize) {
-        khv_rig::wait_until("the clients", || self.figure(port, "attached") == count);
+    #[track_caller]
+    fn wait_for_figure(&self, port: usize, name: &str, value: usize) {
+        khv_rig::wait_until(name, || self.figure(port, name) == value);
     }
+
+    #[track_caller]
+    fn wait_for_clients(&self, port: usize, count: usize) {
+        self.wait_for_figure(port, "attached", count);
+    }
+}
+
+/// Text in which no stretch of eight bytes repeats.
+fn numbered(length: usize) -> Vec<u8> {
+    (0..)
+        .flat_map(|line| format!("{line:07}\n").into_bytes())
+        .take(length)
+        .collect()
 }
 
 #[track_caller]

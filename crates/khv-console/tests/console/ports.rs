@@ -86,6 +86,24 @@ fn input_waits_until_the_guest_opens_the_port_and_flows_after_a_kill() {
 }
 
 #[test]
+fn a_successor_knows_which_ports_are_closed_and_what_the_driver_is_owed() {
+    let mut console = with_agent();
+    console.say(1, PORT_READY);
+    console.kill_and_restart();
+    console.hear(1, PORT_OPEN, &[]);
+    console.hear(1, PORT_NAME, b"agent");
+
+    let posted = Buffer::writable(console.guest.memory.alloc(64), 64);
+    console.guest.rings[4].add(&[posted]);
+    console.guest.rings[4].kick();
+    console.attach("port-agent").write_all(b"early").unwrap();
+    console.daemon.wait_until_idle();
+    assert_eq!(console.guest.rings[4].pop(), None);
+    console.say(1, PORT_OPEN);
+    assert_eq!(console.guest.rings[4].wait().len, 5);
+}
+
+#[test]
 fn bad_and_endless_control_messages_leave_the_ports_working() {
     let mut console = with_agent();
     for _ in 0..500 {

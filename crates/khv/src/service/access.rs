@@ -3,7 +3,7 @@
 //! Each daemon has a user of its own for as long as it runs, so no file can belong to it. Files are
 //! opened to the group that all daemons share, and each unit is shown only its own.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, FileType};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -90,8 +90,7 @@ pub fn make_socket_folders(config: &Config) -> Result<()> {
             let mut shared = folder.metadata()?.mode() & 0o002 != 0;
             for entry in fs::read_dir(folder)? {
                 let entry = entry?;
-                let is_pty = entry.path().extension().is_some_and(|end| end == "pty");
-                shared |= !(entry.file_type()?.is_socket() || is_pty);
+                shared |= !belongs_with_sockets(&entry.path(), entry.file_type()?);
             }
             std::io::Result::Ok(shared)
         };
@@ -104,6 +103,18 @@ pub fn make_socket_folders(config: &Config) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether a file is a socket, a vsock port that is a link, or one that khv-console keeps beside
+/// its sockets.
+fn belongs_with_sockets(path: &Path, kind: FileType) -> bool {
+    let name = path.to_string_lossy();
+    let is_port = |(_, port): (&str, &str)| port.parse::<u32>().is_ok();
+    kind.is_socket()
+        || (kind.is_symlink() && name.rsplit_once('_').is_some_and(is_port))
+        || [".pty", ".to-host", ".to-guest"]
+            .iter()
+            .any(|end| name.ends_with(end))
 }
 
 #[cfg(test)]
@@ -122,6 +133,8 @@ mod tests {
 
         make("web/v").unwrap();
         std::os::unix::net::UnixListener::bind(folder.path().join("web/v_80")).unwrap();
+        std::os::unix::fs::symlink("/run/agent.sock", folder.path().join("web/v_81")).unwrap();
+        fs::write(folder.path().join("web/log.to-host"), "").unwrap();
         make("web/v").unwrap();
         let refusal = make("v").unwrap_err().to_string();
         assert!(refusal.contains("a folder of its own"), "{refusal}");

@@ -1,18 +1,27 @@
 //! The console daemon.
 
 mod client;
+mod files;
 mod outlet;
 mod pty;
+mod receipt;
+mod serve;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
 
 use khv_console::{Console, Port, Uart, WindowSize};
 use khv_daemon::{Daemon, Error, Flags, Result, Sandbox, Value, anyhow, bail, json};
+use khv_transport::Signal;
 use khv_units::{Size, parse_size};
 
-use crate::outlet::{Outlet, Replay};
+use crate::outlet::Outlet;
+
+/// The word of the slot's keepsake that is set once the ports' files belong to this guest. A UART
+/// keeps its registers in the one before.
+const HAS_FILES: usize = 1;
 
 /// Gives a guest a console, which you attach to with `khv console` or any Unix socket client
 #[derive(clap::Parser)]
@@ -35,7 +44,7 @@ struct Arguments {
     #[arg(long)]
     pty: bool,
 
-    /// How much of each port's output to keep for whoever attaches next
+    /// How much of each port's output to keep for its readers; on a named port, the guest then waits
     #[arg(long, value_name = "SIZE", default_value = "256K", value_parser = parse_backlog)]
     backlog: usize,
 
@@ -87,13 +96,12 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     let kind = if arguments.uart { "uart" } else { "console" };
-    let new_port = || Port::new(arguments.backlog).map(Arc::new);
-    let (first, mut named) = (new_port()?, Vec::new());
+    let (first, mut named) = (Arc::new(Port::new(arguments.backlog)?), Vec::new());
     for (name, _) in &arguments.port {
         if named.iter().any(|(other, _)| other == name) {
             bail!("two ports are named {name:?}\n  give each a name of its own");
         }
-        named.push((name.clone(), new_port()?));
+        named.push((name.clone(), Arc::new(Port::lossless(arguments.backlog)?)));
     }
     let console = Console::new(first.clone(), named.clone())?;
     console.set_size(arguments.size.unwrap_or_default());
@@ -104,46 +112,56 @@ fn run(arguments: Arguments) -> Result<()> {
     };
     let daemon = Daemon::new(arguments.daemon.clone(), &identity)?;
 
+    let keepsake = daemon.guest().map(|(_, slot)| slot.keepsake());
+    let has_files = keepsake.as_ref().map(|words| &words[HAS_FILES]);
+    let is_new = has_files.is_some_and(|word| word.load(SeqCst) == 0);
+    let open =
+        |name: &str, path: PathBuf, port| Outlet::open(name, &path, port, arguments.pty, is_new);
     let path = arguments.path(&arguments.listen, kind)?;
-    let mut outlets = vec![Outlet::open(
-        kind,
-        &path,
-        first.clone(),
-        Replay::All,
-        arguments.pty,
-    )?];
+    let mut outlets = vec![open(kind, path, first.clone())?];
     for ((name, port), (_, path)) in named.into_iter().zip(&arguments.port) {
         let path = arguments.path(path, &format!("port-{name}"))?;
-        outlets.push(Outlet::open(
-            &name,
-            &path,
-            port,
-            Replay::Unread,
-            arguments.pty,
-        )?);
+        outlets.push(open(&name, path, port)?);
     }
+    has_files.inspect(|word| word.store(1, SeqCst));
+
     let figures: Vec<_> = outlets.iter().map(Outlet::figures).collect();
     let (shown, resized, followed) = (console.clone(), console.clone(), console.clone());
+    let (ending, (finish, finished)) = (Signal::new()?, mpsc::channel());
+    let watched = ending.clone();
+    let sandbox = Sandbox::new()
+        .ioctls(&[libc::TIOCGWINSZ as u32, libc::TIOCOUTQ as u32])
+        .syscalls(&[libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fallocate]);
     let daemon = daemon
-        .sandbox(Sandbox::new().ioctls(&[libc::TIOCGWINSZ as u32]))
-        .background(move || outlet::serve(outlets, |size| followed.set_size(size)))
+        .sandbox(sandbox)
+        .background(move || {
+            serve::serve(outlets, &watched, |size| followed.set_size(size))?;
+            Ok(finish.send(())?)
+        })
         .stats(move || {
             let ports: Vec<Value> = figures.iter().map(|figures| figures()).collect();
             json!({ "size": shown.size().to_string(), "ports": ports })
         });
 
-    if arguments.uart {
+    let served = if arguments.uart {
         let (_, slot) = daemon
             .guest()
             .ok_or_else(|| anyhow!("--uart needs --guest"))?;
         let uart = Uart::new(first, slot.interrupt(), slot.keepsake());
-        return daemon.serve_uart(uart);
-    }
-    daemon
-        .setting("size", move |text| {
-            text.parse()
-                .map(|size| resized.set_size(size))
-                .map_err(Error::msg)
-        })
-        .serve(Arc::new(console))
+        daemon.serve_uart(uart)
+    } else {
+        daemon
+            .setting("size", move |text| {
+                text.parse()
+                    .map(|size| resized.set_size(size))
+                    .map_err(Error::msg)
+            })
+            .serve(Arc::new(console.clone()))
+    };
+    ending.raise();
+    // This fails only if the thread never started.
+    let _ = finished.recv();
+    // The ports' files stay locked until the empty ones have been removed.
+    std::mem::forget(console);
+    served
 }

@@ -1,29 +1,22 @@
-//! The host's end of each port, all served by one thread that never waits for any one client.
+//! The host's end of one port: its socket, and the clients that are attached.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use khv_console::{Port, WindowSize};
+use khv_console::{Port, Waiting, WindowSize};
 use khv_daemon::{Result, Value, json};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::client::Client;
+use crate::files;
 use crate::pty::Pty;
+use crate::receipt::Receipts;
 
 const MOST_CLIENTS: usize = 16;
-
-/// How much of the backlog a new client gets.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Replay {
-    /// A person wants to see what was on the screen.
-    All,
-    /// A program must not get the same data twice.
-    Unread,
-}
 
 #[derive(Default)]
 struct Counters {
@@ -31,48 +24,54 @@ struct Counters {
     missed: AtomicU64,
 }
 
+/// Something that an outlet waits for.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Port,
+    Receipts,
+    Client(usize),
+    Listener,
+}
+
 pub struct Outlet {
     name: String,
     path: PathBuf,
     port: Arc<Port>,
     listener: UnixListener,
-    replay: Replay,
+    receipts: Receipts,
     /// If there is one, it is the first client, for good.
     pty: Option<Pty>,
     clients: Vec<Client>,
-    /// The furthest position that any connection has been sent.
+    /// The furthest position that any client has read.
     read: u64,
     counters: Arc<Counters>,
 }
 
 impl Outlet {
-    pub fn open(
-        name: &str,
-        path: &Path,
-        port: Arc<Port>,
-        replay: Replay,
-        pty: bool,
-    ) -> Result<Self> {
-        // The socket first: holding it shows that no live daemon owns the link.
+    /// `is_new` says that no daemon has served this guest's console before.
+    pub fn open(name: &str, path: &Path, port: Arc<Port>, pty: bool, is_new: bool) -> Result<Self> {
+        // The socket first: holding it shows that no live daemon owns the files or the link.
         let listener = khv_daemon::listen(path)?;
-        let (pty, file) = pty
-            .then(|| Pty::open(&path.with_added_extension("pty")))
-            .transpose()?
-            .unzip();
-        Ok(Self {
+        if port.is_lossless() {
+            files::attach(&port, path, is_new)?;
+        }
+        let mut this = Self {
             name: name.into(),
             path: path.into(),
             port,
             listener,
-            replay,
-            pty,
-            clients: file
-                .map(|file| Client::new(file, 0, 0))
-                .into_iter()
-                .collect(),
+            receipts: Receipts::new()?,
+            pty: None,
+            clients: Vec::new(),
             read: 0,
             counters: Arc::default(),
-        })
+        };
+        if pty {
+            let (pty, file) = Pty::open(&path.with_added_extension("pty"))?;
+            this.add(file.into(), Some(pty.terminal()?))?;
+            this.pty = Some(pty);
+        }
+        Ok(this)
     }
 
     /// Reads this port's part of `stats`, from any thread.
@@ -85,68 +84,106 @@ impl Outlet {
                 "path": path,
                 "output_bytes": port.totals().output,
                 "input_bytes": port.totals().input,
+                "backlog_bytes": port.waiting().output,
+                "waiting_input_bytes": port.waiting().input,
                 "attached": counters.attached.load(Relaxed),
                 "missed_bytes": counters.missed.load(Relaxed),
             })
         }
     }
 
-    fn accept(&mut self) {
-        let Some(mut stream) = khv_daemon::accept(&self.listener) else {
-            return;
-        };
-        if stream.set_nonblocking(true).is_err() {
-            return;
+    /// What to wait for. The listener comes after the clients, whose indices it changes.
+    pub fn interests(&self) -> impl Iterator<Item = (Source, PollFd<'_>)> {
+        let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
+        // With nobody attached, the guest's output wakes nothing here.
+        let port =
+            (!self.clients.is_empty()).then(|| (Source::Port, readable(self.port.changed())));
+        let receipts = (Source::Receipts, PollFd::new(&self.receipts, PollFlags::IN));
+        let clients = self.clients.iter().enumerate();
+        let clients = clients.map(|(at, client)| (Source::Client(at), client.interest(&self.port)));
+        let listener = (Source::Listener, PollFd::new(&self.listener, PollFlags::IN));
+        let first = port.into_iter().chain([receipts]);
+        first.chain(clients).chain([listener])
+    }
+
+    /// The pseudo-terminal's size, if this is a key press there and its user has changed it.
+    pub fn resized(&mut self, source: Source, events: PollFlags) -> Option<WindowSize> {
+        let is_typing = matches!(source, Source::Client(0)) && events.contains(PollFlags::IN);
+        self.pty.as_mut().filter(|_| is_typing)?.resized()
+    }
+
+    /// Serves what is ready.
+    pub fn advance(&mut self, source: Source, events: PollFlags) {
+        match source {
+            Source::Port => self.port.acknowledge(),
+            Source::Receipts => self.receipts.acknowledge(),
+            Source::Client(index) => {
+                let missed = self.clients[index].advance(&self.port, events);
+                self.counters.missed.fetch_add(missed, Relaxed);
+            }
+            Source::Listener => _ = self.accept(),
         }
-        if self.connections().len() >= MOST_CLIENTS && !self.make_room() {
-            tracing::warn!(
-                "refused a client of {}: {MOST_CLIENTS} are attached",
-                self.name
-            );
-            if self.replay == Replay::All {
+    }
+
+    /// Says whether anybody was waiting to be accepted.
+    fn accept(&mut self) -> bool {
+        // First, so that a new client starts where one that has just left stopped.
+        self.dismiss_those_that_left();
+        let Some(mut stream) = khv_daemon::accept(&self.listener) else {
+            return false;
+        };
+        let added = stream.set_nonblocking(true).and_then(|()| {
+            if self.connections().len() < MOST_CLIENTS {
+                return self.add(stream.into(), None);
+            }
+            if !self.port.is_lossless() {
                 let _ = write!(
                     stream,
                     "khv-console: {MOST_CLIENTS} clients are attached; detach one\r\n"
                 );
             }
-            return;
+            Err(io::Error::other(format!("{MOST_CLIENTS} are attached")))
+        });
+        if let Err(error) = added {
+            tracing::warn!("refused a client of {}: {error}", self.name);
         }
-        let (wanted, history_end) = match self.replay {
-            Replay::All => (0, self.port.totals().output),
-            Replay::Unread => (self.read, 0),
-        };
-        let position = self.port.read_output(wanted, 0, &mut Vec::new());
-        self.clients.push(Client::new(
-            OwnedFd::from(stream).into(),
-            position,
-            history_end,
-        ));
+        true
     }
 
-    /// Clients that have left pile up while the guest takes no input, and must not keep everyone
-    /// from seeing why. The latest goes, so that what is delivered first stays whole.
-    fn make_room(&mut self) -> bool {
-        let Some(index) = self.connections().iter().rposition(Client::has_left) else {
-            return false;
-        };
-        self.clients.remove(index + usize::from(self.pty.is_some()));
-        tracing::warn!(
-            "dropped the unread input of a client that left {}",
-            self.name
-        );
-        true
+    fn add(&mut self, end: OwnedFd, terminal: Option<OwnedFd>) -> io::Result<()> {
+        let client = Client::new(end.into(), terminal, &self.port, self.read);
+        if self.port.is_lossless() {
+            client.ends().try_for_each(|end| self.receipts.watch(end))?;
+        }
+        self.clients.push(client);
+        Ok(())
+    }
+
+    fn dismiss_those_that_left(&mut self) {
+        for client in &mut self.clients[self.pty.is_some().into()..] {
+            let mut fds = [client.interest(&self.port)];
+            let _ = poll(&mut fds, Some(&Timespec::default()));
+            if fds[0].revents().contains(PollFlags::HUP) {
+                client.advance(&self.port, PollFlags::HUP);
+            }
+        }
+        self.tidy();
     }
 
     fn connections(&self) -> &[Client] {
         &self.clients[self.pty.is_some().into()..]
     }
 
-    fn tidy(&mut self) {
-        self.read = self
-            .connections()
-            .iter()
-            .map(Client::sent)
-            .fold(self.read, u64::max);
+    /// Call it after anything has happened to a client.
+    pub fn tidy(&mut self) {
+        if self.port.is_lossless() {
+            self.clients.iter_mut().for_each(Client::check_receipt);
+            self.read = (self.clients.iter().map(Client::has_read)).fold(self.read, u64::max);
+            // Not the pseudo-terminal, which may have no user and would then stop every connection.
+            let readers = self.connections().iter().filter(|client| client.receives());
+            let slowest = readers.map(Client::has_read).fold(self.read, u64::min);
+            self.port.release_output(slowest);
+        }
         let mut permanent = self.pty.is_some();
         self.clients
             .retain(|client| std::mem::take(&mut permanent) || !client.is_gone());
@@ -154,72 +191,43 @@ impl Outlet {
             .attached
             .store(self.connections().len() as u64, Relaxed);
     }
-}
 
-#[derive(Clone, Copy)]
-enum Source {
-    Port,
-    Client(usize),
-    Listener,
-}
-
-/// Serves for ever. `resize` is told when the first port's pseudo-terminal has a new size.
-pub fn serve(mut outlets: Vec<Outlet>, resize: impl Fn(WindowSize)) -> Result<()> {
-    loop {
-        for (number, source, events) in wait(&outlets)? {
-            let outlet = &mut outlets[number];
-            match source {
-                Source::Port => outlet.port.acknowledge(),
-                Source::Client(index) => {
-                    if (number, index) == (0, 0)
-                        && events.contains(PollFlags::IN)
-                        && let Some(size) = outlet.pty.as_mut().and_then(Pty::resized)
-                    {
-                        resize(size);
-                    }
-                    let missed = outlet.clients[index].advance(&outlet.port, events);
-                    outlet.counters.missed.fetch_add(missed, Relaxed);
-                }
-                Source::Listener => {
-                    outlet.tidy();
-                    outlet.accept();
-                }
-            }
+    /// Starts the daemon's exit, once the guest's last output is in the port.
+    pub fn wind_up(&mut self) {
+        // The socket has left the file system, so only those that came before can be waiting.
+        while self.accept() {}
+        for client in &mut self.clients {
+            client.wind_up(&self.port);
         }
-        outlets.iter_mut().for_each(Outlet::tidy);
     }
-}
 
-/// Sleeps until something is ready. An outlet's listener comes after its clients, whose indices
-/// it changes.
-fn wait(outlets: &[Outlet]) -> Result<Vec<(usize, Source, PollFlags)>> {
-    let (mut sources, mut fds) = (Vec::new(), Vec::new());
-    for (number, outlet) in outlets.iter().enumerate() {
-        let mut watch = |source, fd| {
-            sources.push((number, source));
-            fds.push(fd);
-        };
-        // With nobody attached, the guest's output wakes nothing here.
-        if !outlet.clients.is_empty() {
-            watch(
-                Source::Port,
-                PollFd::from_borrowed_fd(outlet.port.changed(), PollFlags::IN),
+    /// Hands each client what the kernel takes. Returns how much output is left to wait for, summed
+    /// over the clients that must lose nothing.
+    pub fn flush(&mut self) -> u64 {
+        for client in &mut self.clients {
+            client.fill(&self.port);
+        }
+        self.tidy();
+        let end = self.port.totals().output;
+        // Only reading shows that a pseudo-terminal has a user.
+        let unused = self.pty.is_some() && self.clients[0].has_read() == 0;
+        let readers = self.clients[unused.into()..].iter();
+        let readers = readers.filter(|client| client.receives() && self.port.is_lossless());
+        readers.map(|client| end - client.has_read()).sum()
+    }
+
+    /// Says what is left for a successor.
+    pub fn report(&self) {
+        let waiting = self.port.waiting();
+        if self.port.is_lossless() && waiting != Waiting::default() {
+            tracing::warn!(
+                "port {} has {} bytes for the host and {} for the guest left; they wait beside {:?} \
+                 for this guest's next daemon",
+                self.name,
+                waiting.output,
+                waiting.input,
+                self.path
             );
         }
-        for (index, client) in outlet.clients.iter().enumerate() {
-            if let Some(fd) = client.interest(&outlet.port) {
-                watch(Source::Client(index), fd);
-            }
-        }
-        watch(
-            Source::Listener,
-            PollFd::new(&outlet.listener, PollFlags::IN),
-        );
     }
-    rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-    let all = sources
-        .into_iter()
-        .zip(fds)
-        .map(|((number, source), fd)| (number, source, fd.revents()));
-    Ok(all.filter(|(.., events)| !events.is_empty()).collect())
 }

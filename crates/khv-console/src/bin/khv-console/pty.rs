@@ -49,6 +49,11 @@ impl Pty {
         ))
     }
 
+    /// Another descriptor for the user's end.
+    pub fn terminal(&self) -> io::Result<OwnedFd> {
+        self.terminal.try_clone()
+    }
+
     /// The size, if its user has changed it. The kernel tells only the terminal's own processes.
     pub fn resized(&mut self) -> Option<WindowSize> {
         let size = tcgetwinsize(&self.terminal).ok()?;

@@ -1,0 +1,79 @@
+//! The one thread that serves every outlet, and never waits for any one client.
+
+use std::time::{Duration, Instant};
+
+use khv_console::WindowSize;
+use khv_daemon::Result;
+use khv_transport::Signal;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::outlet::{Outlet, Source};
+
+/// How long readers that take nothing may hold up an exit.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Serves until `ending` is raised, and then until the clients have the guest's last output.
+/// `resize` is told when the first port's pseudo-terminal has a new size.
+pub fn serve(mut outlets: Vec<Outlet>, ending: &Signal, resize: impl Fn(WindowSize)) -> Result<()> {
+    while let Some(ready) = wait(&outlets, Some(ending), None)? {
+        for (number, source, events) in ready {
+            if number == 0
+                && let Some(size) = outlets[0].resized(source, events)
+            {
+                resize(size);
+            }
+            outlets[number].advance(source, events);
+        }
+        outlets.iter_mut().for_each(Outlet::tidy);
+    }
+    let finished = finish(&mut outlets);
+    outlets.iter().for_each(Outlet::report);
+    finished
+}
+
+fn finish(outlets: &mut [Outlet]) -> Result<()> {
+    outlets.iter_mut().for_each(Outlet::wind_up);
+    let (mut least, mut moved) = (u64::MAX, Instant::now());
+    while let left @ 1.. = outlets.iter_mut().map(Outlet::flush).sum() {
+        if left < least {
+            (least, moved) = (left, Instant::now());
+        }
+        let Some(patience) = PATIENCE.checked_sub(moved.elapsed()) else {
+            break;
+        };
+        for (number, source, events) in wait(outlets, None, Some(patience))?.unwrap_or_default() {
+            outlets[number].advance(source, events);
+        }
+        outlets.iter_mut().for_each(Outlet::tidy);
+    }
+    Ok(())
+}
+
+type Ready = Vec<(usize, Source, PollFlags)>;
+
+/// Sleeps until something is ready, and says what in which outlet. `None` once `ending` is raised.
+fn wait(
+    outlets: &[Outlet],
+    ending: Option<&Signal>,
+    timeout: Option<Duration>,
+) -> Result<Option<Ready>> {
+    let (mut sources, mut fds) = (Vec::new(), Vec::new());
+    for (number, outlet) in outlets.iter().enumerate() {
+        for (source, fd) in outlet.interests() {
+            sources.push((number, source));
+            fds.push(fd);
+        }
+    }
+    fds.extend(ending.map(|signal| PollFd::new(signal, PollFlags::IN)));
+    let timeout = timeout.map(Timespec::try_from).transpose()?;
+    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+    let is_ending = fds[sources.len()..]
+        .iter()
+        .any(|fd| !fd.revents().is_empty());
+    let all = sources
+        .into_iter()
+        .zip(fds)
+        .map(|((number, source), fd)| (number, source, fd.revents()));
+    let ready = all.filter(|(.., events)| !events.is_empty());
+    Ok((!is_ending).then(|| ready.collect()))
+}
