@@ -135,6 +135,7 @@ fn run(input: &Input, dir: &Path) {
     let mut config = Config::default();
     (config.format, config.read_only) = (Some(Format::Qcow2), input.read_only);
     config.lock_timeout = Duration::ZERO;
+    config.backing = vec![dir.into()];
     match Disk::open(&path, &config) {
         Ok(disk) => serve(disk, input),
         Err(error) => assert!(

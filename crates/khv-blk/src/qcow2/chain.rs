@@ -1,28 +1,39 @@
-//! Opening a qcow2 image and its backing files. No format is guessed.
+//! Opening a qcow2 image, and those of its backing files that the user allows.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use imago::FormatAccess;
 use imago::raw::Raw;
+use khv_backing::{Header, Layer};
 
-use super::layout::Layout;
+use super::cut_off;
+use super::layout::{self, Layout};
+use super::source::Source;
 use super::staging::{Shared, Staging};
 use crate::image::{Access, ImageFile};
-use crate::{Error, Format};
+use crate::{Config, Error};
 
-/// The most files in a chain.
-const MAX_DEPTH: usize = 64;
+/// The type of the header extension that names features, and the size of each of its entries.
+const FEATURE_NAMES: (u32, usize) = (0x6803_f857, 48);
 
 type Driver = imago::qcow2::Qcow2<Shared>;
 
 /// An image and its backing files, all open, so that reading them again needs no path.
 #[derive(Debug)]
 pub(super) struct Chain {
-    top: Arc<ImageFile>,
-    backing: Vec<(Arc<ImageFile>, Format)>,
+    top: Arc<Source>,
+    backing: Vec<Backing>,
+}
+
+#[derive(Debug)]
+struct Backing {
+    source: Arc<Source>,
+    /// What the header above calls it.
+    name: OsString,
+    is_qcow2: bool,
 }
 
 /// A chain as imago has read it.
@@ -33,79 +44,61 @@ pub(super) struct Loaded {
 }
 
 impl Chain {
-    /// Opens the backing files, and locks them against writers.
-    pub fn open(top: Arc<ImageFile>, patience: Duration) -> Result<Self, Error> {
+    /// Opens the backing files, and locks them against writers. `plain` is `top` with no direct I/O.
+    pub fn open(top: Arc<ImageFile>, plain: &File, config: &Config) -> Result<Self, Error> {
         let access = Access {
             writable: false,
             direct: top.is_direct(),
         };
-        let mut chain = Self {
-            top: top.clone(),
-            backing: Vec::new(),
+        let open = |layer: Layer| {
+            let file = ImageFile::open(&layer.real, access)?;
+            if !layer.is(file.file()) {
+                let reason = "it was replaced while being opened";
+                return Err(Error::image(&layer.real, reason, "try again"));
+            }
+            file.lock(config.lock_timeout)?;
+            Ok(Backing {
+                source: Source::new(Arc::new(file))?,
+                name: layer.name,
+                is_qcow2: layer.is_qcow2,
+            })
         };
-        let mut overlay = top;
-        loop {
-            let (driver, ..) = open_driver(&overlay, false)?;
-            let Some(name) = driver
-                .implicit_backing_file()
-                .filter(|name| !name.is_empty())
-            else {
-                return Ok(chain);
-            };
-            let format = backing_format(&driver, overlay.path(), name)?;
-            let path = overlay.path().with_file_name("").join(name);
-            let file = Arc::new(ImageFile::open(&path, access).map_err(|error| {
-                let cause = error.to_string();
-                let reason = format!("its backing file: {}", cause.lines().next().unwrap_or(""));
-                let remedy = "restore it, or give its new place with `qemu-img rebase -u`";
-                Error::image(overlay.path(), reason, remedy)
-            })?);
-            if chain.contains(&file) || chain.backing.len() + 1 == MAX_DEPTH {
-                let reason =
-                    format!("its backing files form a loop, or more than {MAX_DEPTH} layers");
-                return Err(Error::image(
-                    chain.top.path(),
-                    reason,
-                    "see `qemu-img rebase`",
-                ));
-            }
-            file.lock(patience)?;
-            chain.backing.push((file.clone(), format));
-            if format == Format::Raw {
-                return Ok(chain);
-            }
-            overlay = file;
+        let layers = khv_backing::follow(top.path(), plain, &config.backing)
+            .map_err(|error| Error::image(&error.image, error.to_string(), error.remedy()))?;
+        let chain = Self {
+            backing: layers.into_iter().map(open).collect::<Result<_, _>>()?,
+            top: Source::new(top)?,
+        };
+        for (depth, backing) in (1..).zip(&chain.backing).filter(|(_, it)| it.is_qcow2) {
+            let (.., layout) = chain.open_driver(depth, false)?;
+            cut_off::check(&backing.source.file, &layout)?;
         }
+        Ok(chain)
     }
 
-    fn contains(&self, file: &ImageFile) -> bool {
-        let identity = |file: &ImageFile| file.file().metadata().ok().map(|m| (m.dev(), m.ino()));
-        let mut files = self.backing.iter().map(|(file, _)| file).chain([&self.top]);
-        files.any(|other| identity(other) == identity(file))
-    }
-
-    pub fn top(&self) -> &ImageFile {
+    pub fn top(&self) -> &Source {
         &self.top
+    }
+
+    pub fn backing_files(&self) -> impl Iterator<Item = &ImageFile> {
+        self.backing.iter().map(|backing| &*backing.source.file)
     }
 
     /// Reads every header and L1 table afresh.
     pub fn load(&self, writable: bool) -> Result<Loaded, Error> {
         let mut below = None;
-        for (file, format) in self.backing.iter().rev() {
-            below = Some(match format {
-                Format::Raw => {
-                    let storage = Shared(Arc::new(Staging::new(file.clone(), None)));
-                    let raw = Raw::open_image(storage, false);
-                    FormatAccess::new(raw.map_err(Error::io("read", file.path()))?)
-                }
-                Format::Qcow2 => {
-                    let (mut driver, ..) = open_driver(file, false)?;
-                    driver.set_backing(below);
-                    FormatAccess::new(driver)
-                }
+        for (index, backing) in self.backing.iter().enumerate().rev() {
+            below = Some(if backing.is_qcow2 {
+                let (mut driver, ..) = self.open_driver(index + 1, false)?;
+                driver.set_backing(below);
+                FormatAccess::new(driver)
+            } else {
+                let storage = Shared(Arc::new(Staging::new(backing.source.clone(), None)));
+                let raw = Raw::open_image(storage, false);
+                FormatAccess::new(raw.map_err(Error::io("read", backing.source.file.path()))?)
             });
         }
-        let (mut driver, staging, layout) = open_driver(&self.top, writable)?;
+        let (mut driver, staging, layout) = self.open_driver(0, writable)?;
         driver.set_backing(below);
         Ok(Loaded {
             access: FormatAccess::new(driver),
@@ -113,45 +106,47 @@ impl Chain {
             layout,
         })
     }
-}
 
-fn backing_format(driver: &Driver, overlay: &Path, name: &str) -> Result<Format, Error> {
-    match driver.implicit_backing_format().map(String::as_str) {
-        Some("raw" | "file") => Ok(Format::Raw),
-        Some("qcow2") => Ok(Format::Qcow2),
-        Some(other) => Err(Error::image(
-            overlay,
-            format!("its backing file {name:?} has the format {other:?}"),
-            "convert the backing file to raw or qcow2 with `qemu-img convert`",
-        )),
-        None => Err(Error::image(
-            overlay,
-            format!("it does not state the format of its backing file {name:?}"),
-            "record it with `qemu-img rebase -u -b FILE -F FORMAT`; \
-             an old image needs `qemu-img amend -o compat=1.1` first",
-        )),
+    /// The top image is at `depth` 0.
+    fn open_driver(
+        &self,
+        depth: usize,
+        writable: bool,
+    ) -> Result<(Driver, Arc<Staging>, Layout), Error> {
+        let source = match depth {
+            0 => &self.top,
+            _ => &self.backing[depth - 1].source,
+        };
+        let (file, path) = (&source.file, source.file.path());
+        let bad = |cause: &dyn std::fmt::Display| {
+            let reason = format!("bad qcow2 image: {}", cause.to_string().escape_debug());
+            Error::image(path, reason, "examine it with `qemu-img check`")
+        };
+        let layout = Layout::read(file).map_err(Error::io("read", path))?;
+        if let Some((reason, remedy)) = obstacle(&layout, file.is_writable()) {
+            return Err(Error::image(path, reason, remedy));
+        }
+        let header = layout::header(file).map_err(Error::io("read", path))?;
+        let (kind, entry_len) = FEATURE_NAMES;
+        let mut names = header.iter().flat_map(|header| header.extensions(kind));
+        // imago panics on this.
+        if names.any(|table| table.len() % entry_len == 1) {
+            return Err(bad(&"its table of feature names ends inside an entry"));
+        }
+        let expected = self.backing.get(depth).map(|below| below.name.as_bytes());
+        if header.as_ref().and_then(Header::backing_name) != expected {
+            let reason = "its backing file has been changed since it was opened";
+            return Err(Error::image(path, reason, "start the daemon again"));
+        }
+        let staging = Arc::new(Staging::new(source.clone(), Some(layout)));
+        let driver = Driver::open_image(Shared(staging.clone()), writable);
+        let mut driver = driver.map_err(|error| match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => cut_off::refusal(file),
+            _ => bad(&error),
+        })?;
+        driver.set_data_file(None);
+        Ok((driver, staging, layout))
     }
-}
-
-fn open_driver(
-    file: &Arc<ImageFile>,
-    writable: bool,
-) -> Result<(Driver, Arc<Staging>, Layout), Error> {
-    let path = file.path();
-    let layout = Layout::read(file).map_err(Error::io("read", path))?;
-    if let Some((reason, remedy)) = obstacle(&layout, file.is_writable()) {
-        return Err(Error::image(path, reason, remedy));
-    }
-    let staging = Arc::new(Staging::new(file.clone(), Some(layout)));
-    let mut driver = Driver::open_image(Shared(staging.clone()), writable).map_err(|error| {
-        Error::image(
-            path,
-            format!("bad qcow2 image: {error}"),
-            "examine it with `qemu-img check`",
-        )
-    })?;
-    driver.set_data_file(None);
-    Ok((driver, staging, layout))
 }
 
 /// What keeps us from serving an image that QEMU might, and the remedy.

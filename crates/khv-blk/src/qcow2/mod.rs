@@ -9,17 +9,25 @@
 //! A power cut can still keep part of step 2. The dirty flag, which stays until the next flush,
 //! has the next opener check for that.
 
+mod bitmaps;
 mod chain;
+mod cut_off;
 mod layout;
 mod publish;
+mod source;
 mod staging;
+#[cfg(test)]
+mod tests;
+mod zero;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use imago::format::PreallocateMode;
 use imago::{Mapping, ShallowMapping};
 
+use self::bitmaps::Bitmaps;
 use self::chain::{Chain, Loaded};
 pub(crate) use self::layout::MAGIC;
 use self::layout::{DIRTY, DIRTY_BYTE};
@@ -33,44 +41,61 @@ use crate::{Config, Error};
 const STEP: u64 = MAX_WORDS as u64 / 8;
 
 /// An open qcow2 image.
+///
+/// When the storage is full, an operation fails with the storage's own error number. It leaves a
+/// consistent image, and may be tried again.
 pub(crate) struct Qcow2 {
     chain: Chain,
     loaded: Loaded,
+    bitmaps: Bitmaps,
     publisher: Publisher,
     flushes: Arc<FlushRecord>,
     /// Whether imago holds changes that a commit has yet to apply.
     changed: bool,
     /// Whether the file's dirty flag is set.
     dirty: bool,
+    /// Whether a change has failed half-way since the last flush.
+    unsettled: bool,
+    /// What has been unmapped, and is yet to be given back to the storage.
+    unmapped: Vec<Range<u64>>,
+    /// The size before a growth that has not been finished.
+    growing_from: Option<u64>,
 }
 
 impl Qcow2 {
-    /// Opens the chain for reading. Writing needs [`Self::take_over`].
+    /// Opens the chain. Serving it needs [`Self::take_over`].
     pub fn open(
         file: Arc<ImageFile>,
         flushes: Arc<FlushRecord>,
         config: &Config,
     ) -> Result<Self, Error> {
         let publisher = Publisher::new(file.reopen()?).map_err(Error::io("open", file.path()))?;
-        let chain = Chain::open(file, config.lock_timeout)?;
+        let chain = Chain::open(file, publisher.file(), config)?;
         let loaded = chain.load(false)?;
         Ok(Self {
             chain,
             loaded,
+            bitmaps: Bitmaps::default(),
             publisher,
             flushes,
             changed: false,
             dirty: false,
+            unsettled: false,
+            unmapped: Vec::new(),
+            growing_from: None,
         })
     }
 
-    /// Reads the tables as the last holder of the lock left them.
+    /// Reads the tables as the last holder of the lock left them. It writes nothing.
     pub fn take_over(&mut self) -> Result<(), Error> {
-        let file = self.chain.top();
+        let file = &self.chain.top().file;
+        let unread = || Error::io("read", file.path());
+        self.chain.top().measure().map_err(unread())?;
         let loaded = self.chain.load(file.is_writable())?;
-        let dirty = file.is_writable() && loaded.layout.is_dirty();
+        let layout = &loaded.layout;
+        cut_off::check(file, layout)?;
+        let dirty = file.is_writable() && layout.is_dirty();
         if file.is_writable() {
-            let (layout, unread) = (&loaded.layout, || Error::io("read", file.path()));
             let sound = layout.reserves_its_tables(file).map_err(unread())?
                 && (!dirty || layout.refcounts_are_sound(file).map_err(unread())?);
             if !sound {
@@ -81,12 +106,17 @@ impl Qcow2 {
                 let remedy = "bring them up to date with `qemu-img check -r all`";
                 return Err(Error::image(file.path(), reason, remedy));
             }
+            self.bitmaps = Bitmaps::load(file, layout)?;
         }
-        // imago stages a header change here if it must invalidate QEMU's dirty bitmaps.
-        self.changed = loaded.staging.staged_words() > 0;
         (self.loaded, self.dirty) = (loaded, dirty);
-        self.commit()
-            .map_err(|error| Error::io("write", self.chain.top().path())(error))
+        (self.changed, self.unsettled) = (false, false);
+        self.unmapped.clear();
+        Ok(())
+    }
+
+    /// From the top down.
+    pub fn backing_files(&self) -> impl Iterator<Item = &ImageFile> {
+        self.chain.backing_files()
     }
 
     pub fn len(&self) -> u64 {
@@ -107,18 +137,15 @@ impl Qcow2 {
                 data.take(len as usize)
             };
             match mapping {
+                // A change that failed may have left data staged, which only imago's reads see.
                 Mapping::Raw {
                     storage, offset, ..
-                } => {
-                    piece
-                        .skip(storage.0.file.read_some(piece, offset)?)
-                        .fill_zeroes();
-                }
+                } if !self.unsettled => storage.0.read_data(piece, offset)?,
                 Mapping::Zero { .. } | Mapping::Eof { .. } => piece.fill_zeroes(),
                 _ => {
-                    let mut inflated = vec![0; piece.len()];
-                    access.read(&mut inflated, offset)?;
-                    piece.copy_from(&inflated);
+                    let mut bytes = vec![0; piece.len()];
+                    access.read(&mut bytes, offset)?;
+                    piece.copy_from(&bytes);
                 }
             }
             (data, offset) = (data.skip(piece.len()), offset + piece.len() as u64);
@@ -126,8 +153,30 @@ impl Qcow2 {
         Ok(())
     }
 
+    /// Every change to the image goes through here. `range` is the part of the disk that it alters.
+    fn change(
+        &mut self,
+        range: Range<u64>,
+        work: impl FnOnce(&mut Self) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.chain.top().check_intact()?;
+        // The failed change may have freed clusters or moved a table, and not got to its flush.
+        if self.unsettled {
+            self.flush()?;
+        }
+        let range = range.start..range.end.min(self.len());
+        let result = self.record(range).and_then(|()| work(self));
+        self.unsettled = result.is_err();
+        result
+    }
+
     /// The write may be reported only after the next [`Self::commit`].
-    pub fn write(&mut self, data: Buffers, mut offset: u64) -> io::Result<()> {
+    pub fn write(&mut self, data: Buffers, offset: u64) -> io::Result<()> {
+        let range = offset..offset + data.len() as u64;
+        self.change(range, |this| this.write_steps(data, offset))
+    }
+
+    fn write_steps(&mut self, data: Buffers, mut offset: u64) -> io::Result<()> {
         // The size need not be a multiple of the sector size.
         let mut data = data.take(self.len().saturating_sub(offset) as usize);
         while !data.is_empty() {
@@ -152,17 +201,41 @@ impl Qcow2 {
             ..
         } = old
         {
+            // Nothing else orders a write in place after the bits that record it.
+            if self.bitmaps.unflushed {
+                self.flushes.flush(self.publisher.file())?;
+                self.bitmaps.unflushed = false;
+            }
             return staging
                 .write_data(data.take(len as usize), offset)
                 .map(|()| len);
         }
         let frees = matches!(old, ShallowMapping::Special { .. });
+        self.reserve_for_refcount_table()?;
         self.changed = true;
         let new = access.prepare_data_mapping(offset, len, true)?;
         let len = new.length();
         staging.write_data(data.take(len as usize), new.offset())?;
         access.commit_data_mapping(new)?;
         self.end_step(frees).map(|()| len)
+    }
+
+    /// imago leaks clusters if the storage fills up while it moves the refcount table. So when a step
+    /// could outgrow that table, the file first gets the room for its successor.
+    fn reserve_for_refcount_table(&self) -> io::Result<()> {
+        let (top, layout) = (self.chain.top(), self.loaded.staging.layout());
+        let (size, entries) = (layout.cluster_size(), layout.refcount_table_entries());
+        let covered = entries.saturating_mul(layout.refcounts_per_block() * size);
+        if top.len() + 2 * STEP * size < covered || top.file.is_block_device() {
+            return Ok(());
+        }
+        // The new table is a cluster longer, and comes with refcount blocks of its own.
+        let end = covered + 2 * entries * 8 + 4 * size;
+        let zeros = &mut vec![0; size as usize][..];
+        while top.len() < end {
+            top.write((&mut *zeros).into(), top.len())?;
+        }
+        Ok(())
     }
 
     /// A cluster that was freed may be reused only once the disk knows that it is free.
@@ -177,95 +250,30 @@ impl Qcow2 {
         }
     }
 
-    /// Makes a range read as zeros.
-    pub fn zero(&mut self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
-        let (start, end) = self.whole_clusters(offset, len);
-        self.zero_clusters(start, end, may_free)?;
-        for (start, end) in [(offset, start), (end, offset + len)] {
-            self.write((&mut vec![0; (end - start) as usize][..]).into(), start)?;
-        }
-        Ok(())
-    }
-
-    /// Frees the clusters that a range covers. They then read as zeros, not as the backing file.
-    pub fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
-        let (start, end) = self.whole_clusters(offset, len);
-        self.zero_clusters(start, end, true)
-    }
-
-    /// The part of a range that covers whole clusters, which may be empty.
-    fn whole_clusters(&self, offset: u64, len: u64) -> (u64, u64) {
-        let size = self.cluster_size();
-        let start = offset.next_multiple_of(size).min(offset + len);
-        (start, ((offset + len) / size * size).max(start))
-    }
-
-    fn zero_clusters(&mut self, mut offset: u64, end: u64, may_free: bool) -> io::Result<()> {
-        let end = end.min(self.len());
-        let size = self.cluster_size();
-        // The data clusters that we free, to give back to the file system.
-        let mut freed = Vec::new();
-        let mut frees = false;
-        while offset < end {
-            let access = &mut self.loaded.access;
-            let (old, len) = access.get_shallow_mapping(offset, end - offset)?;
-            let len = match old {
-                ShallowMapping::Zero { .. } => {
-                    offset += len;
-                    continue;
-                }
-                ShallowMapping::Raw {
-                    offset,
-                    writable: true,
-                    ..
-                } if may_free => {
-                    freed.push((offset, len.min(STEP * size)));
-                    len.min(STEP * size)
-                }
-                _ => len.min(STEP * size),
-            };
-            frees |= !matches!(old, ShallowMapping::Indirect { .. });
-            self.changed = true;
-            if may_free {
-                access.discard_to_zero(offset, len)?;
-            } else {
-                access.write_zeroes(offset, len)?;
-            }
-            self.end_step(false)?;
-            offset += len;
-        }
-        self.end_step(frees)?;
-        // A step may have taken a freed cluster for a new table.
-        let (file, layout) = (self.chain.top(), self.loaded.staging.layout());
-        for (start, len) in freed {
-            let mut counts = (start..start + len)
-                .step_by(size as usize)
-                .map(|at| layout.refcount(file, at));
-            if counts.all(|count| matches!(count, Ok(0))) {
-                file.discard(start, len)?;
-            }
-        }
-        Ok(())
-    }
-
     pub fn grow(&mut self, len: u64) -> io::Result<()> {
-        let (old, size) = (self.len(), self.cluster_size());
-        self.changed = true;
-        self.loaded.access.resize_grow(len, PreallocateMode::None)?;
-        self.flush()?;
+        let old = self.growing_from.unwrap_or(self.len());
+        self.change(0..0, |this| {
+            this.make_room_in_bitmaps(len)?;
+            this.changed = true;
+            this.loaded.access.resize_grow(len, PreallocateMode::None)?;
+            this.growing_from = Some(old);
+            this.grow_bitmaps()?;
+            this.flush()
+        })?;
         // A backing file that is longer than the old size must not show through.
-        let mut offset = old;
+        let (mut offset, len) = (old, self.len());
         while offset < len {
             let (mapping, run) = self.loaded.access.get_mapping(offset, len - offset)?;
             let run = if matches!(mapping, Mapping::Zero { .. }) {
                 run
             } else {
-                let run = run.min(STEP * size);
+                let run = run.min(STEP * self.cluster_size());
                 self.zero(offset, run, true)?;
                 run
             };
             offset += run;
         }
+        self.growing_from = None;
         self.flush()
     }
 
@@ -274,10 +282,13 @@ impl Qcow2 {
         if !self.changed {
             return Ok(());
         }
+        self.chain.top().check_intact()?;
         self.loaded.access.flush()?;
         if self.loaded.staging.staged_words() > 0 {
+            self.chain.top().pad(self.cluster_size())?;
             self.set_dirty(true)?;
             self.flushes.flush(self.publisher.file())?;
+            self.bitmaps.unflushed = false;
             self.loaded.staging.commit(&self.publisher)?;
         }
         self.changed = false;
@@ -288,11 +299,13 @@ impl Qcow2 {
     pub fn flush(&mut self) -> io::Result<()> {
         self.commit()?;
         self.flushes.flush(self.publisher.file())?;
+        (self.unsettled, self.bitmaps.unflushed) = (false, false);
         self.set_dirty(false)
     }
 
     fn set_dirty(&mut self, dirty: bool) -> io::Result<()> {
         if dirty != self.dirty {
+            self.chain.top().check_intact()?;
             // We serve no image with another of this byte's flags.
             let mut byte = [if dirty { DIRTY } else { 0 }];
             self.chain.top().write((&mut byte[..]).into(), DIRTY_BYTE)?;

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::os::fd::AsRawFd;
 
 use rustix::fs::{self, OFlags};
@@ -81,7 +81,7 @@ impl Publisher {
                 // SAFETY: the page is mapped, and its contents stay as they are.
                 match unsafe { mm::madvise(page.cast(), page_size, Advice::LinuxPopulateWrite) } {
                     Ok(()) | Err(rustix::io::Errno::INVAL) => {}
-                    Err(_) => return Err(unwritable()),
+                    Err(_) => return Err(self.why_unwritable([offset])),
                 }
             }
             targets.push(libc::iovec {
@@ -97,13 +97,22 @@ impl Publisher {
             let read = unsafe { libc::readv(pipe, targets.as_ptr(), targets.len() as i32) };
             if read != bytes.len() as isize {
                 let _ = rustix::io::read(&self.reader, &mut [0; MAX_WORDS * 8]);
-                return Err(unwritable());
+                return Err(self.why_unwritable(words.keys().copied()));
             }
         }
         Ok(())
     }
-}
 
-fn unwritable() -> io::Error {
-    io::Error::other("cannot update the qcow2 tables: the storage is full or failing")
+    /// A fault in a mapping has no error number, and a request waits for room only if it fails
+    /// with the number for that. Writing the same pages back as they are gets the storage's own.
+    fn why_unwritable(&self, offsets: impl IntoIterator<Item = u64>) -> io::Error {
+        let mut page = vec![0; self.page_size];
+        let rewritten = offsets.into_iter().try_for_each(|offset| {
+            let start = offset & !(self.page_size as u64 - 1);
+            let len = rustix::io::preadv(&self.file, &mut [IoSliceMut::new(&mut page)], start)?;
+            rustix::io::pwritev(&self.file, &[IoSlice::new(&page[..len])], start).map(drop)
+        });
+        // The storage works, then. A fault needs room for a whole folio, which can be many pages.
+        rewritten.err().unwrap_or(rustix::io::Errno::NOSPC).into()
+    }
 }

@@ -12,15 +12,17 @@ use std::{fmt, io};
 use imago::io_buffers::{IoVector, IoVectorMut};
 use imago::storage::drivers::CommonStorageHelper;
 
-use super::layout::{self, DIRTY, DIRTY_BYTE, FIXED, Layout};
+use super::layout::{self, AUTOCLEAR, DIRTY, DIRTY_BYTE, FIXED, Layout};
 use super::publish::Publisher;
+use super::source::Source;
 use crate::buffers::Buffers;
-use crate::image::ImageFile;
 
 /// One file of a qcow2 chain. Only the top one is ever written.
 #[derive(Debug)]
 pub(super) struct Staging {
-    pub file: Arc<ImageFile>,
+    pub source: Arc<Source>,
+    /// The size of a cluster, or 1 for a raw file.
+    unit: u64,
     state: Mutex<State>,
     helper: CommonStorageHelper,
 }
@@ -44,13 +46,15 @@ impl State {
 
 impl Staging {
     /// `layout` is `None` for a raw backing file.
-    pub fn new(file: Arc<ImageFile>, layout: Option<Layout>) -> Self {
+    pub fn new(source: Arc<Source>, layout: Option<Layout>) -> Self {
         let state = Mutex::new(State {
             layout,
             words: BTreeMap::new(),
         });
         Self {
-            file,
+            source,
+            // imago refuses an image whose cluster size is out of range, once it has read that.
+            unit: layout.map_or(1, |layout| 1 << layout.cluster_bits.min(21)),
             state,
             helper: CommonStorageHelper::default(),
         }
@@ -81,25 +85,42 @@ impl Staging {
         }
     }
 
+    /// Reads a guest's data, as it is in the file.
+    pub fn read_data(&self, data: Buffers, offset: u64) -> io::Result<()> {
+        self.source.read(data, offset, self.unit)
+    }
+
+    /// Reads bytes as they will be after the next commit.
+    pub fn read_staged(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        self.read_data((&mut *bytes).into(), offset)?;
+        let range = offset..offset + bytes.len() as u64;
+        for (&start, word) in self.state().words.range(offset & !7..range.end) {
+            for (at, &byte) in (start..).zip(word).filter(|(at, _)| range.contains(at)) {
+                bytes[(at - offset) as usize] = byte;
+            }
+        }
+        Ok(())
+    }
+
     /// Writes a guest's data, which is staged only while a table moves.
     pub fn write_data(&self, data: Buffers, offset: u64) -> io::Result<()> {
         self.spare_header(offset)?;
         if !self.header_changed() {
-            return self.file.write(data, offset);
+            return self.source.write(data, offset);
         }
         let mut bytes = vec![0; data.len()];
         data.copy_to(&mut bytes);
         self.write_or_stage(&mut bytes, offset)
     }
 
-    fn write_or_stage(&self, mut bytes: &mut [u8], mut offset: u64) -> io::Result<()> {
+    pub fn write_or_stage(&self, mut bytes: &mut [u8], mut offset: u64) -> io::Result<()> {
         let State { layout, words } = &mut *self.state();
         let layout = layout.as_ref().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
         while !bytes.is_empty() {
             let room = layout.cluster_size() - offset % layout.cluster_size();
             let (piece, rest) = bytes.split_at_mut(bytes.len().min(room as usize));
-            if offset >= layout.cluster_size() && layout.refcount(&self.file, offset)? == 0 {
-                self.file.write(piece.into(), offset)?;
+            if offset >= layout.cluster_size() && layout.refcount(&self.source.file, offset)? == 0 {
+                self.source.write(piece.into(), offset)?;
             } else {
                 self.stage(words, piece, offset)?;
             }
@@ -117,7 +138,7 @@ impl Staging {
         let start = offset & !7;
         let lead = (offset - start) as usize;
         let mut old = vec![0; (lead + bytes.len()).next_multiple_of(8)];
-        layout::read(&self.file, &mut old, start)?;
+        layout::read(&self.source.file, &mut old, start)?;
         let old_byte = |at: u64| old.get(at.checked_sub(start)? as usize);
         let new_byte = |at: u64| bytes.get(at.checked_sub(offset)? as usize);
         let mut fixed = FIXED.into_iter().flatten();
@@ -151,7 +172,7 @@ impl Staging {
         let mut state = self.state();
         publisher.publish(&state.words)?;
         if state.header_changed() {
-            state.layout = Some(Layout::read(&self.file)?);
+            state.layout = Some(Layout::read(&self.source.file)?);
         }
         state.words.clear();
         Ok(())
@@ -167,7 +188,7 @@ fn header_is_free() -> io::Error {
 
 impl fmt::Display for Staging {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.file.path().display().fmt(f)
+        self.source.file.path().display().fmt(f)
     }
 }
 
@@ -183,22 +204,20 @@ impl fmt::Display for Shared {
 
 impl imago::Storage for Shared {
     fn size(&self) -> io::Result<u64> {
-        self.0.file.len()
+        Ok(self.0.source.len())
     }
 
     unsafe fn pure_readv(&self, buffers: IoVectorMut<'_>, mut offset: u64) -> io::Result<()> {
-        let state = self.0.state();
         for mut bytes in buffers.into_inner() {
-            layout::read(&self.0.file, &mut bytes, offset)?;
+            self.0.read_staged(&mut bytes, offset)?;
             let range = offset..offset + bytes.len() as u64;
-            for (&start, word) in state.words.range(offset & !7..range.end) {
-                for (at, &byte) in (start..).zip(word).filter(|(at, _)| range.contains(at)) {
-                    bytes[(at - offset) as usize] = byte;
+            // These flags are ours to handle. imago would refuse the image for the first, and would
+            // clear the others, which drops the bitmaps. A version 2 header ends before them.
+            if self.0.state().layout.is_some_and(|it| it.version > 2) {
+                let flags = AUTOCLEAR.map(|at| (at, !0)).chain([(DIRTY_BYTE, DIRTY)]);
+                for (at, mask) in flags.filter(|(at, _)| range.contains(at)) {
+                    bytes[(at - offset) as usize] &= !mask;
                 }
-            }
-            // The dirty flag is ours to handle. imago would refuse the image for it.
-            if state.layout.is_some() && range.contains(&DIRTY_BYTE) {
-                bytes[(DIRTY_BYTE - offset) as usize] &= !DIRTY;
             }
             offset = range.end;
         }
@@ -217,7 +236,7 @@ impl imago::Storage for Shared {
         if self.0.header_changed() {
             return self.0.write_or_stage(&mut vec![0; len as usize], offset);
         }
-        self.0.file.zero(offset, len, true)
+        self.0.source.file.zero(offset, len, true)
     }
 
     fn flush(&self) -> io::Result<()> {

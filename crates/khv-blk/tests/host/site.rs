@@ -151,6 +151,9 @@ impl Site {
     pub fn command_at(&self, socket: &Path, flags: &[&str]) -> Command {
         let mut command = daemon(&self.image, socket);
         command.args(self.kind.flags()).args(flags);
+        if self.kind.is_qcow2() {
+            command.arg("--backing").arg(self.folder.path());
+        }
         command
     }
 
