@@ -156,6 +156,22 @@ fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
             "net = { tap = 't', mac = '01:00:00:00:00:01' }",
             &["multicast"],
         ),
+        (
+            "net = { tap = 't', host_loopback = true }",
+            &["both host_loopback and tap"],
+        ),
+        (
+            "disk = { path = 'a.img', iops = 1.000 }",
+            &["web.toml:2:", "could mean 1 or 1000"],
+        ),
+        (
+            "net = { tap = 't', rx_rate = '10mb/s' }",
+            &["10 Mbit/s", "10 MiB/s"],
+        ),
+        (
+            "disk = { path = 'a.img', backing = 'b.img' }",
+            &["only a qcow2 image"],
+        ),
         ("vhost_user = 'socket'", &["needs the key type"]),
         (
             "share = { path = 'boot', mount = '/a init=/b' }",
@@ -257,6 +273,66 @@ fn a_guest_that_can_grow_follows_its_need_unless_its_balloon_says_otherwise() {
         assert_eq!(flags(&lines), expected, "with {balloon:?}");
     }
     assert_eq!(flags("cluster = 'pen'\nballoon = true"), json!([]));
+}
+
+#[test]
+fn no_two_disks_share_a_serial_and_the_first_with_a_name_keeps_it() {
+    let serials = |disks: &str| {
+        let text = format!("kernel = 'Image'\nconsole = false\ndisk = [{disks}]");
+        let config = Config::parse(text.as_bytes(), Path::new("web.toml")).unwrap();
+        let words = config.devices.iter().flat_map(|disk| disk.command(1));
+        let serials = words.filter_map(|word| Some(word.strip_prefix("--serial=")?.to_owned()));
+        serials.collect::<Vec<_>>().join(" ")
+    };
+    for (disks, expected) in [
+        ("'a/disk'", ""),
+        ("'a/root', 'a/data'", "root data"),
+        ("'a/disk', 'b/disk', 'c/disk'", "disk disk-1 disk-2"),
+        ("'a/disk', 'b/disk', 'disk-1'", "disk disk-2 disk-1"),
+        ("'disk', { path = 'x', serial = 'disk' }", "disk-0 disk"),
+        ("{ path = 'a/disk', serial = 'x' }, 'b/disk'", "x disk"),
+        (
+            "'debian-13-generic-riscv64-a', 'debian-13-generic-riscv64-b'",
+            "debian-13-generic-ri debian-13-generic--1",
+        ),
+        ("'a/xéééééééééé', 'b/xéééééééééé'", "xéééééééé-1"),
+    ] {
+        assert_eq!(serials(disks), expected);
+    }
+    let twice = "kernel = 'boot/Image'\n\
+                 disk = [{ path = 'a.img', serial = 'off' }, { path = 'b.img', serial = 'off' }]";
+    assert_says(&check(twice).unwrap_err(), &["serial off is used twice"]);
+}
+
+#[test]
+fn check_gives_the_words_that_allow_each_backing_file_and_finds_one_that_is_written() {
+    let folder = folder();
+    let script = "qemu-img create -qf qcow2 -b ../a.img -F raw boot/middle
+                  qemu-img create -qf qcow2 -b boot/middle -F qcow2 top";
+    let mut shell = Command::new("sh");
+    let made = shell.args(["-ec", script]).current_dir(&folder).status();
+    assert!(made.unwrap().success());
+    let check = |lines: &str| {
+        let text =
+            format!("kernel = 'boot/Image'\n[[disk]]\npath = 'top'\nformat = 'qcow2'\n{lines}");
+        check_in(folder.path(), &[("web.toml", text.as_bytes())])
+    };
+
+    let first = r#"backing = "boot/middle""#;
+    let both = r#"backing = ["boot/middle", "a.img"]"#;
+    assert_says(&check("").unwrap_err(), &[first, "--backing boot/middle"]);
+    assert_says(&check(first).unwrap_err(), &[both, "--backing a.img"]);
+    assert_says(
+        &check("backing = 'boot'").unwrap_err(),
+        &["not been allowed"],
+    );
+    let command = &check(both).unwrap()[0]["devices"][0]["command"];
+    assert_eq!(
+        command.as_array().unwrap()[6..],
+        ["--backing=boot/middle", "--backing=a.img"]
+    );
+    let written = check("backing = '.'\n[[disk]]\npath = 'a.img'").unwrap_err();
+    assert_says(&written, &["the backing file \"a.img\" is used twice"]);
 }
 
 #[test]

@@ -55,7 +55,10 @@ impl Check {
         let lines = guests.iter().map(|(file, Config { spec, devices, .. })| {
             let devices: String = devices
                 .iter()
-                .map(|device| format!(", {}", device.kind.table))
+                .map(|device| match device.changed_serial() {
+                    Some(serial) => format!(", disk with the serial {serial:?}"),
+                    None => format!(", {}", device.kind.table),
+                })
                 .collect();
             format!(
                 "{file}: ok{scope}: {}, {}{devices}\n",

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use khv::config::{self, Config};
+use khv::config::{self, Config, Device};
 use khv::run::{End, supervise};
 use khv::signals::{ENDING, Signals};
 use khv::{Board, Boot, Guest, Policy, Result, Spec, State, Stopped, note};
@@ -33,15 +33,8 @@ pub struct Run {
     kernel: Option<PathBuf>,
     #[command(flatten)]
     options: GuestOptions,
-    /// Add a disk. Without a file, the first is the guest's root unless --append has a root=
-    #[arg(long, value_name = "FILE")]
-    disk: Vec<String>,
-    /// Add a network interface on this tap
-    #[arg(long, value_name = "NAME")]
-    tap: Vec<String>,
-    /// Share this folder with the guest
-    #[arg(long, value_name = "DIR")]
-    share: Vec<String>,
+    #[command(flatten)]
+    devices: DeviceOptions,
     /// What follows a reboot [default: restart]
     #[arg(long, value_name = "POLICY")]
     on_reboot: Option<Policy>,
@@ -51,6 +44,25 @@ pub struct Run {
     /// Leave the terminal alone: `khv console` and `khv logs` still work
     #[arg(long)]
     no_console: bool,
+}
+
+#[derive(clap::Args)]
+struct DeviceOptions {
+    /// Add a disk. Without a file, the first is the guest's root unless --append has a root=
+    #[arg(long, value_name = "FILE")]
+    disk: Vec<String>,
+    /// The format of each --disk, which is never guessed [default: raw]
+    #[arg(long, value_parser = ["raw", "qcow2"], requires = "disk")]
+    format: Option<String>,
+    /// A backing file that the guest's qcow2 disks may name, or a folder of them
+    #[arg(long, value_name = "PATH")]
+    backing: Vec<String>,
+    /// Add a network interface on this tap
+    #[arg(long, value_name = "NAME")]
+    tap: Vec<String>,
+    /// Share this folder with the guest
+    #[arg(long, value_name = "DIR")]
+    share: Vec<String>,
 }
 
 impl Run {
@@ -95,20 +107,43 @@ impl Run {
         spec.on_crash = self.on_crash.unwrap_or(spec.on_crash);
         self.options.apply(spec);
         if self.file.is_none() {
-            complete(&mut spec.boot, self.disk.first());
+            complete(&mut spec.boot, self.devices.disk.first());
         }
-        for (table, values) in [
-            ("disk", self.disk),
-            ("net", self.tap),
-            ("share", self.share),
-        ] {
-            values
-                .iter()
-                .try_for_each(|value| config.add(table, value))
-                .map_err(|error| vec![error])?;
-        }
-        config.arrange().map_err(|error| vec![error])?;
+        self.devices
+            .apply(&mut config)
+            .map_err(|error| vec![error])?;
         Ok(config)
+    }
+}
+
+impl DeviceOptions {
+    fn apply(&self, config: &mut Config) -> Result<()> {
+        let is_disk = |device: &&mut Device| device.kind.table == "disk";
+        let of_the_file = config.devices.iter_mut().filter(is_disk).count();
+        for (table, values) in [
+            ("disk", &self.disk),
+            ("net", &self.tap),
+            ("share", &self.share),
+        ] {
+            values.iter().try_for_each(|it| config.add(table, it))?;
+        }
+        let mut any_qcow2 = false;
+        for (index, disk) in config.devices.iter_mut().filter(is_disk).enumerate() {
+            if let Some(format) = self.format.as_ref().filter(|_| index >= of_the_file) {
+                disk.give("format", format)?;
+            }
+            if disk.get("format") == Some("qcow2") {
+                any_qcow2 = true;
+                (self.backing.iter()).try_for_each(|path| disk.give("backing", path))?;
+            }
+        }
+        if !self.backing.is_empty() && !any_qcow2 {
+            return Err(
+                khv::Error::new("--backing is given, and no disk is a qcow2 image")
+                    .remedy("add --format qcow2"),
+            );
+        }
+        config.arrange()
     }
 }
 

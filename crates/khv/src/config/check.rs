@@ -7,6 +7,7 @@ use std::path::Path;
 use khv_abi::MAX_GUESTS;
 use khv_abi::refusal::*;
 use khv_abi::sbi::{HART_ROOT, HART_UNUSABLE};
+use khv_backing::Layer;
 use khv_units::Size;
 use rustix::fs::Access;
 
@@ -35,12 +36,14 @@ pub fn check(guests: &[(String, Config)], board: Option<&Board>) -> Result<Vec<E
         {
             own.push(Error::new("only a VM guest can have a balloon").remedy("name a cluster"));
         }
+        let mut backing = Vec::new();
         for device in &config.devices {
-            own.extend(
-                check_device(device)
-                    .err()
-                    .map(|error| error.context(device)),
-            );
+            match check_device(device).and_then(|()| device.backing_files()) {
+                Ok(layers) => {
+                    backing.extend(layers.iter().filter_map(|it| backing_claim(label, it)))
+                }
+                Err(error) => own.push(error.context(device)),
+            }
             // Without a board, this may not be the machine that is to run the daemons.
             let share = (device.kind.table == "share").then_some("virtiofsd");
             let passt = device.get("user").map(|_| "passt");
@@ -54,7 +57,7 @@ pub fn check(guests: &[(String, Config)], board: Option<&Board>) -> Result<Vec<E
                     .filter_map(|name| find_program(name).err()),
             );
         }
-        for claim in claims_of(index, label, config) {
+        for claim in claims_of(index, label, config).into_iter().chain(backing) {
             let clashes =
                 |other: &&Claim| other.key == claim.key && !(other.shared && claim.shared);
             own.extend(
@@ -136,10 +139,20 @@ fn check_device(device: &Device) -> Result<()> {
 }
 
 /// The same for every path to one file.
-fn file_key(path: &str) -> Option<String> {
+fn file_key(path: impl AsRef<Path>) -> Option<String> {
     fs::metadata(path)
         .ok()
         .map(|file| format!("file {} {}", file.dev(), file.ino()))
+}
+
+/// A write to a backing file would corrupt every image above it.
+fn backing_claim(label: &str, layer: &Layer) -> Option<Claim> {
+    Some(Claim {
+        key: file_key(&layer.real)?,
+        what: format!("the backing file {:?}", layer.real),
+        holder: label.into(),
+        shared: true,
+    })
 }
 
 fn claims_of(index: usize, label: &str, config: &Config) -> Vec<Claim> {
@@ -168,7 +181,9 @@ fn claims_of(index: usize, label: &str, config: &Config) -> Vec<Claim> {
     for device in &config.devices {
         claims.push(local(format!("slot {}", device.slot)));
         for name in ["tag", "serial", "mount"] {
-            let value = device.get(name).filter(|value| *value != "off");
+            let value = device
+                .get(name)
+                .filter(|value| (name, *value) != ("mount", "off"));
             claims.extend(value.map(|value| local(format!("the {name} {value}"))));
         }
         for name in ["tap", "mac", "uds_path", "guest_cid"] {

@@ -20,6 +20,8 @@ pub struct Device {
     pub(crate) settings: Vec<(&'static Key, String)>,
     /// The keys that were given, and left out of those.
     pub(super) declined: Vec<&'static str>,
+    /// For one of several disks that was given no serial, the one that it gets.
+    pub(super) chosen_serial: Option<String>,
 }
 
 impl Device {
@@ -29,6 +31,7 @@ impl Device {
             slot: 0,
             settings: Vec::new(),
             declined: Vec::new(),
+            chosen_serial: None,
         }
     }
 
@@ -36,6 +39,23 @@ impl Device {
     pub fn get(&self, name: &str) -> Option<&str> {
         let setting = self.settings.iter().find(|(key, _)| key.name == name);
         setting.map(|(_, value)| value.as_str())
+    }
+
+    /// Each value of a key that takes several.
+    pub(crate) fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        let settings = self
+            .settings
+            .iter()
+            .filter(move |(key, _)| key.name == name);
+        settings.map(|(_, value)| value.as_str())
+    }
+
+    /// Gives a key a value, or one more value, as its daemon's flag takes it.
+    pub fn give(&mut self, name: &str, value: &str) -> Result<()> {
+        let key = self.kind.keys().find(|key| key.name == name);
+        let key = key.ok_or_else(|| Error::new(format!("{self} has no key {name}")))?;
+        self.settings.push((key, value.into()));
+        Ok(())
     }
 
     /// The daemon's name and its arguments. Each value is joined to its flag, so none can pass for one.
@@ -55,6 +75,7 @@ impl Device {
                 _ => format!("{flag}={value}"),
             }));
         }
+        words.extend(self.chosen_serial.iter().map(|it| format!("--serial={it}")));
         words
     }
 }
@@ -81,7 +102,8 @@ impl Serialize for Device {
 }
 
 impl Config {
-    /// Gives each device the slot that it asks for, or else the first free one, and each share a tag.
+    /// Gives each device the slot that it asks for, or else the first free one, each disk a serial
+    /// and each share a tag.
     /// A guest with less than all its memory assured gets a balloon, without which it could not grow.
     pub fn arrange(&mut self) -> Result<()> {
         let grows = self
@@ -113,6 +135,7 @@ impl Config {
         for device in &mut self.devices {
             device.slot = asked(device).or_else(|| free.next()).unwrap_or_default();
         }
+        self.choose_serials();
 
         let shares = self
             .devices

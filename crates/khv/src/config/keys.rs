@@ -1,6 +1,7 @@
 //! Every key of a guest's file. A device's keys are its daemon's flags.
 
 use self::Type::*;
+use super::disks::SERIAL_LEN;
 
 /// What a key takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub(crate) enum Type {
     Choice(&'static [&'static str]),
     /// A path, from the file's folder if it is relative.
     Path,
+    /// One path or an array of them, each with a flag of its own.
+    Paths,
     /// Text of at most so many bytes.
     Text(usize),
     /// Like text, with nothing that would split a kernel argument.
@@ -122,6 +125,7 @@ pub(crate) const SYNONYMS: &[(&str, &str)] = &[
     ("blk", "disk"),
     ("file", "path"),
     ("socket", "path"),
+    ("backing_file", "backing"),
     ("ro", "read_only"),
     ("cid", "guest_cid"),
 ];
@@ -132,6 +136,8 @@ pub(crate) const EXCLUSIVE: &[(&str, &str)] = &[
     ("user", "tap"),
     ("user", "bridge"),
     ("user", "queues"),
+    ("host_loopback", "tap"),
+    ("host_loopback", "bridge"),
     ("passt_arg", "tap"),
     ("passt_arg", "bridge"),
 ];
@@ -159,11 +165,12 @@ const DISK: Kind = Kind {
     keys: &[
         key("path", Path),
         key("format", Choice(&["raw", "qcow2"])),
+        key("backing", Paths),
         key("read_only", Flag),
         key("direct", Flag),
         key("queues", QUEUES),
         key("engine", Choice(&["io-uring", "sync", "mmap"])),
-        key("serial", Text(20)),
+        key("serial", Text(SERIAL_LEN)),
         key("block_size", Size),
         key("physical_block_size", Size),
         key("write_cache", Switch),
@@ -171,6 +178,7 @@ const DISK: Kind = Kind {
         key("bps", ByteRate),
         key("iops", CountRate),
         key("lock_timeout", Time),
+        key("allow_unlocked", Flag),
     ],
     path_flag: "disk",
     needs: &["path"],
@@ -187,6 +195,7 @@ const NET: Kind = Kind {
         key("mac", Mac),
         key("mtu", Number(68, 65535)),
         key("queues", QUEUES),
+        key("host_loopback", Flag),
         key("passt_arg", Texts),
         key("rx_rate", ByteRate),
         key("tx_rate", ByteRate),

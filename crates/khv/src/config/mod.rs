@@ -2,6 +2,7 @@
 
 mod check;
 mod devices;
+mod disks;
 mod keys;
 mod parse;
 mod text;

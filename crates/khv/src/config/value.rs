@@ -85,6 +85,12 @@ pub fn setting(takes: Type, value: &DeValue<'_>, folder: &Path) -> Result<Vec<St
                 .map(|text| short(text, 4096))
                 .collect();
         }
+        Type::Paths => {
+            return scalars(value)?
+                .iter()
+                .map(|text| path(text, folder))
+                .collect();
+        }
         Type::NamedPaths => {
             return scalars(value)?
                 .iter()
@@ -111,7 +117,7 @@ pub fn setting(takes: Type, value: &DeValue<'_>, folder: &Path) -> Result<Vec<St
         Type::Path => path(&text, folder)?,
         Type::Text(most) => short(&text, most)?,
         Type::Word(most) => word(&text, most)?,
-        Type::Ids | Type::Texts | Type::NamedPaths => {
+        Type::Ids | Type::Texts | Type::Paths | Type::NamedPaths => {
             // Not as a set: the daemon pins its workers to them in turn.
             harts::parse(&text)?;
             text.split_whitespace().collect()

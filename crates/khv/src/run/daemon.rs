@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use khv_units::Time;
 use rustix::fs::Access;
 use rustix::process::{Pid, Signal};
 
@@ -48,6 +49,8 @@ pub struct Daemon {
     child: Option<Child>,
     ready: bool,
     has_been_ready: bool,
+    /// Whether it has been ready once, and its last start failed.
+    refusing: bool,
     /// When it was started, or while there is no child, when it is to be.
     time: Instant,
     back_off: BackOff,
@@ -78,6 +81,7 @@ impl Daemon {
             child: None,
             ready: false,
             has_been_ready: false,
+            refusing: false,
             time: Instant::now(),
             back_off: BackOff::default(),
         })
@@ -105,6 +109,10 @@ impl Daemon {
                 .any(|line| line == b"READY=1");
             self.has_been_ready |= self.ready;
         }
+        if self.ready && std::mem::take(&mut self.refusing) {
+            note(format!("the daemon of {} runs again", self.label));
+        }
+        let mut killed = false;
         let ended = match &mut self.child {
             None if Instant::now() < self.time => return Ok(()),
             None => {
@@ -118,7 +126,10 @@ impl Daemon {
                 }
             }
             Some(child) => match child.try_wait().context(|| &self.label)? {
-                Some(status) => format!("has ended ({status})"),
+                Some(status) => {
+                    killed = status.code().is_none();
+                    format!("has ended ({status})")
+                }
                 None if self.has_been_ready || self.time.elapsed() < PATIENCE => return Ok(()),
                 None => {
                     return Err(Error::new(format!(
@@ -128,17 +139,40 @@ impl Daemon {
                 }
             },
         };
+        let refused = !self.ready && !killed;
         (self.child, self.ready) = (None, false);
         let ended = format!("the daemon of {} {ended}", self.label);
-        let pause = self.back_off.after(self.time.elapsed());
+        let pause = match refused {
+            true => self.back_off.after_refusal(),
+            false => self.back_off.after(self.time.elapsed()),
+        };
         self.time = Instant::now() + pause;
         if !wanted() {
             return Ok(());
         } else if !self.has_been_ready {
             return Err(Error::new(ended).remedy("its own message, above, says why"));
         }
-        note(format!("{ended}; starting it again"));
+        if !refused {
+            note(format!("{ended}; starting it again"));
+        } else if !std::mem::replace(&mut self.refusing, true) {
+            note(format!(
+                "{ended} before it was ready; its own message, above, says why\n  \
+                 the device waits, and its daemon is tried again, at least every {}",
+                Time(BackOff::LONGEST_AFTER_REFUSAL)
+            ));
+        }
         Ok(())
+    }
+
+    /// Ends the pause of a daemon that has been refusing. What it refused a running guest, such as
+    /// another image, it may well give to one that starts afresh.
+    pub fn hasten(&mut self) {
+        if self.refusing {
+            self.back_off = BackOff::default();
+            if self.child.is_none() {
+                self.time = Instant::now();
+            }
+        }
     }
 
     /// Asks the process to end. Dropping the daemon waits for that.

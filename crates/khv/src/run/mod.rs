@@ -20,12 +20,20 @@ struct BackOff(Duration);
 impl BackOff {
     const HEALTHY: Duration = Duration::from_secs(10);
     const LONGEST: Duration = Duration::from_secs(5);
+    /// For a daemon that refuses to start: someone has to act first, and each try prints the cause.
+    const LONGEST_AFTER_REFUSAL: Duration = Duration::from_secs(30);
+
+    fn after_refusal(&mut self) -> Duration {
+        let pause = self.0.max(Duration::from_millis(500));
+        self.0 = (pause * 2).min(Self::LONGEST_AFTER_REFUSAL);
+        pause
+    }
 
     fn after(&mut self, run: Duration) -> Duration {
         let pause = if run >= Self::HEALTHY {
             Duration::ZERO
         } else {
-            self.0
+            self.0.min(Self::LONGEST)
         };
         self.0 = (pause * 2).clamp(Duration::from_millis(100), Self::LONGEST);
         pause
@@ -186,6 +194,7 @@ impl<'a> Supervisor<'a> {
             Some(_) => {}
             None if policy == Policy::Restart => {
                 note(format!("{} {state}; starting it again", self.title));
+                self.daemons.iter_mut().for_each(Daemon::hasten);
                 self.start_at = Some(Instant::now() + self.back_off.after(self.started.elapsed()));
             }
             None => return Ok(Some(end)),

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
+use khv_backing::Layer;
+
 use super::access::{self, Grant};
 use crate::config::Device;
 use crate::run::find_program;
@@ -66,7 +68,14 @@ impl DropIn {
         let path = Path::new(device.get("path").unwrap_or_default()).to_owned();
         let writable = device.get("read_only").is_none();
         match device.kind.table {
-            "disk" => this.disk(&path, writable)?,
+            "disk" => {
+                this.disk(&path, writable)?;
+                let layers = device.backing_files()?;
+                device.settings.retain(|(key, _)| key.name != "backing");
+                for layer in &layers {
+                    extra.push(format!("--backing={}", this.backing(layer)?));
+                }
+            }
             "net" if device.get("user").is_some() => this.passt(),
             "net" => {
                 let tap = this.tap(&find("khv")?, number, &device)?;
@@ -120,19 +129,12 @@ impl DropIn {
 
     /// Shows `path` to the unit, under the same name.
     fn bind(&mut self, path: &Path, writable: bool) -> Result<()> {
-        // systemd 257 drops the quotes from such a path however they are escaped, and binds another.
-        if path.to_string_lossy().contains(['"', '\''])
-            || path.components().any(|part| part == Component::ParentDir)
-        {
-            return Err(Error::new(format!("a unit cannot be given {path:?}"))
-                .remedy("name it by a path with no quotation mark and no .."));
-        }
         let key = if writable {
             "BindPaths"
         } else {
             "BindReadOnlyPaths"
         };
-        self.set(key, quote_path(&PathBuf::from_iter(path.components()))?);
+        self.set(key, quote_bound(path)?);
         Ok(())
     }
 
@@ -142,13 +144,34 @@ impl DropIn {
         Ok(())
     }
 
-    /// A qcow2 image's backing files are left out: its daemon can rewrite the header that names them.
     fn disk(&mut self, path: &Path, writable: bool) -> Result<()> {
         if path.metadata()?.file_type().is_block_device() {
             self.allow(&path.canonicalize()?, writable)?;
         }
         self.grant(path, if writable { "rw" } else { "r" });
         self.bind(path, writable)
+    }
+
+    /// Shows one backing file where the header above it looks for it, and returns that place. The
+    /// rest of an allowed folder stays hidden. The daemon can rewrite its image's header, but
+    /// `layer` has been checked against the guest's file, which it cannot.
+    fn backing(&mut self, layer: &Layer) -> Result<String> {
+        // The unit's root has none of the links on the way, so there `..` only goes up.
+        let mut place = PathBuf::new();
+        for part in layer.named.components() {
+            match part {
+                Component::ParentDir => drop(place.pop()),
+                part => place.push(part),
+            }
+        }
+        if layer.real.metadata()?.file_type().is_block_device() {
+            self.allow(&layer.real, false)?;
+        }
+        self.grant(&layer.real, "r");
+        let mut paths = vec![quote_bound(&layer.real)?, quote_bound(&place)?];
+        paths.dedup();
+        self.set("BindReadOnlyPaths", paths.join(":"));
+        Ok(place.display().to_string())
     }
 
     /// Has root set the tap up around each run of the daemon, and returns its name.
@@ -221,6 +244,18 @@ fn command(program: &Path, arguments: &[String]) -> Result<String> {
     Ok(words.collect::<Result<Vec<_>>>()?.join(" "))
 }
 
+/// A path for `BindPaths` and its like.
+fn quote_bound(path: &Path) -> Result<String> {
+    // systemd 257 drops the quotes from such a path however they are escaped, and binds another.
+    if path.to_string_lossy().contains(['"', '\''])
+        || path.components().any(|part| part == Component::ParentDir)
+    {
+        return Err(Error::new(format!("a unit cannot be given {path:?}"))
+            .remedy("name it by a path with no quotation mark and no .."));
+    }
+    quote_path(&PathBuf::from_iter(path.components()))
+}
+
 fn quote_path(path: &Path) -> Result<String> {
     let text = path.to_str().ok_or(Error::new("it is not UTF-8"));
     quote(text.context(|| path.display())?)
@@ -267,6 +302,39 @@ mod tests {
         ] {
             assert!(text.contains(&format!("{line}\n")), "{text}");
         }
+    }
+
+    #[test]
+    fn a_disk_is_shown_the_allowed_files_of_its_chain_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "mkdir bases vm; truncate -s 1M bases/v2 bases/other; ln -s v2 bases/current
+            qemu-img create -qf qcow2 -b current -F raw bases/middle
+            qemu-img create -qf qcow2 -b ../bases/middle -F qcow2 vm/disk";
+        let mut shell = std::process::Command::new("sh");
+        let made = shell.args(["-ec", script]).current_dir(&folder).status();
+        assert!(made.unwrap().success());
+        let disk = |backing| {
+            let table = format!("[disk]\npath = 'vm/disk'\nformat = 'qcow2'\nbacking = {backing}");
+            first_device(folder.path(), &table)
+        };
+
+        let refusal = disk("'bases/middle'").unwrap_err().to_string();
+        assert!(refusal.contains("has not been allowed"), "{refusal}");
+        let DropIn { text, grants, .. } = disk("'bases'").unwrap();
+        let text = text.replace(folder.path().to_str().unwrap(), "");
+        let shown: Vec<_> = text.lines().filter(|it| it.contains("/bases")).collect();
+        let binds = [
+            r#"BindReadOnlyPaths="/bases/middle""#,
+            r#"BindReadOnlyPaths="/bases/v2":"/bases/current""#,
+        ];
+        assert_eq!(shown[..shown.len() - 1], binds);
+        let flags = r#""--format=qcow2" "--backing=/bases/middle" "--backing=/bases/current""#;
+        assert!(shown[2].ends_with(flags), "{text}");
+        let granted = |(name, rights)| (folder.path().join(name), rights);
+        assert_eq!(
+            Vec::from_iter(grants.into_iter().map(|it| (it.path, it.rights))),
+            [("vm/disk", "rw"), ("bases/middle", "r"), ("bases/v2", "r")].map(granted)
+        );
     }
 
     #[test]
