@@ -30,9 +30,14 @@ const MODULES: [&str; 8] = [
     "ext4",
 ];
 
+/// The cached folder that holds the kernel and the plain initial RAM disk.
+pub(super) fn fetch() -> Result<PathBuf> {
+    cache::entry("x86-guest", (ARCHIVE, INIT, MODULES), build)
+}
+
 /// The kernel, and an initial RAM disk in `folder` that also has the host's `programs`.
 pub(super) fn prepare(folder: &Path, programs: &[PathBuf]) -> Result<(PathBuf, PathBuf)> {
-    let base = cache::entry("x86-guest", (ARCHIVE, INIT, MODULES), build)?;
+    let base = fetch()?;
     let (tree, initrd) = (folder.join("programs"), folder.join("initrd"));
     files::make_dir(&tree)?;
     for program in programs {

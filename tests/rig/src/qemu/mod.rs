@@ -62,6 +62,11 @@ impl Qemu {
         }
     }
 
+    /// Downloads the guest, unless it is cached. A test that leaves the network calls this first.
+    pub fn fetch() {
+        image::fetch().expect("the guest image");
+    }
+
     /// Sets the number of CPUs.
     pub fn cpus(self, cpus: u32) -> Self {
         Self { cpus, ..self }
