@@ -14,6 +14,7 @@ use crate::state::State;
 pub(crate) struct Control {
     state: Arc<State>,
     features: u64,
+    most_pairs: u16,
     /// The number of pairs, or 0 if it has not been written yet; then the offloads' feature bits.
     keepsake: Option<Keepsake>,
     pairs: u16,
@@ -21,20 +22,25 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub fn new(state: Arc<State>, keepsake: Option<Keepsake>, activation: &Activation) -> Self {
+    pub fn new(
+        state: Arc<State>,
+        most_pairs: u16,
+        keepsake: Option<Keepsake>,
+        activation: &Activation,
+    ) -> Self {
         let features = activation.features;
         let kept = keepsake.as_ref().filter(|_| activation.resumed);
         let (pairs, offloads) = match kept.map(|words| [0, 1].map(|word| words[word].load(Relaxed)))
         {
-            Some([pairs, offloads]) if pairs != 0 => (
-                (pairs as u16).clamp(1, state.wire.pairs()),
-                offloads & features,
-            ),
+            Some([pairs, offloads]) if pairs != 0 => {
+                ((pairs as u16).clamp(1, most_pairs), offloads & features)
+            }
             _ => (1, features),
         };
         let control = Self {
             state,
             features,
+            most_pairs,
             keepsake,
             pairs,
             offloads,
@@ -60,9 +66,7 @@ impl Control {
         match request.read_array()?.map(u32::from) {
             [VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET] if has(VIRTIO_NET_F_MQ) => {
                 let pairs = u16::from_le_bytes(request.read_array()?);
-                self.pairs = (1..=self.state.wire.pairs())
-                    .contains(&pairs)
-                    .then_some(pairs)?;
+                self.pairs = (1..=self.most_pairs).contains(&pairs).then_some(pairs)?;
             }
             [
                 VIRTIO_NET_CTRL_GUEST_OFFLOADS,

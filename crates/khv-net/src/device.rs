@@ -12,28 +12,39 @@ use crate::control::Control;
 use crate::header::{Offloads, bit};
 use crate::pair::Pair;
 use crate::state::State;
-use crate::{Error, Mac, Result, Traffic, Wire};
+use crate::{Error, MAX_PAIRS, Mac, Result, Traffic, Wire};
 
 /// A virtio network device. Each pair of queues has a worker, and so has the control queue.
 #[derive(Debug)]
 pub struct Net {
     state: Arc<State>,
     mac: Mac,
+    pairs: u16,
     keepsake: Option<Keepsake>,
 }
 
 impl Net {
     /// A device on `wire`. With an `mtu`, the guest is told it, and gets no longer frame.
+    /// With none it is told that of the tap or its bridge, whichever is lower.
     pub fn new(wire: Wire, mac: Mac, mtu: Option<u16>) -> Result<Self> {
         crate::wire::check_mtu(mtu)?;
+        let pairs = wire.pairs();
         let state = State::new(wire, mtu).map_err(|error| {
             Error::cannot("make an eventfd", error, "raise the limit on open files")
         })?;
         Ok(Self {
             state: Arc::new(state),
             mac,
+            pairs,
             keepsake: None,
         })
+    }
+
+    /// Offers this many queue pairs, instead of one for each of the wire's queues. A pair beyond
+    /// those transmits through one of them, and receives nothing.
+    pub fn with_pairs(self, pairs: u16) -> Result<Self> {
+        crate::wire::check_pairs(pairs.into())?;
+        Ok(Self { pairs, ..self })
     }
 
     /// Keeps what the driver sets through the control queue where a successor will find it.
@@ -70,18 +81,30 @@ impl Net {
         self.state.active_pairs()
     }
 
-    fn pairs(&self) -> u16 {
-        self.state.wire.pairs()
+    /// How many pairs a driver with these features has.
+    fn pairs_with(&self, features: u64) -> u16 {
+        match features & bit(VIRTIO_NET_F_MQ) {
+            0 => 1,
+            _ => self.pairs,
+        }
+    }
+
+    /// Says that a frontend wants more pairs than there are, and what to do.
+    fn pair_shortage(&self, wanted: usize) -> String {
+        let pairs = self.pairs;
+        let remedy = match wanted <= MAX_PAIRS.into() {
+            true => "leave out --queues or raise it, or lower",
+            false => "--queues goes no higher, so lower",
+        };
+        format!(
+            "the frontend wants at least {wanted} queue pairs, and the device has {pairs}; \
+             {remedy} the frontend's number (QEMU's queues={pairs})"
+        )
     }
 
     /// The control queue follows the last pair that the driver knows of (5.1.2).
     fn control_queue(&self, features: u64) -> Option<u16> {
-        let pairs = if features & bit(VIRTIO_NET_F_MQ) != 0 {
-            self.pairs()
-        } else {
-            1
-        };
-        (features & bit(VIRTIO_NET_F_CTRL_VQ) != 0).then_some(2 * pairs)
+        (features & bit(VIRTIO_NET_F_CTRL_VQ) != 0).then_some(2 * self.pairs_with(features))
     }
 }
 
@@ -100,8 +123,8 @@ impl Device for Net {
             // QEMU has a migrated guest announce itself only if the backend offers this.
             (VIRTIO_NET_F_GUEST_ANNOUNCE, true),
             (VIRTIO_NET_F_CTRL_GUEST_OFFLOADS, offloads != Offloads::NONE),
-            (VIRTIO_NET_F_MQ, self.pairs() > 1),
-            (VIRTIO_NET_F_MTU, self.state.mtu.is_some()),
+            (VIRTIO_NET_F_MQ, self.pairs > 1),
+            (VIRTIO_NET_F_MTU, self.state.mtu().is_some()),
         ];
         let others: u64 = features
             .iter()
@@ -111,7 +134,23 @@ impl Device for Net {
     }
 
     fn queue_count(&self) -> u16 {
-        2 * self.pairs() + 1
+        2 * self.pairs + 1
+    }
+
+    fn queue_shortage(&self, wanted: u16) -> Option<String> {
+        Some(self.pair_shortage(usize::from(wanted).div_ceil(2)))
+    }
+
+    fn serves_disabled(&self, queue: u16) -> bool {
+        // The transmit queues.
+        queue % 2 == 1
+    }
+
+    fn frontend_changed(&self, present: bool) {
+        if present {
+            let frames = self.state.wire.forget_guest();
+            self.state.received.count_dropped(frames);
+        }
     }
 
     fn queues_per_worker(&self) -> u16 {
@@ -124,7 +163,8 @@ impl Device for Net {
         } else {
             0
         };
-        let fields = [status, self.pairs(), self.state.mtu.unwrap_or(0)].map(u16::to_le_bytes);
+        let pairs = self.pairs_with(self.state.features().unwrap_or(u64::MAX));
+        let fields = [status, pairs, self.state.mtu().unwrap_or(0)].map(u16::to_le_bytes);
         [&self.mac.bytes(), fields.as_flattened()].concat()
     }
 
@@ -145,16 +185,14 @@ impl Device for Net {
         if Some(activation.queues.start) == self.control_queue(activation.features) {
             Ok(Box::new(Control::new(
                 state,
+                self.pairs,
                 self.keepsake.clone(),
                 activation,
             )))
-        } else if activation.worker < self.pairs().into() {
+        } else if activation.worker < self.pairs.into() {
             Ok(Box::new(Pair::new(state, activation)?))
         } else {
-            let pairs = self.pairs();
-            Err(io::Error::other(format!(
-                "the device has {pairs} queue pair(s); raise --queues"
-            )))
+            Err(io::Error::other(self.pair_shortage(activation.worker + 1)))
         }
     }
 }

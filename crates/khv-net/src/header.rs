@@ -10,8 +10,8 @@ use virtio_bindings::virtio_net::*;
 pub(crate) const HEADER: usize = 12;
 /// Two addresses and a type.
 pub(crate) const MIN_FRAME: usize = 14;
-/// What a frame may have beyond its MTU: the Ethernet header and a VLAN tag.
-pub(crate) const FRAMING: usize = MIN_FRAME + 4;
+/// What a frame may have beyond its MTU: the Ethernet header, and the two VLAN tags of 802.1ad.
+pub(crate) const FRAMING: usize = MIN_FRAME + 2 * 4;
 /// The largest IPv6 packet, framed. Segmentation offload makes nothing longer.
 pub(crate) const MAX_FRAME: usize = FRAMING + 40 + 65535;
 

@@ -20,6 +20,7 @@ mod header;
 mod mac;
 mod pair;
 mod receive;
+mod shortage;
 mod state;
 mod traffic;
 mod transmit;

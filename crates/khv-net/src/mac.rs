@@ -7,7 +7,7 @@ use crate::Error;
 
 /// A unicast Ethernet address. It parses from `02:00:5e:10:00:01`, with `-` or `:`, in either case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mac([u8; 6]);
+pub struct Mac(pub(crate) [u8; 6]);
 
 impl Mac {
     /// A locally administered address that is the same whenever `seed` is, in every release.

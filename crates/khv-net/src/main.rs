@@ -34,6 +34,10 @@ struct Arguments {
     #[arg(long, conflicts_with_all = ["tap", "bridge", "tap_fd", "queues"])]
     user: bool,
 
+    /// With --user, let the guest reach the host's loopback services, at its gateway's address
+    #[arg(long, conflicts_with_all = ["tap", "bridge", "tap_fd"])]
+    host_loopback: bool,
+
     /// Add an argument to passt's command line, such as --tcp-ports=2222:22
     #[arg(long, value_name = "ARG", allow_hyphen_values = true, conflicts_with_all = ["tap", "bridge", "tap_fd"])]
     passt_arg: Vec<OsString>,
@@ -42,13 +46,14 @@ struct Arguments {
     #[arg(long, value_name = "ADDRESS")]
     mac: Option<Mac>,
 
-    /// The MTU of the tap, and the one that the guest is told
+    /// The MTU of the tap, and the one that the guest is told [default: the tap's or its bridge's]
     #[arg(long, value_name = "BYTES")]
     mtu: Option<u16>,
 
-    /// How many queue pairs, each with a thread
-    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
-    queues: u16,
+    /// How many queue pairs, each with a thread once it is used [default: 1 for a KHV guest, and
+    /// up to 15 for a vhost-user frontend]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
+    queues: Option<u16>,
 
     /// Bytes a second to the guest, such as 10M or 100mbit
     #[arg(long, value_name = "RATE", help_heading = LIMITS, value_parser = parse_byte_rate)]
@@ -100,17 +105,32 @@ impl Arguments {
         Mac::derive(&format!("{} {} {whom}", machine.trim(), self.identity()))
     }
 
-    fn wire(&self, mac: Mac) -> Result<Wire> {
-        Ok(if self.user {
+    /// How many pairs to offer, if that is not left to the wire.
+    ///
+    /// A vhost-user frontend is told a number of its own, which the offer only has to cover. A KHV
+    /// guest sets up every pair that it is offered, and would pay for each.
+    fn pairs(&self, daemon: &Daemon) -> Option<u16> {
+        self.queues
+            .or(daemon.guest().is_none().then_some(MAX_PAIRS))
+    }
+
+    fn wire(&self, mac: Mac, pairs: u16) -> Result<Wire> {
+        Ok(if self.host_loopback {
+            Wire::passt_with_host_loopback(self.mtu, &self.passt_arg)?
+        } else if self.user {
             Wire::passt(self.mtu, &self.passt_arg)?
         } else if self.tap_fd.is_empty() {
-            Wire::tap(&TapOptions {
+            let options = TapOptions {
                 name: self.tap.as_deref(),
                 bridge: self.bridge.as_deref(),
                 mtu: self.mtu,
                 address: Some(mac.for_host()),
-                pairs: self.queues,
-            })?
+                pairs,
+            };
+            match self.queues {
+                Some(_) => Wire::tap(&options)?,
+                None => Wire::tap_with_up_to(&options)?,
+            }
         } else {
             Wire::from_fds(
                 self.tap_fd
@@ -138,9 +158,14 @@ fn serve(arguments: Arguments) -> Result<()> {
     let mac = arguments
         .mac
         .unwrap_or_else(|| arguments.default_mac(&daemon));
-    let wire = arguments.wire(mac)?;
+    let pairs = arguments.pairs(&daemon);
+    let wire = arguments.wire(mac, pairs.unwrap_or(1))?;
+    let mac = arguments.mac.or(wire.required_mac()).unwrap_or(mac);
     let interface = wire.to_string();
     let mut net = Net::new(wire, mac, arguments.mtu)?;
+    if let Some(pairs) = pairs {
+        net = net.with_pairs(pairs)?;
+    }
     if let Some((_, slot)) = daemon.guest() {
         net = net.remembering(slot.keepsake());
     }

@@ -38,7 +38,7 @@ impl Pair {
             number,
             port: poller.watch(state.wire.port(number), WIRE, Interest::NONE)?,
             _link: link.transpose()?,
-            receiver: Receiver::new(&state, activation.features),
+            receiver: Receiver::new(&state, number, activation.features),
             transmitter: Transmitter::new(activation.features),
             state,
         })

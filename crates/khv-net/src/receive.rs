@@ -3,15 +3,18 @@
 //! A tap tells a frame's length only by handing it over, and cuts off what finds no room. So each
 //! read is given enough of the guest's buffers for the longest frame that is likely, and behind
 //! them a spill area of ours. A frame reaches that only when the guest is short of buffers; its
-//! tail then waits there for more. Buffers are always completed in order.
+//! tail then waits there for more, for as long as [`Shortage`] allows. Buffers are always completed
+//! in order.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
+use std::time::Instant;
 
 use khv_transport::{Chain, Interest, Queue, Wake};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use crate::header::{FRAMING, MAX_FRAME, bit, header_len};
+use crate::shortage::Shortage;
 use crate::state::State;
 use crate::traffic::Batch;
 use crate::wire::{Frame, Inlet, Port};
@@ -21,13 +24,16 @@ pub(crate) struct Receiver {
     mergeable: bool,
     /// The longest frame to expect without segmentation offload.
     usual: usize,
+    /// The longest that the guest may be given, unless it is still to be segmented.
+    longest: usize,
     window: Window,
     inlet: Inlet,
     /// A frame whose head is in the queue's next buffers and whose tail is in the spill area.
     waiting: Option<Frame>,
+    shortage: Shortage,
     /// The wire may have frames. Only a read that finds none clears this.
     backlog: bool,
-    /// The wire has ended for good.
+    /// The wire has ended for good, or has no queue for this pair.
     closed: bool,
 }
 
@@ -95,23 +101,26 @@ impl Window {
 }
 
 impl Receiver {
-    pub fn new(state: &State, features: u64) -> Self {
+    pub fn new(state: &State, pair: usize, features: u64) -> Self {
+        let framed = |mtu| usize::from(mtu) + FRAMING;
         Self {
             header_len: header_len(features),
             mergeable: features & bit(VIRTIO_NET_F_MRG_RXBUF) != 0,
-            usual: usize::from(state.mtu.unwrap_or(state.wire.mtu())) + FRAMING,
+            usual: framed(state.mtu().unwrap_or(1500)),
+            longest: state.enforced_mtu(features).map_or(MAX_FRAME, framed),
             window: Window::default(),
             inlet: Inlet::new(),
             waiting: None,
+            shortage: Shortage::default(),
             backlog: true,
-            closed: false,
+            closed: pair >= state.wire.pairs().into(),
         }
     }
 
     /// The queue has stopped, and with it go the buffers that hold the head of a waiting frame.
     pub fn abandon(&mut self, state: &State) {
         if self.waiting.take().is_some() {
-            Batch::new(&state.received).dropped();
+            state.received.count_dropped(1);
         }
     }
 
@@ -166,7 +175,7 @@ impl Receiver {
                     self.backlog = false;
                     return Ok(Interest::READ);
                 }
-                // The tap has consumed a frame that it could not describe, or not store.
+                // The wire has consumed a frame that it could not describe, store or pass on.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EFAULT)) => {
                     batch.dropped();
                     continue;
@@ -180,7 +189,7 @@ impl Receiver {
                     break;
                 }
             };
-            if !accepts(state, &mut frame) {
+            if !self.accepts(state, &mut frame) {
                 batch.dropped();
                 continue;
             }
@@ -192,19 +201,55 @@ impl Receiver {
                 self.window
                     .write(self.header_len + frame.in_place, self.inlet.spilled(&frame))?;
                 self.window.complete(queue, len);
+                self.shortage.delivered(len);
                 batch.passed(frame.len);
-            } else if self.window.chains.len() == most {
-                tracing::debug!(
-                    "dropped a frame of {} bytes: the guest's buffers cannot hold it",
-                    frame.len
-                );
-                batch.dropped();
-            } else {
-                self.waiting = Some(frame);
-                break;
+                continue;
             }
+            if self.window.chains.len() < most
+                && let Some(interest) = self.wait_for_buffers(len, port, wake)
+            {
+                self.waiting = Some(frame);
+                return Ok(interest);
+            }
+            tracing::debug!(
+                "dropped a frame of {} bytes: the guest's buffers cannot hold it",
+                frame.len
+            );
+            batch.dropped();
         }
         Ok(Interest::NONE)
+    }
+
+    /// What to ask of the wire while `len` bytes wait for room. `None` if they must give way.
+    #[cold]
+    fn wait_for_buffers(&mut self, len: usize, port: &Port, wake: &mut Wake) -> Option<Interest> {
+        let room = self.window.room;
+        if let Some(deadline) = self.shortage.deadline(len, room, Instant::now()) {
+            wake.at(deadline);
+            return Some(Interest::NONE);
+        }
+        // It does no harm until another frame comes.
+        if !port.has_frame() {
+            return Some(Interest::READ);
+        }
+        self.shortage.gave_up(room);
+        None
+    }
+
+    #[inline]
+    fn accepts(&self, state: &State, frame: &mut Frame) -> bool {
+        let longest = match frame.header.is_segmented() {
+            true => MAX_FRAME,
+            false => self.longest,
+        };
+        if frame.len > longest {
+            tracing::debug!(
+                "dropped a frame of {} bytes: it exceeds the guest's MTU",
+                frame.len
+            );
+            return false;
+        }
+        state.is_plugged() && frame.header.adapt(state.offloads())
     }
 
     #[inline]
@@ -221,13 +266,4 @@ impl Receiver {
         });
         port.receive(&mut self.inlet, self.header_len, room)
     }
-}
-
-#[inline]
-fn accepts(state: &State, frame: &mut Frame) -> bool {
-    let longest = match state.mtu {
-        Some(mtu) if !frame.header.is_segmented() => usize::from(mtu) + FRAMING,
-        _ => MAX_FRAME,
-    };
-    state.is_plugged() && frame.len <= longest && frame.header.adapt(state.offloads())
 }

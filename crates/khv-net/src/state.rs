@@ -7,21 +7,32 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 
 use khv_transport::Signal;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MTU;
 
-use crate::header::{Offloads, header_len};
+use crate::header::{Offloads, bit, header_len};
 use crate::{Traffic, Wire};
 
 #[derive(Debug)]
 pub(crate) struct State {
     pub wire: Wire,
-    pub mtu: Option<u16>,
+    /// The MTU that the user has chosen.
+    chosen_mtu: Option<u16>,
     pub received: Traffic,
     pub transmitted: Traffic,
     pub link_changed: Signal,
     offloads: AtomicU32,
     plugged: AtomicBool,
     link_up: Mutex<bool>,
+    agreement: Mutex<Option<Agreement>>,
     steering: Mutex<Steering>,
+}
+
+/// What holds from the driver's choice of features until its reset.
+#[derive(Clone, Copy, Debug)]
+struct Agreement {
+    features: u64,
+    /// A device must not change it under its driver (virtio 1.3, 5.1.4.1).
+    mtu: Option<u16>,
 }
 
 /// Which pairs get frames, as a bit for each. Any that went to another would wait for ever.
@@ -49,13 +60,14 @@ impl State {
     pub fn new(wire: Wire, mtu: Option<u16>) -> io::Result<Self> {
         let all = first(wire.pairs());
         let state = Self {
-            mtu,
+            chosen_mtu: mtu,
             received: Traffic::default(),
             transmitted: Traffic::default(),
             link_changed: Signal::new()?,
             offloads: AtomicU32::new(0),
             plugged: AtomicBool::new(true),
             link_up: Mutex::new(wire.is_up()),
+            agreement: Mutex::new(None),
             steering: Mutex::new(Steering {
                 running: 0,
                 allowed: all,
@@ -64,6 +76,8 @@ impl State {
             wire,
         };
         state.negotiated(0);
+        // An inherited descriptor may hold frames for whoever had it before.
+        state.wire.discard();
         Ok(state)
     }
 
@@ -74,6 +88,35 @@ impl State {
         );
         self.set_offloads(Offloads::from_features(features));
         self.allow_pairs(self.wire.pairs());
+        let mtu = self.present_mtu();
+        *lock(&self.agreement) = (features != 0).then_some(Agreement { features, mtu });
+    }
+
+    /// The features that a driver has accepted.
+    pub fn features(&self) -> Option<u64> {
+        lock(&self.agreement).map(|agreement| agreement.features)
+    }
+
+    /// The MTU to tell the guest. It follows the tap's while there is no driver.
+    pub fn mtu(&self) -> Option<u16> {
+        let agreement = *lock(&self.agreement);
+        agreement.map_or_else(|| self.present_mtu(), |agreement| agreement.mtu)
+    }
+
+    fn present_mtu(&self) -> Option<u16> {
+        self.refresh_link();
+        self.chosen_mtu
+            .or(self.wire.mtus().map(|mtus| mtus.network))
+    }
+
+    /// The MTU above which a driver with these `features` gets no frame.
+    pub fn enforced_mtu(&self, features: u64) -> Option<u16> {
+        if self.chosen_mtu.is_some() || features & bit(VIRTIO_NET_F_MTU) == 0 {
+            return self.chosen_mtu;
+        }
+        // QEMU tells its guest a number of its own, which can be anything that the tap carries.
+        self.refresh_link();
+        self.mtu().max(self.wire.mtus().map(|mtus| mtus.tap))
     }
 
     #[inline]
@@ -106,7 +149,7 @@ impl State {
         let mut steering = lock(&self.steering);
         change(&mut steering);
         // The first pair always stays, so that frames have somewhere to wait.
-        let wanted = steering.running & steering.allowed | 1;
+        let wanted = steering.running & steering.allowed & first(self.wire.pairs()) | 1;
         for pair in (0..64).filter(|pair| (wanted ^ steering.attached) >> pair & 1 != 0) {
             warn(
                 "change the queues",
@@ -122,6 +165,10 @@ impl State {
     }
 
     pub fn set_plugged(&self, plugged: bool) {
+        // With no buffers or under a limit, frames that met the link down are still waiting.
+        if plugged && !self.is_plugged() {
+            self.received.count_dropped(self.wire.discard());
+        }
         self.plugged.store(plugged, Relaxed);
         self.refresh_link();
     }

@@ -29,9 +29,15 @@ impl Traffic {
         self.bytes.load(Relaxed)
     }
 
-    /// How many frames were malformed, did not fit, or met a link that was down.
+    /// How many frames were malformed, did not fit, met a link that was down, or came for a guest
+    /// that had gone.
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
+    }
+
+    /// Counts frames that were dropped outside a [`Batch`], and so are charged to no limit.
+    pub(crate) fn count_dropped(&self, frames: u64) {
+        self.dropped.fetch_add(frames, Relaxed);
     }
 }
 

@@ -38,6 +38,13 @@ impl Transmitter {
         queue: &mut Queue,
         wake: &mut Wake,
     ) -> Interest {
+        // vhost-user, "Ring states": a started ring that is disabled has its frames discarded.
+        if !queue.is_enabled() {
+            while let Some(chain) = queue.pop() {
+                state.transmitted.count_dropped(1);
+                queue.complete(chain, 0);
+            }
+        }
         let interest = self.send(state, port, queue, wake);
         self.ahead
             .drain(..)

@@ -2,15 +2,19 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use libc::{IFF_LOWER_UP, IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_UP, IFF_VNET_HDR, IFNAMSIZ};
 use rustix::fs::{Mode, OFlags};
 
-use super::netlink::{Change, Link, Monitor, Netlink};
+use super::monitor::Monitor;
+use super::netlink::{Change, Link, Netlink};
 use super::tap::{self, Tap};
 use crate::{Error, Mac, Result};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
+/// A tap's MTU and its Ethernet header together fit 16 bits.
+const LARGEST_TAP_MTU: u32 = 65521;
 
 /// Which tap to use, and how to set it up.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +24,8 @@ pub struct TapOptions<'a> {
     pub name: Option<&'a str>,
     /// The bridge that it joins.
     pub bridge: Option<&'a str>,
-    /// Its MTU. By default it keeps its own, or gets the bridge's when it is created.
+    /// Its MTU. By default it keeps its own, or gets the bridge's when it is created. Either way it
+    /// is kept high enough not to lower the bridge's.
     pub mtu: Option<u16>,
     /// Its Ethernet address, if it is created. By default a random one.
     pub address: Option<Mac>,
@@ -40,7 +45,14 @@ impl Default for TapOptions<'_> {
     }
 }
 
-pub(super) fn open(options: &TapOptions) -> Result<Tap> {
+/// Whether a tap must have a queue for each pair.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Queues {
+    Exactly,
+    UpTo,
+}
+
+pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
     let netlink = Netlink::open().map_err(unlisted)?;
     let bridge = options
         .bridge
@@ -53,29 +65,29 @@ pub(super) fn open(options: &TapOptions) -> Result<Tap> {
         .flatten();
 
     // Until it is made to stay, a new tap goes away by itself if anything fails.
-    let mut tap = Tap::new(open_queues(options.name.unwrap_or("khv%d"), options.pairs)?)?;
+    let pattern = options.name.unwrap_or("khv%d");
+    let mut tap = Tap::new(open_queues(pattern, options.pairs, queues)?)?;
     let name = tap.name.clone();
     if existing.is_none() {
-        // Anyone may open a tap that has no owner, even add a queue to one that is in use.
-        let user = rustix::process::geteuid().as_raw();
-        tap::set(&tap.queues[0], libc::TUNSETOWNER, user.into()).map_err(|error| {
-            let remedy = "use a tap made with `ip tuntap add NAME mode tap user $USER`";
-            Error::cannot(&format!("reserve {name} for user {user}"), error, remedy)
-        })?;
+        reserve(&tap)?;
     }
     let link = netlink
         .find(&name)
         .and_then(|link| link.ok_or(ErrorKind::NotFound.into()))
         .map_err(unlisted)?;
     // Another program has opened it at the same moment.
-    if link.open_queues > options.pairs.into() {
+    if link.open_queues as usize > tap.queues.len() {
         return Err(in_use(&name));
     }
     let inherited = bridge
         .as_ref()
         .filter(|_| existing.is_none())
         .map(|bridge| bridge.mtu);
-    let mtu = options.mtu.map(u32::from).or(inherited).unwrap_or(link.mtu);
+    let mut mtu = options.mtu.map(u32::from).or(inherited).unwrap_or(link.mtu);
+    let present_bridge = netlink.bridge_of(&link).map_err(unlisted)?;
+    if let Some(bridge) = bridge.as_ref().or(present_bridge.as_ref()) {
+        mtu = mtu_in_bridge(mtu, &link, bridge)?;
+    }
 
     // Only what differs, so that a tap that is ready needs no privilege.
     let change = Change {
@@ -94,12 +106,61 @@ pub(super) fn open(options: &TapOptions) -> Result<Tap> {
     if change != Change::default() {
         netlink.change(link.index, &change).map_err(cannot)?;
     }
-    tap.mtu = u16::try_from(mtu).ok();
+    if !link.reserved {
+        // Whoever could open it next would be on the bridge. Any other tap is left as its maker
+        // wanted it, since an owner can never be taken off again.
+        if change.master.is_some() {
+            reserve(&tap)?;
+        } else {
+            tracing::warn!(
+                "the tap {name} has no owner, so any user can open it; make it with `ip tuntap add {name} mode tap user $USER`"
+            );
+        }
+    }
     tap.monitor = Some(Monitor::open(link.index).map_err(unlisted)?);
     if options.name.is_some() && existing.is_none() {
         tap::set(&tap.queues[0], libc::TUNSETPERSIST, 1).map_err(cannot)?;
     }
     Ok(tap)
+}
+
+/// Takes over a tap that someone else has opened, and follows it if it is in this namespace.
+pub(super) fn adopt(queues: Vec<OwnedFd>) -> Result<Tap> {
+    let mut tap = Tap::new(queues)?;
+    let link = Netlink::open().and_then(|netlink| netlink.find(&tap.name));
+    // Another namespace's tap may share its name with an interface of this one.
+    if let (Ok(Some(link)), Ok(address)) = (link, tap.address())
+        && link.address == address
+    {
+        tap.monitor = Some(Monitor::open(link.index).map_err(unlisted)?);
+    }
+    Ok(tap)
+}
+
+/// Anyone may open a tap that has no owner, even add a queue to one that is in use.
+fn reserve(tap: &Tap) -> Result<()> {
+    let (name, user) = (&tap.name, rustix::process::geteuid().as_raw());
+    tap::set(&tap.queues[0], libc::TUNSETOWNER, user.into()).map_err(|error| {
+        let remedy = "use a tap made with `ip tuntap add NAME mode tap user $USER`";
+        Error::cannot(&format!("reserve {name} for user {user}"), error, remedy)
+    })
+}
+
+/// The MTU for `tap`, which is in `bridge` or about to be.
+///
+/// A bridge falls to the lowest MTU among its ports, and takes the host's traffic down with it.
+fn mtu_in_bridge(wanted: u32, tap: &Link, bridge: &Link) -> Result<u32> {
+    let floor = match tap.master == bridge.index {
+        true => bridge.mtu.min(tap.mtu),
+        false => bridge.mtu,
+    };
+    if floor > LARGEST_TAP_MTU {
+        return Err(Error::new(
+            format!("the bridge has an MTU of {floor}, which is more than a tap can have"),
+            format!("lower it with `ip link set BRIDGE mtu {LARGEST_TAP_MTU}`"),
+        ));
+    }
+    Ok(wanted.max(floor))
 }
 
 fn unlisted(error: io::Error) -> Error {
@@ -141,18 +202,24 @@ fn find_bridge(netlink: &Netlink, name: &str) -> Result<Link> {
 }
 
 fn find_tap(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
-    match find(netlink, name)? {
-        Some(link) if link.kind != "tun" => Err(Error::new(
-            format!("{name} exists, and is not a tap"),
-            "give the tap a name of its own",
-        )),
-        // Linux would let a second program add queues, and then share the frames between the two.
-        // A tap that is down shows no carrier, and one that has a single queue shows no count.
-        Some(link) if link.open_queues != 0 || link.flags & IFF_LOWER_UP as u32 != 0 => {
-            Err(in_use(name))
+    // `kill` returns before its victim has closed its tap, so a holder gets a moment to vanish.
+    for _ in 0..25 {
+        match find(netlink, name)? {
+            Some(link) if link.kind != "tun" => {
+                return Err(Error::new(
+                    format!("{name} exists, and is not a tap"),
+                    "give the tap a name of its own",
+                ));
+            }
+            // Linux would let a second program add queues, and then share the frames between the
+            // two. A tap that is down shows no carrier, and one with a single queue shows no count.
+            Some(link) if link.open_queues != 0 || link.flags & IFF_LOWER_UP as u32 != 0 => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            link => return Ok(link),
         }
-        link => Ok(link),
     }
+    Err(in_use(name))
 }
 
 fn in_use(name: &str) -> Error {
@@ -162,7 +229,7 @@ fn in_use(name: &str) -> Error {
     )
 }
 
-fn open_queues(name: &str, pairs: u16) -> Result<Vec<OwnedFd>> {
+fn open_queues(name: &str, mut pairs: u16, wanted: Queues) -> Result<Vec<OwnedFd>> {
     let open = || {
         rustix::fs::open(CLONE_DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).map_err(
             |error| {
@@ -182,23 +249,25 @@ fn open_queues(name: &str, pairs: u16) -> Result<Vec<OwnedFd>> {
             IFF_TAP | IFF_NO_PI | IFF_VNET_HDR | flags,
         )
     };
+    let one_will_do = pairs == 1 || wanted == Queues::UpTo;
+    let what = match one_will_do {
+        true => format!("open the tap {name}"),
+        false => format!("open {pairs} queues of the tap {name}"),
+    };
     let refused = |error: io::Error| {
         let remedy = match error.raw_os_error() {
             Some(libc::EBUSY) => return in_use(name),
             Some(libc::EINVAL) => format!("it must be made with `ip tuntap add {name} mode tap multi_queue`; delete it first"),
             _ => "run as root, use a tap made for you with `ip tuntap add NAME mode tap user $USER`, or give --user".into(),
         };
-        Error::cannot(
-            &format!("open {pairs} queue(s) of the tap {name}"),
-            error,
-            &remedy,
-        )
+        Error::cannot(&what, error, &remedy)
     };
 
     // Whether a tap can have several queues is fixed when it is made, so ours always can.
     let mut queues = vec![open()?];
     let (name, _) = match attach(&queues[0], name, IFF_MULTI_QUEUE) {
-        Err(error) if pairs == 1 && error.kind() == ErrorKind::InvalidInput => {
+        Err(error) if one_will_do && error.kind() == ErrorKind::InvalidInput => {
+            pairs = 1;
             attach(&queues[0], name, 0)
         }
         result => result,

@@ -1,6 +1,7 @@
 //! Where a guest's frames go: a tap interface, or passt.
 
 mod interface;
+mod monitor;
 mod netlink;
 mod passt;
 mod tap;
@@ -9,22 +10,28 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use khv_transport::{Interest, Reader, Writer};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 
+use interface::Queues;
 pub use interface::TapOptions;
-use passt::Passt;
+use passt::{Loopback, Passt};
 pub use tap::IOCTLS;
 use tap::Tap;
 
 use crate::header::{Header, MAX_FRAME, Offloads};
-use crate::{Error, Result};
+use crate::{Error, Mac, Result};
 
 /// The most queue pairs of one device: with the control queue, they fit a KHV slot's 32 queues.
 pub const MAX_PAIRS: u16 = 15;
 /// The MTUs that both virtio and a tap allow.
 const MTU_RANGE: RangeInclusive<u16> = 68..=65520;
+/// Discarding a queue's frames ends after this many, or a flood could keep it going for ever.
+const MOST_DISCARDED: u32 = 1 << 20;
 
 /// The host's end of a guest's network link.
 #[derive(Clone, Debug)]
@@ -36,7 +43,13 @@ enum Kind {
     Passt(Passt),
 }
 
-fn check_pairs(pairs: usize) -> Result<()> {
+/// Whether `fd` has one of these events, or has failed, within `timeout`.
+fn is_ready(fd: &impl AsFd, events: PollFlags, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).unwrap_or_default();
+    poll(&mut [PollFd::new(fd, events)], Some(&timeout)) == Ok(1)
+}
+
+pub(crate) fn check_pairs(pairs: usize) -> Result<()> {
     if !(1..=MAX_PAIRS.into()).contains(&pairs) {
         let problem = format!("a device cannot have {pairs} queue pairs");
         return Err(Error::new(problem, format!("give 1 to {MAX_PAIRS}")));
@@ -59,16 +72,25 @@ impl Wire {
     /// Attaches to a tap interface, creating it if need be, and brings it up. One that is created
     /// is [reserved](Self::reserve_for) for the process's user.
     pub fn tap(options: &TapOptions) -> Result<Self> {
+        Self::open_tap(options, Queues::Exactly)
+    }
+
+    /// Like [`tap`](Self::tap), but a tap that was made with a single queue is used with that one.
+    pub fn tap_with_up_to(options: &TapOptions) -> Result<Self> {
+        Self::open_tap(options, Queues::UpTo)
+    }
+
+    fn open_tap(options: &TapOptions, queues: Queues) -> Result<Self> {
         check_pairs(options.pairs.into())?;
         check_mtu(options.mtu)?;
-        Ok(Self(Arc::new(Kind::Tap(interface::open(options)?))))
+        Ok(Self(Arc::new(Kind::Tap(interface::open(options, queues)?))))
     }
 
     /// Takes over open queues of one tap or macvtap, a descriptor for each pair. They must have
     /// `IFF_VNET_HDR`. The interface's set-up is left as it is.
     pub fn from_fds(queues: Vec<OwnedFd>) -> Result<Self> {
         check_pairs(queues.len())?;
-        Ok(Self(Arc::new(Kind::Tap(Tap::new(queues)?))))
+        Ok(Self(Arc::new(Kind::Tap(interface::adopt(queues)?))))
     }
 
     /// A tap whose queues are packet sockets that do not block, so that a fuzzer's frames reach no
@@ -79,15 +101,32 @@ impl Wire {
             name: "pretend".into(),
             queues,
             offloads: Offloads::ALL,
-            mtu: None,
             monitor: None,
         })))
     }
 
     /// Starts passt, with `arguments` added to its command line. It ends when the wire is dropped.
+    ///
+    /// The guest reaches none of the host's loopback services but its DNS resolver.
     pub fn passt(mtu: Option<u16>, arguments: &[OsString]) -> Result<Self> {
+        Self::start_passt(mtu, Loopback::Closed, arguments)
+    }
+
+    /// Like [`passt`](Self::passt), but the guest finds the host's loopback services at its
+    /// gateway's address.
+    pub fn passt_with_host_loopback(mtu: Option<u16>, arguments: &[OsString]) -> Result<Self> {
+        Self::start_passt(mtu, Loopback::Open, arguments)
+    }
+
+    fn start_passt(mtu: Option<u16>, loopback: Loopback, arguments: &[OsString]) -> Result<Self> {
         check_mtu(mtu)?;
-        Ok(Self(Arc::new(Kind::Passt(Passt::start(mtu, arguments)?))))
+        let passt = Passt::start(mtu, loopback, arguments)?;
+        Ok(Self(Arc::new(Kind::Passt(passt))))
+    }
+
+    /// The address that the guest must have to get its frames, if the wire is a macvtap.
+    pub fn required_mac(&self) -> Option<Mac> {
+        self.as_tap()?.required_mac()
     }
 
     /// Lets this user open the tap from now on, and no other without `CAP_NET_ADMIN`.
@@ -113,13 +152,30 @@ impl Wire {
         }
     }
 
+    /// How many pairs it has a queue for. Any further pair can only transmit.
     pub(crate) fn pairs(&self) -> u16 {
         self.as_tap().map_or(1, |tap| tap.queues.len() as u16)
     }
 
-    /// The MTU when the wire was set up.
-    pub(crate) fn mtu(&self) -> u16 {
-        self.as_tap().and_then(|tap| tap.mtu).unwrap_or(1500)
+    /// The MTUs as of the last [`is_up`](Self::is_up), if they can be known.
+    pub(crate) fn mtus(&self) -> Option<Mtus> {
+        Some(self.as_tap()?.monitor.as_ref()?.mtus())
+    }
+
+    /// Discards the frames that wait for the guest, and says how many they were.
+    pub(crate) fn discard(&self) -> u64 {
+        match &*self.0 {
+            Kind::Tap(tap) => tap.discard(),
+            Kind::Passt(passt) => passt.discard(),
+        }
+    }
+
+    /// Like [`discard`](Self::discard), and also gives up whatever else an earlier guest has left.
+    pub(crate) fn forget_guest(&self) -> u64 {
+        match &*self.0 {
+            Kind::Tap(tap) => tap.discard(),
+            Kind::Passt(passt) => passt.forget_guest(),
+        }
     }
 
     /// The most that it can do.
@@ -157,10 +213,11 @@ impl Wire {
         }
     }
 
+    /// Pairs that have no queue of their own share those that there are.
     pub(crate) fn port(&self, pair: usize) -> Port {
         Port {
             wire: self.0.clone(),
-            pair,
+            pair: pair % usize::from(self.pairs()),
         }
     }
 }
@@ -170,6 +227,15 @@ impl fmt::Display for Wire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_tap().map_or("passt", |tap| &tap.name))
     }
+}
+
+/// The longest packets that a tap carries.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mtus {
+    /// The tap's own MTU.
+    pub tap: u16,
+    /// That or its bridge's, whichever is lower.
+    pub network: u16,
 }
 
 /// A frame that has been taken off the wire.
@@ -225,7 +291,16 @@ impl Port {
         }
     }
 
-    /// Takes a frame, into `room` as far as the wire can put it there.
+    /// Whether a frame waits to be received.
+    pub fn has_frame(&self) -> bool {
+        match &*self.wire {
+            Kind::Tap(_) => is_ready(self, PollFlags::IN, Duration::ZERO),
+            Kind::Passt(passt) => passt.has_frame(),
+        }
+    }
+
+    /// Takes a frame, into `room` as far as the wire can put it there. After `EINVAL` or `EFAULT`
+    /// that frame is lost, and the next one can be taken.
     #[inline]
     pub fn receive<'a>(
         &self,
@@ -236,7 +311,7 @@ impl Port {
         match &*self.wire {
             Kind::Tap(tap) => tap.receive(self.pair, inlet, header_len, room),
             Kind::Passt(passt) => {
-                let len = passt.receive(&mut inlet.spill)?;
+                let len = passt.receive(&mut inlet.spill)?.ok_or(Errno::INVAL)?;
                 Ok(Frame {
                     header: Header::default(),
                     len,

@@ -1,24 +1,23 @@
 //! The two rtnetlink requests that a tap needs: describe an interface, and change it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
 use std::{fmt, io};
 
 use libc::{
     IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER,
     IFLA_MTU, NLM_F_ACK, NLM_F_REQUEST, NLMSG_ERROR, RTM_GETLINK, RTM_SETLINK, RTMGRP_LINK,
 };
-use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::Mac;
-use crate::state::lock;
 
 /// The sizes of `struct nlmsghdr` and of `struct ifinfomsg`.
 const MESSAGE: usize = 16;
 const INTERFACE: usize = 16;
 
+const IFLA_TUN_OWNER: u16 = 1;
+const IFLA_TUN_GROUP: u16 = 2;
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 
@@ -27,12 +26,15 @@ pub(super) struct Link {
     pub index: u32,
     pub flags: u32,
     pub mtu: u32,
+    pub address: Vec<u8>,
     /// Its bridge's index, or 0.
     pub master: u32,
     /// Its driver, such as `tun` or `bridge`; empty for hardware.
     pub kind: String,
     /// How many of its queues are open, if it is a multi-queue tap.
     pub open_queues: u32,
+    /// Whether it has an owner or a group, if it is a tap.
+    pub reserved: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -99,6 +101,7 @@ impl Link {
             index: word(body, 4)?,
             flags: word(body, 8)?,
             mtu: word(find(IFLA_MTU)?, 0)?,
+            address: find(IFLA_ADDRESS).unwrap_or_default().into(),
             master: find(IFLA_MASTER)
                 .and_then(|master| word(master, 0))
                 .unwrap_or(0),
@@ -109,6 +112,7 @@ impl Link {
                 .into_iter()
                 .filter_map(count)
                 .fold(0, u32::saturating_add),
+            reserved: count(IFLA_TUN_OWNER).or(count(IFLA_TUN_GROUP)).is_some(),
         })
     }
 }
@@ -126,6 +130,26 @@ impl Netlink {
             flags,
             None,
         )?))
+    }
+
+    /// A socket that gets a message whenever an interface changes.
+    pub fn subscribe() -> io::Result<Self> {
+        let this = Self::open()?;
+        net::bind(&this.0, &SocketAddrNetlink::new(0, RTMGRP_LINK as u32))?;
+        Ok(this)
+    }
+
+    pub fn get(&self, index: u32) -> io::Result<Option<Link>> {
+        self.describe(index, &[])
+    }
+
+    /// The bridge that `port` is in.
+    pub fn bridge_of(&self, port: &Link) -> io::Result<Option<Link>> {
+        if port.master == 0 {
+            return Ok(None);
+        }
+        let master = self.get(port.master)?;
+        Ok(master.filter(|master| master.kind == "bridge"))
     }
 
     pub fn find(&self, name: &str) -> io::Result<Option<Link>> {
@@ -189,50 +213,8 @@ impl Netlink {
     }
 }
 
-/// Follows whether one interface is up. It is readable when any interface has changed.
-#[derive(Debug)]
-pub(super) struct Monitor {
-    index: u32,
-    events: Netlink,
-    questions: Netlink,
-    up: Mutex<Option<bool>>,
-}
-
-impl Monitor {
-    pub fn open(index: u32) -> io::Result<Self> {
-        let (events, questions) = (Netlink::open()?, Netlink::open()?);
-        net::bind(&events.0, &SocketAddrNetlink::new(0, RTMGRP_LINK as u32))?;
-        let monitor = Self {
-            index,
-            events,
-            questions,
-            up: Mutex::new(None),
-        };
-        *lock(&monitor.up) = monitor.ask();
-        Ok(monitor)
-    }
-
-    /// `None` if the interface has been deleted, or moved to another namespace.
-    pub fn is_up(&self) -> Option<bool> {
-        let (mut up, mut changed) = (lock(&self.up), false);
-        // Events can be lost (NOBUFS), so they only say when to ask.
-        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(self, &mut [0; 1], RecvFlags::empty()) {
-            changed = true;
-        }
-        if changed {
-            *up = self.ask();
-        }
-        *up
-    }
-
-    fn ask(&self) -> Option<bool> {
-        let link = self.questions.describe(self.index, &[]).ok()??;
-        Some(link.flags & IFF_UP as u32 != 0)
-    }
-}
-
-impl AsFd for Monitor {
+impl AsFd for Netlink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.0.as_fd()
+        self.0.as_fd()
     }
 }

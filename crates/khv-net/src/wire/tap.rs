@@ -10,10 +10,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use khv_transport::{MAX_SEGMENTS, Reader, Writer};
 use libc::{IFF_TAP, IFF_VNET_HDR, iovec};
 
-use super::netlink::Monitor;
-use super::{Frame, Inlet};
+use super::monitor::Monitor;
+use super::{Frame, Inlet, MOST_DISCARDED};
 use crate::header::{HEADER, Header, Offloads};
-use crate::{Error, Result};
+use crate::{Error, Mac, Result};
 
 /// The ioctls that a running device makes, for a sandbox to allow.
 pub const IOCTLS: [u32; 4] = [
@@ -29,8 +29,7 @@ pub(super) struct Tap {
     pub queues: Vec<OwnedFd>,
     /// The most that this kernel can do.
     pub offloads: Offloads,
-    /// These two are unknown for a tap that came as a descriptor, perhaps from another namespace.
-    pub mtu: Option<u16>,
+    /// There is none for a tap that came as a descriptor from another namespace.
     pub monitor: Option<Monitor>,
 }
 
@@ -98,7 +97,6 @@ impl Tap {
             name: name.unwrap_or_default(),
             queues,
             offloads: Offloads::NONE,
-            mtu: None,
             monitor: None,
         };
         // Trying is the only way to ask.
@@ -137,6 +135,36 @@ impl Tap {
             libc::IFF_DETACH_QUEUE
         };
         request(&self.queues[pair], libc::TUNSETQUEUE, "", flags).map(drop)
+    }
+
+    /// The interface's own Ethernet address.
+    pub fn address(&self) -> io::Result<[u8; 6]> {
+        let mut request = Request::default();
+        let fd = self.queues[0].as_raw_fd();
+        // SAFETY: it reads and writes one `ifreq`.
+        checked(unsafe { libc::ioctl(fd, libc::SIOCGIFHWADDR as _, &raw mut request) })?;
+        // A `sockaddr` lies over the flags: two bytes of family, then the address.
+        Ok(std::array::from_fn(|i| request.rest[i]))
+    }
+
+    /// A macvtap is the guest's own end of the link, and takes only frames for its address.
+    pub fn required_mac(&self) -> Option<Mac> {
+        /// Every plain tap is opened through the misc device /dev/net/tun.
+        const MISC_MAJOR: u32 = 10;
+        let node = rustix::fs::fstat(&self.queues[0]).ok()?.st_rdev;
+        let address = self.address().ok()?;
+        (rustix::fs::major(node) != MISC_MAJOR).then_some(Mac(address))
+    }
+
+    /// Reads every queue dry. Detaching one would not do: a macvtap keeps its frames through that.
+    pub fn discard(&self) -> u64 {
+        // A read takes a whole frame, however little of it there is room for.
+        let take = |queue: &OwnedFd| {
+            let read = rustix::io::read(queue, &mut [0; 64]);
+            matches!(read, Ok(1..) | Err(rustix::io::Errno::INVAL))
+        };
+        let drain = |queue| (0..MOST_DISCARDED).take_while(|_| take(queue)).count() as u64;
+        self.queues.iter().map(drain).sum()
     }
 
     pub fn is_up(&self) -> bool {

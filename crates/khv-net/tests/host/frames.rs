@@ -237,3 +237,27 @@ fn received_frames_are_in_the_dirty_log() {
         assert!((0..3).all(|page| nic.frontend.is_dirty(buffer + 4096 * page)));
     });
 }
+
+#[test]
+fn frames_longer_than_all_that_a_driver_keeps_posted_do_not_block_those_behind_them() {
+    isolated(|| {
+        let (daemon, mut nic, host) = start("--mtu 9000", &[MERGE]);
+        nic.post(4, 1526);
+        // Were each to wait its turn, they would outlast the test's deadline.
+        for round in 0..3 {
+            (0..40).for_each(|seed| host.send(&frame(seed, 9014)));
+            host.send(&frame(round, 100));
+            assert_eq!(nic.receive().frame, frame(round, 100));
+            nic.post(1, 1526);
+        }
+        wait_until("the drops to be counted", || {
+            daemon.stats()["rx"]["dropped"] == 120
+        });
+
+        // One that blocks nothing goes on waiting.
+        host.send(&frame(1, 9014));
+        daemon.process.wait_until_idle();
+        nic.post(2, 1526);
+        assert_eq!(nic.receive().frame, frame(1, 9014));
+    });
+}

@@ -3,6 +3,10 @@
 mod common;
 mod control;
 mod frames;
+mod handover;
+mod mtu;
 mod offloads;
 mod peers;
+mod queues;
 mod setup;
+mod user;

@@ -1,13 +1,19 @@
 //! Real frontends, a real Linux driver, and the real passt.
 
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use khv_rig::{DEADLINE, Guest, Qemu, sh, wait_for, wait_until};
 
 use crate::common::*;
+
+/// The guest cannot be downloaded from inside the namespace.
+fn with_qemu(test: impl FnOnce()) {
+    Qemu::fetch();
+    isolated(test);
+}
 
 fn machine(daemon: &Daemon, pairs: u32) -> Qemu {
     Qemu::new()
@@ -77,7 +83,7 @@ const ADDRESS_GUEST: &str = "ip address add 192.0.2.2/24 dev eth0; ip link set e
 
 #[test]
 fn linux_in_qemu_uses_offloads_and_two_pairs_and_survives_kill_9_and_a_reset() {
-    isolated(|| {
+    with_qemu(|| {
         let mut daemon = Daemon::start("--tap tap0 --queues 2");
         sh("ip address add 192.0.2.1/24 dev tap0
             echo 0 > /proc/sys/net/ipv6/conf/tap0/disable_ipv6
@@ -121,7 +127,7 @@ fn linux_in_qemu_uses_offloads_and_two_pairs_and_survives_kill_9_and_a_reset() {
 
 #[test]
 fn a_tcp_connection_survives_a_live_migration() {
-    isolated(|| {
+    with_qemu(|| {
         sh("ip link add br0 up type bridge; ip address add 192.0.2.1/24 dev br0");
         let [from, to] = ["--bridge br0 --rx-rate 4M"; 2].map(Daemon::start);
         let mut guest = machine(&from, 1).boot();
@@ -134,14 +140,10 @@ fn a_tcp_connection_survives_a_live_migration() {
 
 #[test]
 fn passt_gives_a_guest_an_address_connections_out_and_forwarded_ports() {
-    isolated(|| {
-        // An uplink for passt to copy. Nothing is behind it.
-        sh(
-            "ip link add uplink up type veth peer nowhere; ip link set nowhere up
-            ip address add 192.0.2.2/24 dev uplink; ip route add default via 192.0.2.1",
-        );
+    with_qemu(|| {
+        add_uplink();
         let mut daemon = Daemon::start(
-            "--user --mtu 9000 --passt-arg --tcp-ports=7007:7 --passt-arg --dns=none",
+            "--user --host-loopback --mtu 9000 --passt-arg --tcp-ports=7007:7 --passt-arg --dns=none",
         );
         let mut guest = machine(&daemon, 1).boot();
         let lease = guest.run("ip link set eth0 up; udhcpc -i eth0 -n -q -t 20 -s /bin/true");
@@ -168,6 +170,38 @@ fn passt_gives_a_guest_an_address_connections_out_and_forwarded_ports() {
         wait_until("passt to end with its daemon", || {
             sh("ss -Hltn sport 7007").is_empty()
         });
+    });
+}
+
+#[test]
+fn linux_on_passt_uses_a_resolver_on_the_hosts_loopback_and_serves_a_forwarded_port() {
+    with_qemu(|| {
+        add_uplink();
+        set_resolv_conf("nameserver 127.0.0.53");
+        let resolver = UdpSocket::bind("127.0.0.53:53").unwrap();
+        resolver.set_read_timeout(Some(DEADLINE)).unwrap();
+        let daemon = Daemon::start("--user --passt-arg --tcp-ports=127.0.0.1/7007:7");
+        let mut guest = machine(&daemon, 2).boot();
+        guest.run(
+            r#"cat >/tmp/lease <<'END'
+#!/bin/sh
+[ "$1" = bound ] || exit 0
+ip address add $ip/$mask dev eth0; ip route add default via $router; echo $dns >/tmp/dns
+END
+chmod +x /tmp/lease; ip link set eth0 up; udhcpc -i eth0 -n -q -t 20 -s /tmp/lease"#,
+        );
+
+        // socat's socket is connected, and so takes an answer only from the address that it asked.
+        guest.start(
+            "echo question | socat -t 60 - UDP:$(cat /tmp/dns):53 >/tmp/answer &
+             until [ -s /tmp/answer ]; do sleep 0.1; done; cat /tmp/answer",
+        );
+        let (_, client) = resolver.recv_from(&mut [0; 16]).unwrap();
+        resolver.send_to(b"answer", client).unwrap();
+        assert_eq!(guest.finish(), (0, "answer".into()));
+
+        start_echo_server(&mut guest);
+        echo("127.0.0.1:7007", |sent| sent < 1);
     });
 }
 

@@ -113,6 +113,18 @@ fn a_tap_that_is_created_is_reserved_for_its_user_and_one_that_is_found_keeps_it
 }
 
 #[test]
+fn a_tap_with_no_owner_is_reserved_when_it_is_put_into_a_bridge() {
+    isolated(|| {
+        sh("ip link add br0 up type bridge
+            ip tuntap add nobodys mode tap; ip tuntap add groups mode tap group 0");
+        for (tap, owner) in [("nobodys", "0"), ("groups", "-1")] {
+            drop(Daemon::start(&format!("--tap {tap} --bridge br0")));
+            assert_eq!(attribute(tap, "owner"), owner);
+        }
+    });
+}
+
+#[test]
 fn a_tap_can_be_passed_as_a_descriptor() {
     isolated(|| {
         let tap = open_tap();
@@ -129,6 +141,7 @@ fn a_refusal_names_its_cause_and_changes_nothing() {
         let busy = Daemon::start("--tap busy");
         let _asleep = Daemon::start("--tap asleep");
         sh("ip link set asleep down; ip tuntap add single mode tap; ip tuntap add tunnel mode tun");
+        sh("ip link add huge type bridge; ip link set huge mtu 65535");
         let before = sh("ip -details link | grep -o '^[0-9]*: [a-z0-9]*\\|mtu [0-9]*\\|,UP'");
         let socket = busy.folder.path().join("other.sock");
         for (arguments, complaint) in [
@@ -147,6 +160,8 @@ fn a_refusal_names_its_cause_and_changes_nothing() {
             ("--tap new --mac 01:00:00:00:00:01", "multicast"),
             ("--tap new --rx-rate fast", "fast"),
             ("--tap new --user", "cannot be used with"),
+            ("--tap new --host-loopback", "cannot be used with"),
+            ("--tap new --bridge huge", "more than a tap can have"),
             ("--tap-fd 99", "descriptor 99"),
             ("--tap-fd 1", "for queue pair 0 as a tap"),
             ("--user --passt-arg --no-such-flag", "no-such-flag"),

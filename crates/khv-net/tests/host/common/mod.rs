@@ -42,6 +42,24 @@ pub fn address_tap() {
         ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev tap0");
 }
 
+/// An uplink for passt to copy: 192.0.2.2, with the gateway 192.0.2.1. Nothing is behind it.
+pub fn add_uplink() {
+    sh(
+        "ip link add uplink up type veth peer nowhere; ip link set nowhere up
+        ip address add 192.0.2.2/24 dev uplink; ip route add default via 192.0.2.1",
+    );
+}
+
+/// Replaces /etc/resolv.conf, in this test's mount namespace only.
+pub fn set_resolv_conf(text: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("{text}\n")).unwrap();
+    let path = file.path().display();
+    sh(&format!(
+        "chmod 644 '{path}'; mount --bind '{path}' /etc/resolv.conf"
+    ));
+}
+
 /// khv-net with these arguments, separated by spaces.
 pub fn khv_net(socket: &Path, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_khv-net"));

@@ -31,12 +31,16 @@ impl Nic {
     }
 
     pub fn with_queues(daemon: &Daemon, bits: &[u32], queues: usize) -> Self {
-        let device_features = features(bits);
         let options = Options {
-            device_features,
+            device_features: features(bits),
             queues,
             ..Options::default()
         };
+        Self::with_options(daemon, options)
+    }
+
+    pub fn with_options(daemon: &Daemon, options: Options) -> Self {
+        let device_features = options.device_features;
         let frontend = Frontend::start(&daemon.socket, options);
         assert_eq!(
             frontend.features & device_features,

@@ -26,7 +26,7 @@ pub fn frame(seed: usize, len: usize) -> Vec<u8> {
 }
 
 /// The ones' complement sum of RFC 1071.
-fn sum(bytes: &[u8]) -> u16 {
+pub fn sum(bytes: &[u8]) -> u16 {
     let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0));
     let fold = |total: u32, word| ((total + word) & 0xffff) + ((total + word) >> 16);
     bytes.chunks(2).map(word).fold(0, fold) as u16

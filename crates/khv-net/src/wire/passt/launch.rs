@@ -1,0 +1,60 @@
+//! Starting the program.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use crate::{Error, Result};
+
+/// Starts passt with these arguments, and returns the socket to it. It ends when that is closed.
+pub(super) fn launch(ours: &[String], users: &[OsString]) -> Result<UnixStream> {
+    let cannot = |error| Error::cannot("start passt", error, "install the package passt");
+    let (socket, theirs) = UnixStream::pair().map_err(cannot)?;
+    socket.set_nonblocking(true).map_err(cannot)?;
+    if let Some(complaint) = run(theirs, ours, users).map_err(cannot)? {
+        let remedy =
+            "passt needs a route to copy and user namespaces; `man passt` lists its arguments";
+        return Err(Error::new(format!("passt has failed: {complaint}"), remedy));
+    }
+    Ok(socket)
+}
+
+/// Returns passt's complaint, if it has one. Otherwise it has gone into the background, which it
+/// does once it is ready.
+fn run(socket: UnixStream, ours: &[String], users: &[OsString]) -> io::Result<Option<String>> {
+    let mut log = File::from(memfd_create("passt", MemfdFlags::CLOEXEC)?);
+    fcntl_setfd(&socket, FdFlags::empty())?;
+    let status = Command::new("passt")
+        .args([
+            "--quiet",
+            "--stderr",
+            "--fd",
+            &socket.as_raw_fd().to_string(),
+        ])
+        .args(ours)
+        .args(users)
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?)
+        .status()?;
+    if status.success() {
+        return Ok(None);
+    }
+    log.rewind()?;
+    let log = io::read_to_string(log)?;
+    let lines = log.lines().take_while(|line| !line.starts_with("Usage:"));
+    let lines: Vec<_> = lines
+        .filter(|line| !line.is_empty() && !line.ends_with("to syslog"))
+        .collect();
+    Ok(Some(if lines.is_empty() {
+        status.to_string()
+    } else {
+        lines.join("; ")
+    }))
+}
