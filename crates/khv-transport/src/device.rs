@@ -25,6 +25,12 @@ pub trait Device: Send + Sync + 'static {
         0
     }
 
+    /// Bits that are not offered, and are passed over if a vhost-user frontend sets them. A guest
+    /// may have accepted them from the backend that this one replaces.
+    fn ignored_features(&self) -> u64 {
+        0
+    }
+
     /// How many queues the device has. The driver may use only some.
     fn queue_count(&self) -> u16 {
         1
@@ -60,9 +66,11 @@ pub trait Device: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// A vhost-user frontend is about to be given the configuration space. QEMU asks once, and
-    /// keeps its copy when it reconnects or takes over a migrated guest.
-    fn config_requested(&self) {}
+    /// A vhost-user frontend is about to be given these `bytes` of the configuration space. QEMU
+    /// asks once, and keeps its copy when it reconnects or takes over a migrated guest.
+    fn config_requested(&self, bytes: Range<usize>) {
+        let _ = bytes;
+    }
 
     /// The driver wrote to the configuration space. Neither offset nor length has been checked.
     ///

@@ -1,6 +1,7 @@
 //! Guest memory: from an address that the guest claims to a pointer that has been checked.
 
 use std::any::Any;
+use std::fs::File;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -20,6 +21,7 @@ struct Region {
 /// Keeps the regions mapped. The guards come first, to be dropped first.
 struct Mappings {
     guards: Vec<FaultGuard>,
+    first_file: Option<Arc<File>>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -60,10 +62,12 @@ impl Memory {
             len: region.len(),
             host: region.as_ptr() as usize,
         });
+        let first_file = memory.iter().find_map(|region| region.file_offset());
         Self {
             regions: regions.collect(),
             mappings: Arc::new(Mappings {
                 guards,
+                first_file: first_file.map(|source| source.arc().clone()),
                 _owner: Box::new(memory),
             }),
             log: None,
@@ -76,6 +80,11 @@ impl Memory {
     pub fn with_dirty_log(mut self, log: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         self.log = Some(Arc::new(log));
         self
+    }
+
+    /// The file that holds the lowest of the memory. All of a guest's devices are given the same.
+    pub fn first_file(&self) -> Option<&File> {
+        self.mappings.first_file.as_deref()
     }
 
     /// Where `len` bytes at a guest address are mapped, if one region holds them all.

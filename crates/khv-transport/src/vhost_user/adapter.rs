@@ -98,9 +98,11 @@ impl VhostUserBackend for Adapter {
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
         let (mut session, mut data) = (self.session(), vec![0; size as usize]);
-        session.runner.device().config_requested();
-        let config = session.runner.device().config();
-        read_config(&config, config_offset(offset, &config), &mut data);
+        let device = session.runner.device();
+        let config = device.config();
+        let offset = config_offset(offset, &config);
+        device.config_requested(offset..offset + data.len());
+        read_config(&config, offset, &mut data);
         session.config_read = Some(config);
         data
     }

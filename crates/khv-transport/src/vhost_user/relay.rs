@@ -191,6 +191,12 @@ impl Relay {
                 let (queue, enable) = (half(message, 0)?, half(message, 4)?);
                 self.adapter.session().rings[queue as usize].enabled = Some(enable != 0);
             }
+            Request::SET_FEATURES => {
+                let ignored = self.adapter.session().runner.device().ignored_features();
+                let features = word(message, 0)? & !ignored;
+                message.body[..8].copy_from_slice(&features.to_ne_bytes());
+                self.pass_on(message)?;
+            }
             Request::SET_MEM_TABLE => {
                 habits::trim_memory_table(message)?;
                 self.pass_on(message)?;
