@@ -7,17 +7,15 @@ use std::time::Duration;
 use crate::Error;
 use crate::request::SERIAL_LEN;
 
-const MAX_QUEUES: u16 = 256;
-
 /// How a disk is opened. Start from [`Config::default`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// With `None` the image is raw, and is refused if it has a qcow2 header.
+    /// With `None` the image is raw, and is refused if it has another format's header.
     pub format: Option<Format>,
     /// The backing files that a qcow2 image may name, or folders that hold them.
     pub backing: Vec<PathBuf>,
-    /// Refuse writes.
+    /// Refuse writes. Storage that is read-only is served so in any case.
     pub read_only: bool,
     /// Bypass the host's page cache.
     pub direct: bool,
@@ -41,6 +39,10 @@ pub struct Config {
     pub lock_timeout: Duration,
     /// Erase the image's record of a failed flush, when its lock is first taken.
     pub forget_failed_flush: bool,
+    /// Write to the image even if its storage has no locks.
+    pub allow_unlocked: bool,
+    /// Serve a running guest even if it was using another file, of which this is an exact copy.
+    pub switch_image: bool,
 }
 
 impl Default for Config {
@@ -60,17 +62,23 @@ impl Default for Config {
             migratable: false,
             lock_timeout: Duration::from_secs(3),
             forget_failed_flush: false,
+            allow_unlocked: false,
+            switch_image: false,
         }
     }
 }
 
 impl Config {
+    /// The most queues that a disk can have.
+    pub const MAX_QUEUES: u16 = 256;
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let refuse = |message| Err(Error::Setting(message));
-        if !(1..=MAX_QUEUES).contains(&self.queues) {
+        if !(1..=Self::MAX_QUEUES).contains(&self.queues) {
             return refuse(format!(
-                "cannot have {} queues: give 1 to {MAX_QUEUES}",
-                self.queues
+                "cannot have {} queues: give 1 to {}",
+                self.queues,
+                Self::MAX_QUEUES
             ));
         }
         if let Some(serial) = self

@@ -1,21 +1,24 @@
 //! Opening a disk, and changing it while it runs.
 
-use std::fmt;
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+use std::{fmt, iter};
 
 use khv_transport::Signal;
 use khv_units::{Size, TokenBucket};
 
+use crate::cache::WriteCache;
 use crate::engine::{Engines, Store};
-use crate::image::{Access, FlushRecord, ImageFile};
+use crate::image::{FlushRecord, ImageFile};
 use crate::lease::Lease;
-use crate::qcow2;
-use crate::request::{Rules, SERIAL_LEN};
-use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE};
+use crate::recall::{Fingerprint, Promise};
+use crate::request::Rules;
+use crate::serial::Serial;
+use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, foreign};
 
 /// A virtio block device on an image. Clones are the same disk; dropping the last closes it.
 ///
@@ -31,15 +34,17 @@ pub(crate) struct Shared {
     pub lease: Mutex<Lease>,
     pub engines: Engines,
     pub limits: Limits,
-    pub serial: Vec<u8>,
+    pub cache: WriteCache,
+    pub serial: Serial,
+    pub fingerprint: Fingerprint,
     pub physical_block_size: u32,
     /// The least that a discard can free.
     pub allocation_unit: u32,
     pub config_changed: Signal,
-    /// These two and `size` are relaxed. The driver learns of a change before it sends a request
-    /// that relies on it, and the acquire of the available index orders that.
-    pub writeback: AtomicBool,
-    pub driver_flushes: AtomicBool,
+    /// Held to change `size`.
+    promise: Mutex<Promise>,
+    /// How far requests may reach. It is relaxed: the driver learns of a change before it sends a
+    /// request that relies on it, and the acquire of the available index orders that.
     size: AtomicU64,
 }
 
@@ -54,40 +59,48 @@ impl Disk {
     pub fn open(path: impl AsRef<Path>, config: &Config) -> Result<Self, Error> {
         config.check()?;
         let path = path.as_ref();
-        let access = Access {
-            writable: !config.read_only,
-            direct: config.direct,
+        let start = Instant::now();
+        let image = Arc::new(ImageFile::open_disk(path, config)?);
+        let config = &Config {
+            read_only: !image.is_writable(),
+            ..config.clone()
         };
-        let image = Arc::new(ImageFile::open(path, access)?);
         let lock_now = config.read_only || !config.migratable;
         if lock_now {
-            image.lock(config.lock_timeout)?;
+            // Opening a block device has waited for the same holder.
+            image.lock(config.lock_timeout.saturating_sub(start.elapsed()))?;
+        } else {
+            image.check_lockable()?;
+        }
+        if config.format.is_none() {
+            foreign::check(&image, lock_now)?;
         }
         let flushes = Arc::new(FlushRecord::new(image.clone()));
-        check_format(&image, config)?;
         let store = Arc::new(Store::open(&image, &flushes, config)?);
         let engines = Engines::open(&image, &store, &flushes, config)?;
 
-        let name = path.file_name().unwrap_or_default().as_bytes();
-        let serial = config
-            .serial
-            .as_ref()
-            .map_or(name, |serial| serial.as_bytes());
+        let fingerprint = {
+            let qcow2 = store.qcow2();
+            let backing = qcow2.iter().flat_map(|_| iter::empty());
+            let format = config.format.unwrap_or(Format::Raw);
+            Fingerprint::new(format, iter::once(&*image).chain(backing))?
+        };
         let allocation_unit = store
             .qcow2()
             .map_or(4096, |qcow2| qcow2.cluster_size() as u32);
         let disk = Shared {
             config: config.clone(),
-            serial: serial.iter().copied().take(SERIAL_LEN).collect(),
+            cache: WriteCache::new(image.clone(), config.write_cache),
+            serial: Serial::new(config.serial.as_deref(), path),
             physical_block_size: (config.physical_block_size)
                 .unwrap_or_else(|| image.physical_block_size().max(config.block_size)),
             allocation_unit,
             config_changed: Signal::new().map_err(Error::io("serve", path))?,
-            writeback: config.write_cache.into(),
-            driver_flushes: true.into(),
             limits: Limits::default(),
             lease: Mutex::default(),
+            promise: Mutex::default(),
             size: 0.into(),
+            fingerprint,
             engines,
             image,
             store,
@@ -101,9 +114,22 @@ impl Disk {
         Ok(Self(Arc::new(disk)))
     }
 
-    /// The size that the guest sees, in bytes: the image's, rounded up to a multiple of 512.
+    /// The size that the guest sees, in bytes: the image's, rounded up to a multiple of 512. It
+    /// stays as it is if the image shrinks.
     pub fn size(&self) -> u64 {
-        self.0.size.load(Relaxed)
+        let promise = self.0.promise();
+        self.0.size.load(Relaxed).max(promise.size)
+    }
+
+    /// Takes [`Config::serial`] among the disks of the KHV guest that `slot` belongs to, and fails
+    /// if another process serves that guest a disk with it.
+    pub fn reserve_serial(&self, slot: impl AsFd) -> Result<(), Error> {
+        match &self.0.config.serial {
+            Some(serial) if !self.0.serial.reserve(slot.as_fd()) => Err(Error::Setting(format!(
+                "another disk of this guest has the serial {serial:?}\n  give another --serial"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The image's format.
@@ -161,7 +187,11 @@ impl Disk {
                 Size(self.size())
             )
         } else if config.read_only {
-            "it is served with --read-only".into()
+            "it is read-only, by --read-only or by its storage".into()
+        } else if self.0.measure()?.next_multiple_of(SECTOR_SIZE) < self.size() {
+            "its end has been cut off, and the guest would read zeros there; restore the image, \
+             or stop the guest and this daemon"
+                .into()
         } else if image.is_block_device() && self.format() == Format::Raw {
             "it is a block device; enlarge the device itself, and the guest is told".into()
         } else if !size.is_multiple_of(config.block_size.into()) {
@@ -189,16 +219,23 @@ impl Disk {
         }
         let disk = &*self.0;
         disk.acquire(&mut disk.lease())?;
-        let grown = match disk.store.qcow2() {
-            Some(mut qcow2) => qcow2.grow(size),
-            None => disk.image.set_len(size),
-        };
+        // The last holder of the lock may have left it larger.
+        let grown = self.check_resize(size).and_then(|()| {
+            if size == self.size() {
+                return Ok(());
+            }
+            let grown = match disk.store.qcow2() {
+                Some(mut qcow2) => qcow2.grow(size),
+                None => disk.image.set_len(size),
+            };
+            grown.map_err(Error::io("resize", disk.image.path()))
+        });
         disk.release(false);
-        grown.map_err(Error::io("resize", disk.image.path()))?;
+        grown?;
         disk.refresh()
     }
 
-    /// Marks a qcow2 image as clean, and unlocks the image. No queue may be running.
+    /// Flushes the image, and unlocks it. No queue may be running.
     ///
     /// Dropping the last clone does the same, but can only log an error.
     pub fn close(&self) -> Result<(), Error> {
@@ -218,12 +255,16 @@ impl Shared {
             size: self.size.load(Relaxed),
             read_only: self.config.read_only,
             discard: self.config.discard,
-            write_through: !(self.writeback.load(Relaxed) && self.driver_flushes.load(Relaxed)),
+            write_through: self.cache.writes_through(),
         }
     }
 
-    /// The size never falls: what is cut off an image gives errors, where zeros would mislead.
-    pub fn refresh(&self) -> Result<(), Error> {
+    pub fn promise(&self) -> MutexGuard<'_, Promise> {
+        self.promise.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The bytes of disk that the image holds now.
+    pub fn measure(&self) -> Result<u64, Error> {
         let len = match self.store.qcow2() {
             Some(qcow2) => qcow2.len(),
             None => self
@@ -231,29 +272,25 @@ impl Shared {
                 .len()
                 .map_err(Error::io("measure", self.image.path()))?,
         };
-        let size = len.min(i64::MAX as u64).next_multiple_of(SECTOR_SIZE);
-        if self.size.fetch_max(size, Relaxed) < size {
+        Ok(len.min(i64::MAX as u64))
+    }
+
+    /// The size never falls: what is cut off an image gives errors, where zeros would mislead.
+    pub fn refresh(&self) -> Result<(), Error> {
+        let len = self.measure()?;
+        let mut promise = self.promise();
+        promise.len = len;
+        let size = promise.reach();
+        if size > self.size.load(Relaxed) {
+            promise.keep(size);
+            self.size.store(size, Relaxed);
             self.config_changed.raise();
         }
         Ok(())
     }
-}
 
-/// Refuses an image that may not be in the format that it would be served in.
-fn check_format(image: &ImageFile, config: &Config) -> Result<(), Error> {
-    let path = image.path();
-    if config.format.is_none() {
-        let mut magic = [0; 4];
-        image
-            .read_some((&mut magic[..]).into(), 0)
-            .map_err(Error::io("read", path))?;
-        if magic == qcow2::MAGIC {
-            return Err(Error::image(
-                path,
-                "it has a qcow2 header, and no format was given",
-                "add --format qcow2 if you made it a qcow2 image, or --format raw if a guest may have written that header",
-            ));
-        }
+    /// Lets requests reach no further than `size`. The promise must be held.
+    pub fn limit_to(&self, size: u64) {
+        self.size.fetch_min(size, Relaxed);
     }
-    Ok(())
 }

@@ -70,7 +70,10 @@ fn remedy(cause: &io::Error) -> &'static str {
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
             "\n  give this user access to it; with --read-only, reading is enough"
         }
-        io::ErrorKind::ResourceBusy => "\n  it is mounted or held by another program; release it",
+        io::ErrorKind::ResourceBusy => {
+            "\n  it or one of its partitions is mounted, is swap, or is held by md, LVM or another \
+             program; release it (`lsblk` shows what uses it), or add --read-only"
+        }
         io::ErrorKind::StorageFull => "\n  make room on its file system",
         _ => "",
     }

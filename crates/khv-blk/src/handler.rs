@@ -86,7 +86,7 @@ impl QueueHandler {
             Ok(Request::Io(command)) => command,
             Ok(Request::Serial) => {
                 let mut writer = chain.writer().limit(room);
-                let _ = writer.write(&self.disk.serial);
+                let _ = writer.write(&self.disk.serial.claim(queue.memory()));
                 writer.fill(0);
                 complete(queue, chain, VIRTIO_BLK_S_OK, room);
                 return 0;
@@ -102,6 +102,15 @@ impl QueueHandler {
                 return 0;
             }
         };
+        if command.action == Action::Flush {
+            self.disk.cache.note_flush();
+        } else if command.action == Action::Write && command.offset == 0 {
+            let sector = chain.reader().skip(HEADER_LEN).read_array();
+            if let Some(Err(error)) = sector.map(|sector| self.disk.admit_first_sector(&sector)) {
+                finish(queue, self.counters(), chain, &command, Err(error));
+                return 0;
+            }
+        }
         let vectors = match command.action {
             Action::Read => chain.writable_iovecs(0..room),
             Action::Write => chain.readable_iovecs(HEADER_LEN..HEADER_LEN + command.len as usize),
@@ -195,7 +204,9 @@ impl Handler for QueueHandler {
     }
 
     fn queues_changed(&mut self, queues: &mut [Queue]) {
-        if !queues[0].is_running() {
+        if queues[0].is_running() {
+            self.disk.serial.claim(queues[0].memory());
+        } else {
             self.release_lease();
         }
     }

@@ -88,9 +88,10 @@ impl Shared {
                 "cannot close a disk whose queues run: stop them".into(),
             ));
         }
-        let flushed = match self.store.qcow2() {
-            Some(mut qcow2) if lease.held && !self.config.read_only => qcow2.flush(),
-            _ => Ok(()),
+        // The guest's next flush may go to a copy or an overlay, and would miss these writes.
+        let flushed = match lease.held && !self.config.read_only {
+            true => self.store.flush(&self.flushes, self.image.file()),
+            false => Ok(()),
         };
         // An io_uring would hold the lock for some milliseconds after we close the file.
         self.image.unlock();

@@ -21,17 +21,21 @@
 //! and an `engine`, which moves its bytes to or from an `image`.
 
 mod buffers;
+mod cache;
 mod config;
 mod counters;
 mod device;
 mod disk;
 mod engine;
 mod error;
+mod foreign;
 mod handler;
 mod image;
 mod lease;
 mod qcow2;
+mod recall;
 mod request;
+mod serial;
 
 pub use config::{Config, Engine, Format};
 pub use counters::Counts;

@@ -105,6 +105,14 @@ struct Arguments {
     #[arg(long)]
     forget_failed_flush: bool,
 
+    /// Write to the image even if its storage has no locks
+    #[arg(long)]
+    allow_unlocked: bool,
+
+    /// Move a running guest over to this image, which must be an exact copy of its disk
+    #[arg(long)]
+    switch_image: bool,
+
     #[command(flatten)]
     daemon: Flags,
 }
@@ -130,6 +138,8 @@ impl Arguments {
         config.migratable = self.migratable;
         config.lock_timeout = self.lock_timeout;
         config.forget_failed_flush = self.forget_failed_flush;
+        config.allow_unlocked = self.allow_unlocked;
+        config.switch_image = self.switch_image;
         config
     }
 }
@@ -146,10 +156,14 @@ fn run(arguments: Arguments) -> Result<()> {
     let identity = format!("blk:{}", arguments.disk.canonicalize()?.display());
 
     let [counted, resized, metered, paced, watched] = [(); 5].map(|()| disk.clone());
-    let served = Daemon::new(arguments.daemon, &identity)?
+    let daemon = Daemon::new(arguments.daemon, &identity)?;
+    if let Some((_, slot)) = daemon.guest() {
+        disk.reserve_serial(slot)?;
+    }
+    let served = daemon
         .sandbox(sandbox(&disk))
         .stats(move || stats(&counted))
-        .setting("size", move |size| Ok(resized.resize(parse_size(size)?)?))
+        .action("size", move |size| Ok(resized.resize(parse_size(size)?)?))
         .setting("bps", move |rate| {
             metered.byte_limit().set_rate(parse_byte_rate(rate)?);
             Ok(())

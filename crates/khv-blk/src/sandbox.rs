@@ -10,6 +10,7 @@ pub(crate) fn sandbox(disk: &Disk) -> Sandbox {
             libc::SYS_preadv,
             libc::SYS_pwritev,
             libc::SYS_fdatasync,
+            libc::SYS_fsync,
             libc::SYS_fallocate,
             libc::SYS_fadvise64,
             libc::SYS_fgetxattr,
@@ -18,7 +19,7 @@ pub(crate) fn sandbox(disk: &Disk) -> Sandbox {
             libc::SYS_mincore,
             libc::SYS_munlock,
         ])
-        .fcntls(&[libc::F_OFD_SETLK, libc::F_OFD_GETLK]);
+        .fcntls(&[libc::F_SETLK, libc::F_OFD_SETLK, libc::F_OFD_GETLK]);
     match disk.engine() {
         Engine::IoUring => sandbox.io_uring(&[IORING_REGISTER_FILES_UPDATE]),
         _ => sandbox,

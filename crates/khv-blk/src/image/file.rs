@@ -2,13 +2,18 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, OFlags};
+use rustix::fs::{self, OFlags, SealFlags};
 
+use super::claim::{check_loop_devices, claim_device};
 use super::io::IoState;
-use crate::{Error, SECTOR_SIZE};
+use crate::{Config, Error, SECTOR_SIZE};
+
+/// `_IO(0x12, 94)`
+const BLKROGET: u32 = 0x125e;
 
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -28,38 +33,96 @@ pub(crate) struct ImageFile {
     writable: bool,
     block_device: bool,
     in_memory: bool,
+    /// Whether it may be written on storage that has no locks.
+    pub(super) allow_unlocked: bool,
     pub(super) io: IoState,
 }
 
 impl ImageFile {
     pub fn open(path: &Path, access: Access) -> Result<Self, Error> {
-        let unsuitable = |kind: &str| {
-            Error::image(
-                path,
-                format!("it is {kind}"),
-                "name a regular file or a block device",
-            )
+        let file = open_file(path, access.writable, 0).map_err(Error::io("open the disk", path))?;
+        Self::new(file, path, access)
+    }
+
+    /// Opens the image that a guest is to see. Storage that takes no writes is opened for reading,
+    /// and storage that the host uses is refused for writing.
+    pub fn open_disk(path: &Path, config: &Config) -> Result<Self, Error> {
+        let mut access = Access {
+            writable: false,
+            direct: config.direct,
         };
-        // O_NONBLOCK keeps a FIFO from hanging the open.
-        let file = OpenOptions::new()
-            .read(true)
-            .write(access.writable)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::IsADirectory => unsuitable("a directory"),
-                _ => Error::io("open the disk", path)(error),
-            })?;
+        let reader = Self::open(path, access)?;
+        if config.read_only {
+            return Ok(reader);
+        }
+        let opened = if reader.is_write_protected() {
+            Err(io::ErrorKind::ReadOnlyFilesystem.into())
+        } else if reader.block_device {
+            claim_device(path, &reader.file, config)
+        } else {
+            open_file(path, true, 0)
+        };
+        let file = match opened {
+            Err(error) if reader.refuses_every_writer(&error) => {
+                let path = path.display();
+                tracing::warn!("{path} is read-only, so the guest gets a read-only disk");
+                return Ok(reader);
+            }
+            opened => opened.map_err(Error::io("open the disk", path))?,
+        };
+        check_loop_devices(path)?;
+        access.writable = true;
+        let mut image = Self::new(file, path, access)?;
+        image.allow_unlocked = config.allow_unlocked;
+        Ok(image)
+    }
+
+    /// Whether writes would fail although it opens for writing.
+    fn is_write_protected(&self) -> bool {
+        if !self.block_device {
+            let against_writes = SealFlags::WRITE | SealFlags::FUTURE_WRITE;
+            return fs::fcntl_get_seals(&self.file).is_ok_and(|set| set.intersects(against_writes));
+        }
+        let mut read_only: libc::c_int = 0;
+        // SAFETY: the request writes one `int`, or fails.
+        unsafe { libc::ioctl(self.file.as_raw_fd(), BLKROGET as _, &raw mut read_only) };
+        read_only != 0
+    }
+
+    /// Whether `error`, from opening it for writing, says that it is meant to be read-only. A file
+    /// that others may write more likely has the wrong owner, and the user must hear of that.
+    fn refuses_every_writer(&self, error: &io::Error) -> bool {
+        let has = |test: fn(fs::Statx) -> bool| {
+            fs::statx(
+                &self.file,
+                "",
+                fs::AtFlags::EMPTY_PATH,
+                fs::StatxFlags::MODE,
+            )
+            .is_ok_and(test)
+        };
+        match error.kind() {
+            io::ErrorKind::ReadOnlyFilesystem => true,
+            io::ErrorKind::PermissionDenied => has(|file| {
+                let frozen = fs::StatxAttributes::IMMUTABLE | fs::StatxAttributes::APPEND;
+                file.stx_mode & 0o222 == 0 || file.stx_attributes.intersects(frozen)
+            }),
+            _ => false,
+        }
+    }
+
+    fn new(file: File, path: &Path, access: Access) -> Result<Self, Error> {
         let kind = file
             .metadata()
             .map_err(Error::io("examine", path))?
             .file_type();
         if !kind.is_file() && !kind.is_block_device() {
-            return Err(unsuitable(if kind.is_dir() {
-                "a directory"
-            } else {
-                "a special file"
-            }));
+            let reason = match kind.is_dir() {
+                true => "it is a directory",
+                false => "it is a special file",
+            };
+            let remedy = "name a regular file or a block device";
+            return Err(Error::image(path, reason, remedy));
         }
         let in_memory = kind.is_file()
             && fs::fstatfs(&file)
@@ -82,6 +145,7 @@ impl ImageFile {
             writable: access.writable,
             block_device: kind.is_block_device(),
             in_memory,
+            allow_unlocked: false,
         })
     }
 
@@ -131,5 +195,23 @@ impl ImageFile {
             .unwrap_or(0)
             .max(self.io.block_alignment as u32)
             .max(SECTOR_SIZE as u32)
+    }
+}
+
+/// Opens `path` with further `flags`. It waits for the holder of a lease, and not for a FIFO's peer.
+pub(super) fn open_file(path: &Path, writable: bool, flags: i32) -> io::Result<File> {
+    let open = |flags| {
+        let mut options = OpenOptions::new();
+        options.read(true).write(writable).custom_flags(flags);
+        options.open(path)
+    };
+    match open(flags | libc::O_NONBLOCK) {
+        // The kernel has told the holder, and breaks the lease after fs.lease-break-time.
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            let path = path.display();
+            tracing::info!("waiting for another program to give up its lease on {path}");
+            open(flags)
+        }
+        opened => opened,
     }
 }

@@ -2,24 +2,27 @@
 //!
 //! Linux reports a write-back error once, and then treats the lost pages as clean: the next
 //! `fdatasync` succeeds although the data never reached the disk. So after one failure every
-//! flush fails, and an extended attribute on the image carries that over to the next daemon.
+//! flush fails. An extended attribute on the image carries that over to the next daemon, and so do
+//! the guest's notes, for storage that takes no attributes.
 
 use std::fs::File;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::fs::{self, XattrFlags};
+use khv_transport::Notes;
 
 use super::ImageFile;
 
 const ATTRIBUTE: &str = "user.khv.flush-failed";
+const NOTE: &str = "flush-failed";
 
 /// Whether a flush of this image has ever failed.
 #[derive(Debug)]
 pub(crate) struct FlushRecord {
     image: Arc<ImageFile>,
     failed: AtomicBool,
+    notes: Mutex<Option<Notes>>,
 }
 
 impl FlushRecord {
@@ -27,26 +30,55 @@ impl FlushRecord {
         Self {
             image,
             failed: AtomicBool::new(false),
+            notes: Mutex::default(),
         }
     }
 
     /// Takes over what an earlier daemon recorded, or erases it. The image must be locked.
     pub fn load(&self, forget: bool) -> io::Result<()> {
-        if !self.image.is_writable()
-            || fs::fgetxattr(self.image.file(), ATTRIBUTE, &mut [0u8; 1]).is_err()
-        {
+        if !self.image.is_writable() || !self.image.has_attribute(ATTRIBUTE).unwrap_or(false) {
             return Ok(());
         }
         if forget {
-            return Ok(fs::fremovexattr(self.image.file(), ATTRIBUTE)?);
+            return self.image.set_attribute(ATTRIBUTE, false);
         }
-        self.failed.store(true, Ordering::SeqCst);
-        tracing::warn!(
-            "a flush of {} failed earlier, so every flush fails; check the guest's file system, \
-             then start once with --forget-failed-flush",
-            self.image.path().display()
-        );
+        self.inherit();
         Ok(())
+    }
+
+    /// Keeps the record in `notes`. If it `inherits`, it first takes over a failure that is there.
+    pub fn recall(&self, notes: &Notes, inherits: bool) {
+        if !self.image.is_writable() {
+            return;
+        }
+        let mut kept = self.notes();
+        *kept = Some(notes.clone());
+        if inherits && notes.get(NOTE).is_some() {
+            self.inherit();
+        }
+        if self.has_failed() {
+            notes.set(NOTE, "1");
+        } else {
+            notes.remove(NOTE);
+        }
+    }
+
+    pub fn frontend_changed(&self) {
+        *self.notes() = None;
+    }
+
+    fn notes(&self) -> MutexGuard<'_, Option<Notes>> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn inherit(&self) {
+        if !self.failed.swap(true, Ordering::SeqCst) {
+            tracing::warn!(
+                "a flush of {} failed earlier, so every flush fails; check the guest's file \
+                 system, then start once with --forget-failed-flush",
+                self.image.path().display()
+            );
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -75,11 +107,16 @@ impl FlushRecord {
         if self.failed.swap(true, Ordering::SeqCst) {
             return;
         }
+        let noted = self
+            .notes()
+            .as_ref()
+            .is_some_and(|notes| notes.set(NOTE, "1"));
+        let marked = self.image.set_attribute(ATTRIBUTE, true);
         let path = self.image.path().display();
         tracing::error!(
             "cannot flush {path}: {error}; writes may be lost, so every later flush fails"
         );
-        if let Err(error) = fs::fsetxattr(self.image.file(), ATTRIBUTE, b"1", XattrFlags::empty()) {
+        if let (false, Err(error)) = (noted, marked) {
             tracing::warn!("cannot mark {path} for the next daemon: {error}");
         }
     }

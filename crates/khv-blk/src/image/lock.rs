@@ -7,7 +7,7 @@
 //! The lock belongs to the open file, not the process: it lasts until a killed daemon's last
 //! write has left the kernel, which is what its successor must wait for.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -30,7 +30,8 @@ impl ImageFile {
             if !matches!(conflict, Ok(None)) {
                 self.unlock();
             }
-            match conflict.map_err(Error::io("lock", self.path()))? {
+            let conflict = conflict.or_else(|error| self.go_without_lock(error).map(|()| None));
+            match conflict? {
                 None => return Ok(()),
                 Some(holder) if start.elapsed() >= patience => {
                     return Err(Error::Locked {
@@ -42,6 +43,32 @@ impl ImageFile {
                 Some(_) => thread::sleep(Duration::from_millis(5)),
             }
         }
+    }
+
+    /// Refuses storage on which [`Self::lock`] could never succeed, without taking the lock.
+    pub fn check_lockable(&self) -> Result<(), Error> {
+        let asked = self.is_held_elsewhere(USES).map(drop);
+        asked.or_else(|error| self.go_without_lock(error))
+    }
+
+    /// Passes over `error` if it says that the storage has no locks, and we may do without. A reader
+    /// always may, as it damages nothing.
+    fn go_without_lock(&self, error: io::Error) -> Result<(), Error> {
+        let unsupported = [libc::ENOLCK, libc::EOPNOTSUPP, libc::ENOSYS, libc::EINVAL];
+        if !unsupported.map(Some).contains(&error.raw_os_error()) {
+            return Err(Error::io("lock", self.path())(error));
+        }
+        if self.is_writable() && !self.allow_unlocked {
+            return Err(Error::image(
+                self.path(),
+                format!("its storage has no locks to keep a second writer out: {error}"),
+                "if nothing else uses the image, add --allow-unlocked; \
+                 on NFS, start the lock service (rpc.statd) or use version 4",
+            ));
+        }
+        let path = self.path().display();
+        tracing::warn!("{path} is on storage with no locks, so nothing keeps a writer out");
+        Ok(())
     }
 
     pub fn unlock(&self) {
@@ -86,19 +113,30 @@ impl ImageFile {
         Ok(self.lock_call(libc::F_OFD_GETLK, libc::F_WRLCK, byte, 1)? != libc::F_UNLCK)
     }
 
-    /// Returns the type of lock that the kernel left in the request.
     fn lock_call(&self, command: i32, kind: i32, start: i64, len: i64) -> io::Result<i32> {
-        let mut request = libc::flock {
-            l_type: kind as i16,
-            l_whence: libc::SEEK_SET as i16,
-            l_start: start,
-            l_len: len,
-            l_pid: 0,
-        };
-        // SAFETY: both commands take a pointer to one `flock`.
-        match unsafe { libc::fcntl(self.file().as_raw_fd(), command, &raw mut request) } {
-            0 => Ok(request.l_type.into()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        lock_call(self.file().as_fd(), command, kind, start, len)
+    }
+}
+
+/// Sets or tests a lock on `len` bytes. Returns the type that the kernel left in the request.
+pub(crate) fn lock_call(
+    file: BorrowedFd,
+    command: i32,
+    kind: i32,
+    start: i64,
+    len: i64,
+) -> io::Result<i32> {
+    debug_assert!([libc::F_SETLK, libc::F_OFD_SETLK, libc::F_OFD_GETLK].contains(&command));
+    let mut request = libc::flock {
+        l_type: kind as i16,
+        l_whence: libc::SEEK_SET as i16,
+        l_start: start,
+        l_len: len,
+        l_pid: 0,
+    };
+    // SAFETY: those commands take a pointer to one `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut request) } {
+        0 => Ok(request.l_type.into()),
+        _ => Err(io::Error::last_os_error()),
     }
 }

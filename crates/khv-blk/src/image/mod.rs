@@ -1,12 +1,15 @@
 //! The host's side of a disk: a file or block device, its lock, and its record of failed flushes.
 
 mod bounce;
+mod claim;
 mod file;
 mod flush;
+mod identity;
 mod io;
 mod lock;
 mod memory_map;
 
 pub(crate) use file::{Access, ImageFile};
 pub(crate) use flush::FlushRecord;
+pub(crate) use lock::lock_call;
 pub(crate) use memory_map::MemoryMap;

@@ -29,7 +29,6 @@ use imago::{Mapping, ShallowMapping};
 
 use self::bitmaps::Bitmaps;
 use self::chain::{Chain, Loaded};
-pub(crate) use self::layout::MAGIC;
 use self::layout::{DIRTY, DIRTY_BYTE};
 use self::publish::{MAX_WORDS, Publisher};
 use crate::buffers::Buffers;

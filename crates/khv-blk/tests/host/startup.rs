@@ -114,3 +114,22 @@ fn it_follows_the_conventions_for_vhost_user_block_programs() {
     assert!(daemon.terminate().success());
     assert!(!site.socket.exists());
 }
+
+#[test]
+fn another_format_or_a_packed_download_is_named_and_served_only_when_said_to_be_raw() {
+    let site = Site::bare(Kind::Sync);
+    site.run("truncate -s 1M plain");
+    let convert = |format| format!("qemu-img convert -f raw -O {format} plain disk.img");
+    let converted = ["qcow", "qed", "vmdk", "vhdx", "vpc", "vdi", "parallels"]
+        .map(|format| (convert(format), [format, "qemu-img convert"]));
+    let pack = |tool| format!("{tool} <plain >disk.img");
+    let packed = ["xz", "gzip", "bzip2", "zstd"].map(|tool| (pack(tool), [tool, "unpack it"]));
+    let archive = ("tar -cf disk.img plain".into(), ["tar", "unpack it"]);
+    for (make, [name, remedy]) in converted.into_iter().chain(packed).chain([archive]) {
+        site.run(&make);
+        for flags in [&[][..], &["--read-only"]] {
+            assert_refused(&mut site.command(flags), &[name, remedy, "--format raw"]);
+        }
+        site.start(&["--format", "raw"]).terminate();
+    }
+}
