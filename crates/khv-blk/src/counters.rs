@@ -27,9 +27,11 @@ pub struct Counts {
     pub errors: u64,
     /// Times that a queue waited for a limit.
     pub throttled: u64,
+    /// Requests that wait at this moment for room on the storage.
+    pub held: u64,
 }
 
-/// A counter that only its queue's thread writes.
+/// A counter that only the thread that serves its queue writes.
 #[derive(Debug, Default)]
 pub(crate) struct Counter(AtomicU64);
 
@@ -87,6 +89,7 @@ impl Counters {
             write_zeroes: sum(|queue| &queue.write_zeroes),
             errors: sum(|queue| &queue.errors),
             throttled: sum(|queue| &queue.throttled),
+            held: 0,
         }
     }
 }

@@ -34,6 +34,8 @@ impl Shared {
         let loaded = self.flushes.load(forget);
         loaded.map_err(Error::io("forget the failed flush of", self.image.path()))?;
         if let Some(mut qcow2) = self.store.qcow2() {
+            let measured = self.image.forget_length();
+            measured.map_err(Error::io("measure", self.image.path()))?;
             qcow2.take_over()?;
         }
         self.refresh()?;
@@ -75,7 +77,7 @@ impl Shared {
         lease.users -= 1;
         if lease.users == 0 && !self.config.read_only && (migrating || self.config.migratable) {
             // A failure is logged, and recorded on the image for the next holder.
-            let _ = self.store.flush(&self.flushes, self.image.file());
+            let _ = self.engines.storage.flush_at_rest();
             self.image.unlock();
             lease.held = false;
         }
@@ -90,7 +92,7 @@ impl Shared {
         }
         // The guest's next flush may go to a copy or an overlay, and would miss these writes.
         let flushed = match lease.held && !self.config.read_only {
-            true => self.store.flush(&self.flushes, self.image.file()),
+            true => self.engines.storage.flush_at_rest(),
             false => Ok(()),
         };
         // An io_uring would hold the lock for some milliseconds after we close the file.

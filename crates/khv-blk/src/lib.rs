@@ -18,24 +18,31 @@
 //! ```
 //!
 //! A request passes through `handler`, which takes it off the ring, `request`, which checks it,
-//! and an `engine`, which moves its bytes to or from an `image`.
+//! `pipeline`, which orders it and holds it while the storage is full, and an `engine`, which
+//! moves its bytes to or from an `image`.
 
 mod buffers;
 mod cache;
+mod claims;
 mod config;
 mod counters;
 mod device;
 mod disk;
 mod engine;
 mod error;
+mod first_sector;
 mod foreign;
 mod handler;
 mod image;
 mod lease;
+mod pipeline;
 mod qcow2;
 mod recall;
+mod reply;
 mod request;
+mod room;
 mod serial;
+mod understudy;
 
 pub use config::{Config, Engine, Format};
 pub use counters::Counts;

@@ -11,6 +11,8 @@ pub(crate) fn stats(disk: &Disk) -> Value {
         "engine": disk.engine().to_string(),
         "write_cache": disk.write_cache(),
         "flush_failed": disk.flush_failed(),
+        "storage_full": counts.held > 0,
+        "held": counts.held,
         "bps": disk.byte_limit().rate(),
         "iops": disk.request_limit().rate(),
         "reads": counts.reads,

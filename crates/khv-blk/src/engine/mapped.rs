@@ -2,12 +2,14 @@
 //!
 //! Only chunks that are known to be in memory are touched. Reading a hole through a mapping would
 //! allocate it, and writing to one on a full tmpfs would raise SIGBUS, so those go through
-//! `pread` and `pwrite`.
+//! `pread` and `pwrite`. So does the first write in each tick of the kernel's clock, because a copy
+//! does not change the file's time.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use khv_transport::FaultGuard;
+use rustix::fs::{SeekFrom, seek};
 use rustix::mm::{self, Advice, MprotectFlags, ProtFlags};
 
 use crate::buffers::Buffers;
@@ -25,6 +27,13 @@ pub(crate) struct Mapped {
     map: MemoryMap,
     /// A bit for each chunk. Its pages cost nothing until they are written.
     present: Box<[AtomicU64]>,
+    /// The offset of a page that is in memory, or 0. The page in which a file is cut stays mapped,
+    /// with zeros after the cut, so only a fault on a later page tells of it.
+    sentinel: AtomicU64,
+    /// The [`tick`] in which a system call last changed the file's time.
+    stamped: AtomicU64,
+    /// Asked for early, as asking takes a system call that a sandbox may refuse.
+    page_size: u64,
 }
 
 impl Mapped {
@@ -41,6 +50,9 @@ impl Mapped {
             guard,
             map,
             present,
+            sentinel: 0.into(),
+            stamped: 0.into(),
+            page_size: rustix::param::page_size() as u64,
         })
     }
 
@@ -64,19 +76,32 @@ impl Mapped {
         image.read(data, offset)
     }
 
-    pub fn write(&self, image: &ImageFile, data: Buffers, offset: u64) -> io::Result<()> {
+    /// Returns whether the write could be done by a copy.
+    #[inline]
+    pub fn try_write(&self, image: &ImageFile, data: Buffers, offset: u64) -> bool {
         // SAFETY: as in `read`, and only a writable image is written.
-        if self.copy(image, offset, data.len(), |target| unsafe {
-            data.copy_to_raw(target)
-        }) {
-            return Ok(());
-        }
-        image.check_reaches(offset + data.len() as u64)?;
-        image.write(data, offset)
+        let copy = |target| unsafe { data.copy_to_raw(target) };
+        self.stamped.load(Ordering::Relaxed) == tick() && self.copy(image, offset, data.len(), copy)
     }
 
-    /// Notes that a range may have become a hole.
+    /// Writes by a system call.
+    pub fn write(&self, image: &ImageFile, data: Buffers, offset: u64) -> io::Result<()> {
+        let tick = tick();
+        image.write(data, offset)?;
+        self.stamped.store(tick, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Has the next write change the file's time, even within this tick.
+    pub fn restamp(&self) {
+        self.stamped.store(0, Ordering::Relaxed);
+    }
+
+    /// Notes that a range may become a hole, or has.
     pub fn forget(&self, offset: u64, len: u64) {
+        if (offset / CHUNK * CHUNK..offset + len).contains(&self.sentinel.load(Ordering::Relaxed)) {
+            self.sentinel.store(0, Ordering::Relaxed);
+        }
         let end = (offset + len).min(self.map.len() as u64);
         for chunk in offset / CHUNK..end.div_ceil(CHUNK) {
             let (word, bit) = self.bit(chunk);
@@ -91,11 +116,22 @@ impl Mapped {
         let end = offset + len as u64;
         if end > self.map.len() as u64
             || self.guard.tripped()
+            || image.check_intact(end).is_err()
             || !(offset / CHUNK..end.div_ceil(CHUNK)).all(|chunk| self.is_present(image, chunk))
         {
             return false;
         }
+        let mut sentinel = self.sentinel.load(Ordering::Relaxed);
+        if sentinel < end {
+            sentinel = end.next_multiple_of(CHUNK) - self.page_size;
+            self.sentinel.fetch_max(sentinel, Ordering::Relaxed);
+            if sentinel < end {
+                return false;
+            }
+        }
         copy(self.map.start().wrapping_add(offset as usize));
+        // SAFETY: the byte is in our mapping.
+        unsafe { self.map.start().add(sentinel as usize).read_volatile() };
         !self.guard.tripped()
     }
 
@@ -129,14 +165,36 @@ impl Mapped {
 
     #[cold]
     fn look(&self, image: &ImageFile, chunk: u64) -> bool {
+        let (start, end) = (chunk * CHUNK, (chunk + 1) * CHUNK);
+        // Bytes past the end of the file can be written in its last page, but are not kept.
+        if !self.seems_resident(start) || !image.len().is_ok_and(|len| len >= end) {
+            return false;
+        }
+        // For a file that we neither own nor may open for writing, `mincore` calls every page
+        // resident, even those past its end. Then the file system is asked, which takes longer.
+        let is_data = |page| seek(image.file(), SeekFrom::Data(page)) == Ok(page);
+        !self.seems_resident(self.map.len() as u64 - CHUNK)
+            || (start..end).step_by(self.page_size as usize).all(is_data)
+    }
+
+    fn seems_resident(&self, chunk_start: u64) -> bool {
         // Larger pages leave the rest of the array as it is.
         let mut pages = [1u8; CHUNK as usize / 4096];
-        let start = self.map.start().wrapping_add((chunk * CHUNK) as usize);
+        let start = self.map.start().wrapping_add(chunk_start as usize);
         // SAFETY: the array has a byte for each page of the range.
         let known = unsafe { libc::mincore(start.cast(), CHUNK as usize, pages.as_mut_ptr()) } == 0;
-        // Bytes past the end of the file can be written in its last page, but are not kept.
-        known
-            && pages.iter().all(|page| page & 1 != 0)
-            && image.len().is_ok_and(|len| len >= (chunk + 1) * CHUNK)
+        known && pages.iter().all(|page| page & 1 != 0)
     }
+}
+
+/// The clock that file times come from. It moves every few milliseconds, and is read from memory.
+#[inline]
+fn tick() -> u64 {
+    let mut now = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: the call only fills in `now`.
+    unsafe { libc::clock_gettime(libc::CLOCK_REALTIME_COARSE, &mut now) };
+    (now.tv_sec as u64) << 30 | now.tv_nsec as u64
 }

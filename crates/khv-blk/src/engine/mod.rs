@@ -1,25 +1,31 @@
-//! The ways of getting a request's bytes to and from storage. Each queue has an engine of its own.
+//! The ways of getting a request's bytes to and from storage.
+//!
+//! All queues share the `storage`, on which every call blocks. Each queue has a `dispatch`er, which
+//! picks the thread or the `uring` that carries a task out.
 
-mod blocking;
+mod dispatch;
+mod flusher;
+mod helpers;
 mod mapped;
+mod rings;
 mod setup;
+mod storage;
 mod uring;
 
-use std::os::fd::BorrowedFd;
 use std::{fmt, io};
 
-pub(crate) use blocking::{Blocking, Store};
-pub(crate) use mapped::Mapped;
-pub(crate) use setup::Engines;
-pub(crate) use uring::Uring;
+pub(crate) use dispatch::{Dispatcher, Started};
+pub(crate) use setup::{Engines, Seat};
+pub(crate) use storage::{Storage, Store};
 
 use crate::buffers::Buffers;
 
-/// How many requests of one queue can be under way. The rest wait in the ring.
-pub(crate) const DEPTH: usize = 256;
+/// How many requests of one queue can be unfinished. The rest wait in the ring. It is the size of
+/// QEMU's largest ring, so that writes which wait cannot keep a read out.
+pub(crate) const DEPTH: usize = 1024;
 
-/// Names a request that is under way. It is below [`DEPTH`].
-pub(crate) type Tag = u8;
+/// Names a task that is under way.
+type Tag = usize;
 
 /// An operation on bytes that lie within the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +53,10 @@ impl Command {
         len: 0,
         durable: true,
     };
+
+    pub fn end(&self) -> u64 {
+        self.offset + self.len
+    }
 }
 
 impl fmt::Display for Command {
@@ -62,44 +72,45 @@ impl fmt::Display for Command {
     }
 }
 
-pub(crate) trait IoEngine: Send {
-    /// Returns the outcome, or `None` if [`Self::poll`] will report it.
-    ///
+/// A command with its data, for any thread to carry out.
+#[derive(Clone, Copy)]
+pub(crate) struct Task {
+    pub command: Command,
+    vectors: *const [libc::iovec],
+}
+
+// SAFETY: the vectors point to guest memory, which belongs to no thread.
+unsafe impl Send for Task {}
+
+impl Task {
+    pub const FLUSH: Self = Self {
+        command: Command::FLUSH,
+        vectors: &[],
+    };
+
     /// # Safety
     ///
-    /// The memory of `data` must stay valid until the outcome is known.
-    unsafe fn start(&mut self, tag: Tag, command: Command, data: Buffers)
-    -> Option<io::Result<()>>;
-
-    /// Hands what was started to the storage, if that takes no waiting.
-    fn submit(&mut self) {}
-
-    /// Hands what was started to the storage, and reports what has finished.
-    fn poll(&mut self, finished: &mut dyn FnMut(Tag, io::Result<()>));
-
-    /// Whether `poll` has something to do. It makes no system call.
-    fn is_ready(&mut self) -> bool {
-        false
+    /// The array, and the memory that it describes, must stay valid while any copy of the task is
+    /// used, and until whoever was given one has reported its outcome.
+    pub unsafe fn new(command: Command, vectors: &[libc::iovec]) -> Self {
+        Self { command, vectors }
     }
 
-    /// Sleeps until `poll` may have something to report. A request must be under way.
-    fn wait(&mut self) {}
-
-    /// Becomes readable when `poll` has something to report.
-    fn completions(&self) -> Option<BorrowedFd<'_>> {
-        None
+    #[inline]
+    fn vectors(&self) -> &[libc::iovec] {
+        // SAFETY: by the contract of `new`.
+        unsafe { &*self.vectors }
     }
 
-    /// Keeps `file` open for as long as any request can outlive the process.
-    fn hold_open(&mut self, _file: Option<BorrowedFd>) -> io::Result<()> {
-        Ok(())
+    #[inline]
+    pub fn data(&self) -> Buffers<'_> {
+        // SAFETY: by the contract of `new`.
+        unsafe { Buffers::new(self.vectors()) }
     }
 }
 
-/// `io::Error` is not `Clone`, and one flush answers several requests.
-fn share(result: &io::Result<()>) -> io::Result<()> {
-    match result {
-        Ok(()) => Ok(()),
-        Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
-    }
+/// Whether the same call can succeed once someone has made room.
+pub(crate) fn is_full(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
 }

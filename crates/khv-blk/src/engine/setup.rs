@@ -1,26 +1,51 @@
-//! Choosing the engine that suits a disk, and lending one to each queue.
+//! Choosing the engine that suits a disk, and what its queues share.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{Blocking, IoEngine, Mapped, Store, Uring};
+use super::flusher::Flusher;
+use super::mapped::Mapped;
+use super::rings::Rings;
+use super::{Storage, Store};
+use crate::claims::Claims;
 use crate::counters::Counters;
 use crate::image::{FlushRecord, ImageFile};
 use crate::qcow2::Qcow2;
+use crate::room::Room;
 use crate::{Config, Counts, Engine, Error, Format};
 
-/// The engines of a disk's queues.
+/// What the queues of a disk share.
 pub(crate) struct Engines {
-    kind: Engine,
-    image: Arc<ImageFile>,
-    store: Arc<Store>,
-    queues: Box<[PerQueue]>,
+    pub storage: Arc<Storage>,
+    pub claims: Claims,
+    pub room: Room,
+    pub(super) rings: Option<Arc<Rings>>,
+    /// Each is made when its queue first starts.
+    queues: Box<[OnceLock<Arc<PerQueue>>]>,
 }
 
+#[derive(Default)]
 struct PerQueue {
-    /// Here while no handler has it.
-    engine: Mutex<Option<Box<dyn IoEngine>>>,
     counters: Counters,
+    /// Its acquire and release hand the counters from one thread to the next.
+    taken: AtomicBool,
+}
+
+/// The right to serve one queue.
+pub(crate) struct Seat(Arc<PerQueue>);
+
+impl Seat {
+    pub fn counters(&self) -> &Counters {
+        &self.0.counters
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.taken.store(false, Release);
+    }
 }
 
 impl Engines {
@@ -30,49 +55,45 @@ impl Engines {
         flushes: &Arc<FlushRecord>,
         config: &Config,
     ) -> Result<Self, Error> {
-        let (kind, engines) = open_engines(image, store, flushes, config)?;
-        let per_queue = |engine| PerQueue {
-            engine: Mutex::new(Some(engine)),
-            counters: Counters::default(),
-        };
-        Ok(Self {
-            kind,
+        let storage = Storage {
             image: image.clone(),
             store: store.clone(),
-            queues: engines.into_iter().map(per_queue).collect(),
+            flusher: Flusher::new(flushes.clone(), image.reopen()?),
+        };
+        Ok(Self {
+            storage: Arc::new(storage),
+            claims: Claims::new(),
+            room: Room::new(image.path()),
+            rings: open_rings(image, store, config)?.map(Arc::new),
+            queues: (0..config.queues).map(|_| OnceLock::new()).collect(),
         })
     }
 
     pub fn kind(&self) -> Engine {
-        self.kind
-    }
-
-    pub fn counters(&self, queue: usize) -> &Counters {
-        &self.queues[queue].counters
+        match *self.storage.store {
+            Store::Mapped(_) => Engine::Mmap,
+            _ if self.rings.is_some() => Engine::IoUring,
+            _ => Engine::Sync,
+        }
     }
 
     pub fn counts(&self) -> Counts {
-        Counters::total(self.queues.iter().map(|queue| &queue.counters))
-    }
-
-    pub fn lend(&self, queue: usize) -> io::Result<Box<dyn IoEngine>> {
-        if let Store::Mapped(map) = &*self.store {
-            map.open_up(&self.image)?;
+        let queues = self.queues.iter().filter_map(OnceLock::get);
+        Counts {
+            held: self.room.held(),
+            ..Counters::total(queues.map(|queue| &queue.counters))
         }
-        let mut engine = self.queues[queue]
-            .engine
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        engine
-            .take()
-            .ok_or_else(|| io::Error::other("the disk is serving another driver"))
     }
 
-    pub fn take_back(&self, queue: usize, engine: Box<dyn IoEngine>) {
-        *self.queues[queue]
-            .engine
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner) = Some(engine);
+    pub fn seat(&self, queue: usize) -> io::Result<Seat> {
+        if let Store::Mapped(map) = &*self.storage.store {
+            map.open_up(&self.storage.image)?;
+        }
+        let queue = self.queues[queue].get_or_init(Arc::default);
+        if queue.taken.swap(true, Acquire) {
+            return Err(io::Error::other("the disk is serving another driver"));
+        }
+        Ok(Seat(queue.clone()))
     }
 }
 
@@ -82,6 +103,7 @@ impl Store {
         flushes: &Arc<FlushRecord>,
         config: &Config,
     ) -> Result<Self, Error> {
+        image.open_cached()?;
         let path = image.path();
         let wrong_engine = |reason: &str| Err(Error::image(path, reason, "leave out --engine"));
         match (config.format, config.engine) {
@@ -105,46 +127,28 @@ impl Store {
     }
 }
 
-fn open_engines(
-    image: &Arc<ImageFile>,
-    store: &Arc<Store>,
-    flushes: &Arc<FlushRecord>,
-    config: &Config,
-) -> Result<(Engine, Vec<Box<dyn IoEngine>>), Error> {
-    let flush_files = (0..config.queues)
-        .map(|_| image.reopen())
-        .collect::<Result<Vec<_>, _>>()?;
-    let suits_uring = matches!(**store, Store::Plain) && !image.is_in_memory();
-    if config
+fn open_rings(image: &ImageFile, store: &Store, config: &Config) -> Result<Option<Rings>, Error> {
+    let suits_uring = matches!(store, Store::Plain) && !image.is_in_memory();
+    if !config
         .engine
         .map_or(suits_uring, |engine| engine == Engine::IoUring)
     {
-        let uring = |file| {
-            Ok(Box::new(Uring::new(image.clone(), flushes.clone(), file)?) as Box<dyn IoEngine>)
-        };
-        match flush_files.iter().map(uring).collect::<io::Result<_>>() {
-            Ok(engines) => return Ok((Engine::IoUring, engines)),
-            Err(error) if config.engine.is_some() => {
-                let reason = format!("io_uring is not available: {error}");
-                return Err(Error::image(image.path(), reason, "leave out --engine"));
-            }
-            Err(error) => tracing::warn!(
+        return Ok(None);
+    }
+    let flush_files = (0..Rings::count(config.queues))
+        .map(|_| image.reopen())
+        .collect::<Result<Vec<_>, _>>()?;
+    match Rings::new(image, &flush_files) {
+        Ok(rings) => Ok(Some(rings)),
+        Err(error) if config.engine.is_some() => {
+            let reason = format!("io_uring is not available: {error}");
+            Err(Error::image(image.path(), reason, "leave out --engine"))
+        }
+        Err(error) => {
+            tracing::warn!(
                 "io_uring is not available, so each queue does one request at a time: {error}"
-            ),
+            );
+            Ok(None)
         }
     }
-    let blocking = |file| {
-        Box::new(Blocking::new(
-            image.clone(),
-            store.clone(),
-            flushes.clone(),
-            file,
-        )) as Box<dyn IoEngine>
-    };
-    let engine = if matches!(**store, Store::Mapped(_)) {
-        Engine::Mmap
-    } else {
-        Engine::Sync
-    };
-    Ok((engine, flush_files.into_iter().map(blocking).collect()))
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::io;
 
 use super::ImageFile;
+use super::io::write_all;
 use crate::buffers::Buffers;
 
 /// The size of the buffer. Linux has no block size above 64 KiB.
@@ -48,7 +49,8 @@ impl ImageFile {
             let mut done = 0;
             while done < data.len() {
                 let window = self.window(offset + done as u64, (data.len() - done) as u64);
-                let read = self.read_some((&mut buffer[..window.padded]).into(), window.start)?;
+                let read =
+                    self.read_aligned((&mut buffer[..window.padded]).into(), window.start)?;
                 let len = read.saturating_sub(window.lead).min(window.len);
                 data.skip(done).copy_from(&buffer[window.lead..][..len]);
                 done += len;
@@ -77,22 +79,15 @@ impl ImageFile {
             while done < len {
                 let window = self.window(offset + done, len - done);
                 let blocks = &mut buffer[..window.padded];
-                let end = window.lead + window.len;
-                let mut old_len = window.padded;
-                let _exclusive = if window.len < window.padded {
-                    let guard = self.exclude_partial_writes();
-                    old_len = self.read_some((&mut *blocks).into(), window.start)?;
-                    blocks[old_len..].fill(0);
-                    Some(guard)
+                let changed = window.lead..window.lead + window.len;
+                let is_last = window.len < window.padded
+                    && self.read_aligned((&mut *blocks).into(), window.start)? < window.padded;
+                fill(&mut blocks[changed.clone()], done);
+                if is_last {
+                    // Padding must not make the disk grow.
+                    write_all(self.cached(), (&mut blocks[changed]).into(), offset + done)?;
                 } else {
-                    None
-                };
-                fill(&mut blocks[window.lead..end], done);
-                self.write(blocks.into(), window.start)?;
-                // Padding must not make the disk grow.
-                if old_len.max(end) < window.padded {
-                    self.file()
-                        .set_len(window.start + old_len.max(end) as u64)?;
+                    write_all(self.file(), blocks.into(), window.start)?;
                 }
                 done += window.len as u64;
             }
@@ -104,18 +99,11 @@ impl ImageFile {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::Access;
 
     #[test]
     fn the_padding_of_the_last_block_never_shows_in_the_length() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let access = Access {
-            writable: true,
-            direct: false,
-        };
-        let mut image = ImageFile::open(file.path(), access).unwrap();
+        let (_file, mut image) = ImageFile::for_test(&[0; 512]);
         image.io.block_alignment = 4096;
-        image.set_len(512).unwrap();
         std::thread::scope(|scope| {
             let write = |_| image.write((&mut [7; 512][..]).into(), 0).unwrap();
             let writer = scope.spawn(move || (0..2000).for_each(write));

@@ -1,16 +1,16 @@
-//! Plain blocking I/O on an image.
+//! Plain blocking reads and writes of an image.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::OnceLock;
 
-use rustix::fs::{self, AtFlags, FallocateFlags, SeekFrom, StatxFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, AtFlags, StatxFlags};
 
 use super::ImageFile;
-use crate::SECTOR_SIZE;
+use super::length::{Length, truncated};
 use crate::buffers::Buffers;
+use crate::{Error, SECTOR_SIZE};
 
 /// What I/O on an image needs besides its file.
 #[derive(Debug)]
@@ -19,7 +19,11 @@ pub(super) struct IoState {
     pub(super) block_alignment: usize,
     /// Likewise for addresses.
     memory_alignment: usize,
-    partial_write: Mutex<()>,
+    /// The logical block size of a block device. Otherwise 1.
+    pub(super) device_block: u64,
+    pub(super) length: Length,
+    /// See [`ImageFile::open_cached`].
+    cached: OnceLock<File>,
 }
 
 impl IoState {
@@ -32,7 +36,9 @@ impl IoState {
         Ok(Self {
             block_alignment,
             memory_alignment,
-            partial_write: Mutex::new(()),
+            device_block: fs::ioctl_blksszget(file).map_or(1, u64::from),
+            length: Length::new(file)?,
+            cached: OnceLock::new(),
         })
     }
 }
@@ -42,24 +48,23 @@ impl ImageFile {
         self.io.block_alignment > 1
     }
 
-    /// Held to change part of a block, which another queue may be changing another part of. If it
-    /// is the last block, the file is meanwhile too long, so this is also held to use the length.
-    pub(super) fn exclude_partial_writes(&self) -> MutexGuard<'_, ()> {
-        self.io
-            .partial_write
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    /// A change of part of a block of this size rewrites all of it, so no other change of that
+    /// block may run at the same time.
+    pub fn block_alignment(&self) -> u64 {
+        self.io.block_alignment as u64
     }
 
-    pub fn set_len(&self, len: u64) -> io::Result<()> {
-        let _exclusive = self.exclude_partial_writes();
-        self.file().set_len(len)
+    /// Opens a file that is to be written with direct I/O once more, without it. Direct I/O
+    /// cannot write a last block that is partial, except by making the file longer.
+    pub fn open_cached(&self) -> Result<(), Error> {
+        if self.is_direct() && self.is_writable() && !self.is_block_device() {
+            let _ = self.io.cached.set(self.reopen()?);
+        }
+        Ok(())
     }
 
-    pub fn len(&self) -> io::Result<u64> {
-        let _exclusive = self.exclude_partial_writes();
-        // Unlike `stat`, this also measures a block device. No I/O uses the file's position.
-        Ok(fs::seek(self.file(), SeekFrom::End(0))?)
+    pub(super) fn cached(&self) -> &File {
+        self.io.cached.get().unwrap_or(self.file())
     }
 
     /// Whether the kernel takes this transfer as it is.
@@ -72,25 +77,29 @@ impl ImageFile {
                     .all(|p| p.iov_base.addr() & memory | p.iov_len & block == 0)
     }
 
-    /// Reads up to the end of the file, and returns how much that was.
+    /// Reads up to the end of the file, and returns how much that was. It fails for bytes that
+    /// have been cut off since the file was opened.
     pub fn read_some(&self, data: Buffers, offset: u64) -> io::Result<usize> {
-        if !self.is_aligned(data, offset) {
-            return self.read_bounced(data, offset);
+        let read = match self.is_aligned(data, offset) {
+            true => self.read_aligned(data, offset)?,
+            false => self.read_bounced(data, offset)?,
+        };
+        if read < data.len() {
+            self.len()?;
         }
+        self.check_intact(offset.saturating_add(data.len() as u64))?;
+        Ok(read)
+    }
+
+    pub(super) fn read_aligned(&self, data: Buffers, offset: u64) -> io::Result<usize> {
+        let file = self.file().as_raw_fd();
         data.transfer(|vectors, done| {
             if done & (self.io.block_alignment - 1) != 0 {
                 return 0; // Direct I/O stops inside a block only at the end of the file.
             }
             let at = (offset + done as u64) as i64;
             // SAFETY: `Buffers` vouches for the vectors.
-            unsafe {
-                libc::preadv(
-                    self.file().as_raw_fd(),
-                    vectors.as_ptr(),
-                    vectors.len() as _,
-                    at,
-                )
-            }
+            unsafe { libc::preadv(file, vectors.as_ptr(), vectors.len() as _, at) }
         })
     }
 
@@ -104,72 +113,59 @@ impl ImageFile {
         Ok(())
     }
 
-    pub fn write(&self, data: Buffers, offset: u64) -> io::Result<()> {
-        if !self.is_aligned(data, offset) {
-            return self.write_bounced(data, offset);
-        }
-        let written = data.transfer(|vectors, done| {
-            let at = (offset + done as u64) as i64;
+    /// Reads from the page cache alone, and returns whether all of the bytes were there.
+    pub fn read_if_cached(&self, data: Buffers, offset: u64) -> bool {
+        let file = self.file().as_raw_fd();
+        let read = |vectors: &[libc::iovec], done| {
+            let (count, at) = (vectors.len() as _, (offset + done as u64) as i64);
             // SAFETY: `Buffers` vouches for the vectors.
-            unsafe {
-                libc::pwritev(
-                    self.file().as_raw_fd(),
-                    vectors.as_ptr(),
-                    vectors.len() as _,
-                    at,
-                )
+            unsafe { libc::preadv2(file, vectors.as_ptr(), count, at, libc::RWF_NOWAIT) }
+        };
+        !self.is_direct()
+            && data.transfer(read).is_ok_and(|read| read == data.len())
+            && self.check_intact(offset + data.len() as u64).is_ok()
+    }
+
+    /// See [`Self::block_alignment`] for what may run meanwhile.
+    pub fn write(&self, data: Buffers, offset: u64) -> io::Result<()> {
+        self.change(offset + data.len() as u64, || {
+            match self.is_aligned(data, offset) {
+                true => write_all(self.file(), data, offset),
+                false => self.write_bounced(data, offset),
             }
-        })?;
-        if written < data.len() {
-            return Err(io::ErrorKind::WriteZero.into());
-        }
-        Ok(())
+        })
     }
 
-    /// Fails if the file no longer reaches the sector that ends at `end`.
-    pub fn check_reaches(&self, end: u64) -> io::Result<()> {
-        if self.len()?.next_multiple_of(SECTOR_SIZE) < end {
-            return Err(truncated());
-        }
-        Ok(())
+    /// Changes bytes up to `end`, unless they have been cut off.
+    pub(super) fn change(&self, end: u64, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let old_len = self.begin_change(end)?;
+        self.end_change(end, old_len, work())
     }
 
-    /// Frees a range where the storage can. Afterwards it holds zeros or its old contents.
-    pub fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)
-            .map(drop)
-    }
-
-    /// Makes a range read as zeros, in the cheapest way that the storage has.
-    pub fn zero(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
-        if may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)?
-            || self.fallocate(FallocateFlags::ZERO_RANGE, offset, len)?
-        {
-            return Ok(());
-        }
-        // tmpfs has no ZERO_RANGE. Freeing and allocating again comes to the same.
-        if !may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)? {
-            return self
-                .fallocate(FallocateFlags::empty(), offset, len)
-                .map(drop);
-        }
-        self.write_zeroes(offset, len)
-    }
-
-    /// Returns whether the storage supports `mode` on this range.
-    fn fallocate(&self, mode: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
-        let call = || fs::fallocate(self.file(), mode | FallocateFlags::KEEP_SIZE, offset, len);
-        match rustix::io::retry_on_intr(call) {
-            Ok(()) => Ok(true),
-            // A block device gives EINVAL for a range that splits one of its sectors.
-            Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+    /// A writable image that holds `bytes`.
+    #[cfg(test)]
+    pub fn for_test(bytes: &[u8]) -> (tempfile::NamedTempFile, Self) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let access = super::Access {
+            writable: true,
+            direct: false,
+        };
+        let image = Self::open(file.path(), access).unwrap();
+        (file, image)
     }
 }
 
-fn truncated() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the image has been truncated")
+pub(super) fn write_all(file: &File, data: Buffers, offset: u64) -> io::Result<()> {
+    let written = data.transfer(|vectors, done| {
+        let at = (offset + done as u64) as i64;
+        // SAFETY: `Buffers` vouches for the vectors.
+        unsafe { libc::pwritev(file.as_raw_fd(), vectors.as_ptr(), vectors.len() as _, at) }
+    })?;
+    if written < data.len() {
+        return Err(io::ErrorKind::WriteZero.into());
+    }
+    Ok(())
 }
 
 /// The alignment of offsets and of addresses that direct I/O needs.

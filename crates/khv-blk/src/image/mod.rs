@@ -6,8 +6,10 @@ mod file;
 mod flush;
 mod identity;
 mod io;
+mod length;
 mod lock;
 mod memory_map;
+mod space;
 
 pub(crate) use file::{Access, ImageFile};
 pub(crate) use flush::FlushRecord;

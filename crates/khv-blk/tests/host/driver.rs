@@ -54,6 +54,15 @@ pub struct Shape {
     pub indirect: bool,
 }
 
+/// A request that has buffers of its own, so that others can be made before it completes.
+#[must_use]
+pub struct Ticket {
+    queue: usize,
+    head: u16,
+    output: u64,
+    room: usize,
+}
+
 pub struct Driver {
     pub frontend: Frontend,
     /// The queue that requests go to.
@@ -144,6 +153,61 @@ impl Driver {
         let status = data.pop().unwrap();
         assert_eq!(used.len as usize, if status == OK { room + 1 } else { 1 });
         (status, data)
+    }
+
+    /// Adds a request to the queue. The device sees it at the next kick or submission.
+    pub fn post(&mut self, readable: &[u8], room: usize) -> Ticket {
+        let memory = &self.frontend.memory;
+        // Data starts on a page, as direct I/O likes it.
+        let input = memory.alloc(4096 + readable.len()) + 4096 - 16;
+        let output = memory.alloc(4096 + room);
+        memory.write(input, readable);
+        memory.fill(output, room + 1, POISON);
+        let head = self.frontend.rings[self.queue].add(&[
+            Buffer::readable(input, readable.len() as u32),
+            Buffer::writable(output, room as u32 + 1),
+        ]);
+        Ticket {
+            queue: self.queue,
+            head,
+            output,
+            room,
+        }
+    }
+
+    pub fn post_write(&mut self, sector: u64, data: &[u8]) -> Ticket {
+        self.post(&[&header(OUT, sector), data].concat(), 0)
+    }
+
+    /// Shows the device what has been posted, on every queue.
+    pub fn kick(&mut self) {
+        self.frontend
+            .rings
+            .iter_mut()
+            .for_each(|ring| _ = ring.kick());
+    }
+
+    /// Checks that these requests are the next to complete, in any order and each with `status`.
+    /// Returns the bytes that they have read.
+    #[track_caller]
+    pub fn expect(&mut self, tickets: impl Into<Vec<Ticket>>, status: u8) -> Vec<Vec<u8>> {
+        let (tickets, mut used, mut replies) = (tickets.into(), Vec::new(), Vec::new());
+        for ticket in &tickets {
+            used.push((ticket.queue, self.frontend.rings[ticket.queue].wait().head));
+        }
+        for ticket in tickets {
+            assert!(
+                used.contains(&(ticket.queue, ticket.head)),
+                "another request completed"
+            );
+            let mut data = self
+                .frontend
+                .memory
+                .read_vec(ticket.output, ticket.room + 1);
+            assert_eq!(data.pop(), Some(status));
+            replies.push(data);
+        }
+        replies
     }
 
     pub fn request(&mut self, readable: &[u8], room: usize) -> (u8, Vec<u8>) {

@@ -3,6 +3,7 @@
 mod crash;
 mod driver;
 mod frontends;
+mod gate;
 mod holding;
 mod libblkio;
 mod live;
@@ -12,6 +13,7 @@ mod ordering;
 mod qcow2;
 mod qcow2_safety;
 mod qemu;
+mod queues;
 mod requests;
 mod restarts;
 mod sharing;

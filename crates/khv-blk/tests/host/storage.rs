@@ -1,16 +1,16 @@
-//! Storage that is full, failing, shrinking or has large sectors.
+//! Storage that is failing, shrinking or has large sectors.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use khv_rig::{Options, sh};
 
 use crate::driver::*;
-use crate::site::{Kind, MIB, PROGRAM, Site, assert_mentions, daemon, failing, noise};
+use crate::gate::Gate;
+use crate::site::{Kind, MIB, Site, assert_mentions, daemon, failing, noise};
 
 /// A loop device on a file in a tmpfs of its own. This needs root, or `sudo` without a password.
-struct LoopDevice(PathBuf);
+pub struct LoopDevice(pub PathBuf);
 
 fn as_root(script: &str) -> String {
     let sudo = if rustix::process::geteuid().is_root() {
@@ -22,7 +22,7 @@ fn as_root(script: &str) -> String {
 }
 
 impl LoopDevice {
-    fn new(size: &str, room: &str, sector_size: u32) -> Self {
+    pub fn new(size: &str, room: &str, sector_size: u32) -> Self {
         let user = rustix::process::geteuid().as_raw();
         let path = as_root(&format!(
             "mount -t tmpfs -o size={room} tmpfs /tmp
@@ -45,54 +45,6 @@ impl Drop for LoopDevice {
 }
 
 #[test]
-fn a_full_file_system_gives_ioerr_until_there_is_room_again() {
-    let raw = "truncate -s 8M disk.img";
-    for (create, flags) in [
-        (raw, "--engine mmap"),
-        (raw, "--engine io_uring"),
-        (raw, "--engine sync"),
-        ("qemu-img create -q -f qcow2 disk.img 8M", "--format qcow2"),
-    ] {
-        let site = Site::bare(Kind::Mmap);
-        let script = format!(
-            "mount -t tmpfs -o size=2M tmpfs \"$1\"; cd \"$1\"; {create}; head -c 1M /dev/zero >filler
-             exec \"$2\" --disk disk.img --socket-path \"$3\" {flags}"
-        );
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--mount", "sh", "-ec", &script, "sh"]);
-        let daemon = site.spawn(
-            command
-                .arg(site.folder.path())
-                .arg(PROGRAM)
-                .arg(&site.socket),
-        );
-        let inside = format!("/proc/{}/cwd", daemon.id());
-        let mut driver = Driver::start(&site.socket);
-
-        let data = noise(1, 64 << 10);
-        let full = (0..128)
-            .find(|chunk| driver.write(chunk * 128, &data) != OK)
-            .unwrap();
-        assert!((8..=16).contains(&full), "{flags}: {full}");
-        assert_eq!(driver.write(full * 128, &data), IOERR);
-        assert_mentions(
-            &daemon.output(),
-            &["cannot write 65536 bytes", "No space left"],
-        );
-        driver.assert_holds(0, &data);
-        driver.assert_holds(4096, &[0; 64 << 10]);
-        assert_eq!(driver.flush(), OK);
-
-        std::fs::remove_file(format!("{inside}/filler")).unwrap();
-        assert_eq!(driver.write(full * 128, &data), OK);
-        driver.assert_holds(full * 128, &data);
-        if create != raw {
-            sh(&format!("qemu-img check -U {inside}/disk.img"));
-        }
-    }
-}
-
-#[test]
 fn what_is_cut_off_a_running_image_gives_ioerr() {
     let bytes = noise(1, MIB as usize);
     for kind in Kind::RAW {
@@ -103,6 +55,113 @@ fn what_is_cut_off_a_running_image_gives_ioerr() {
         assert_eq!(driver.read(1536, 4096), Err(IOERR));
         assert_eq!(driver.read(1020, 4096), Err(IOERR));
         driver.assert_holds(0, &bytes[..512 << 10]);
+    }
+}
+
+#[test]
+fn nothing_makes_what_was_cut_off_read_as_zeros() {
+    // Within a sector, within a page, and between two.
+    for cut in [(600 << 10) + 4000, (600 << 10) + 512, 600 << 10] {
+        for kind in Kind::RAW {
+            let bytes = noise(1, MIB as usize);
+            let site = Site::holding(kind, &bytes);
+            let (_daemon, mut driver) = site.serve(&[]);
+            driver.assert_holds(0, &bytes);
+            site.run(&format!("truncate -s {cut} disk.img"));
+            assert_eq!(driver.read(cut / 512, 512), Err(IOERR));
+            for sector in [2047, 1536, cut / 512] {
+                assert_eq!(driver.write(sector, &[7; 512]), IOERR);
+                assert_eq!(driver.command(&range(WRITE_ZEROES, sector, 1, 0)), IOERR);
+            }
+            assert_mentions(&site.set("size", "2M").unwrap_err(), &["truncated"]);
+            assert_eq!(site.image.metadata().unwrap().len(), cut);
+
+            site.run("truncate -s 1M disk.img");
+            assert_eq!(driver.read(1536, 4096), Err(IOERR));
+            driver.assert_holds(0, &bytes[..cut as usize / 512 * 512]);
+        }
+    }
+}
+
+#[test]
+fn no_write_extends_an_image_that_has_been_cut_off() {
+    for kind in Kind::all() {
+        let site = Site::empty(kind, 8 * MIB);
+        let (mut daemon, mut driver) = site.serve(&[]);
+        assert_eq!(driver.write(0, &noise(1, 2 << 20)), OK);
+        assert_eq!(driver.flush(), OK);
+        site.run("truncate -s 1M disk.img");
+        assert_eq!(driver.write(16376, &[7; 4096]), IOERR);
+        assert_eq!(driver.read(3072, 4096), Err(IOERR));
+        daemon.terminate();
+        assert_eq!(site.image.metadata().unwrap().len(), MIB);
+        std::fs::remove_file(&site.image).unwrap();
+    }
+}
+
+#[test]
+fn a_slow_write_that_lands_after_a_cut_leaves_no_zeros_to_read() {
+    let site = Site::holding(Kind::Uring, &[1; 4 << 20]);
+    let (_daemon, gate) = Gate::start(&site, &mut site.command(&[]), libc::SYS_pwritev);
+    let mut driver = Driver::start(&site.socket);
+    let write = driver.post_write(6144, &[7; 4096]);
+    driver.kick();
+    let stalled = gate.next();
+    site.run("truncate -s 1M disk.img");
+    gate.allow(stalled);
+    driver.expect([write], IOERR);
+    assert_eq!(driver.read(4096, 4096), Err(IOERR));
+    driver.assert_holds(0, &[1; 4096]);
+}
+
+#[test]
+fn every_kind_of_change_moves_the_images_time() {
+    for kind in Kind::all() {
+        let site = Site::holding(kind, &noise(1, MIB as usize));
+        let (_daemon, mut driver) = site.serve(&[]);
+        let write = [header(OUT, 0), vec![7; 64 << 10]].concat();
+        for request in [&write, &write, &write, &range(DISCARD, 0, 128, 0)] {
+            site.run("touch -d @1000 disk.img");
+            assert_eq!(driver.command(request), OK);
+            assert!(site.image.metadata().unwrap().mtime() > 1000);
+            assert_eq!(driver.flush(), OK);
+        }
+    }
+}
+
+#[test]
+fn reading_another_users_sparse_image_in_memory_allocates_nothing() {
+    let site = Site::holding(Kind::Mmap, &[7; 68 << 10]);
+    site.run("truncate -s 4M disk.img; chmod 644 disk.img");
+    as_root(&format!("chown 65534 {}", site.image.display()));
+    let (before, bytes) = (site.image.metadata().unwrap().blocks(), site.contents());
+    let (_daemon, mut driver) = site.serve(&["--read-only"]);
+    for (index, chunk) in bytes.chunks(32 << 10).enumerate() {
+        driver.assert_holds(index as u64 * 64, chunk);
+    }
+    assert_eq!(site.image.metadata().unwrap().blocks(), before);
+}
+
+#[test]
+fn a_block_device_gets_a_discard_of_the_whole_blocks_in_the_range() {
+    let device = LoopDevice::new("1M", "1M", 4096);
+    let name = device.0.file_name().unwrap().display();
+    let sectors_discarded = || {
+        let figures = std::fs::read_to_string(format!("/sys/block/{name}/stat")).unwrap();
+        figures
+            .split_whitespace()
+            .nth(13)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
+    for flags in [&["--engine", "sync"][..], &[], &["--direct"]] {
+        let site = Site::bare(Kind::Uring);
+        let mut daemon = site.spawn(daemon(&device.0, &site.socket).args(flags));
+        let before = sectors_discarded();
+        let status = Driver::start(&site.socket).command(&range(DISCARD, 3, 128, 0));
+        assert_eq!((status, sectors_discarded() - before), (OK, 120));
+        daemon.terminate();
     }
 }
 

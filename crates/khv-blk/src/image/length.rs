@@ -1,0 +1,152 @@
+//! The length of an image, and noticing that something has cut it off.
+//!
+//! A write past the end of a file extends it, and the gap then reads as zeros. So each change is
+//! preceded by a look at the length, and what was once missing stays unusable even if the file
+//! grows back.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::fs::{self, SeekFrom};
+
+use super::ImageFile;
+
+const UNCUT: u64 = u64::MAX;
+
+/// Linux has no larger block size.
+const LARGEST_BLOCK: u64 = 64 << 10;
+
+/// What has been seen of an image's length.
+#[derive(Debug)]
+pub(super) struct Length {
+    greatest: AtomicU64,
+    /// Everything from here on has been missing at some time.
+    cut_at: AtomicU64,
+}
+
+impl Length {
+    pub fn new(file: &File) -> io::Result<Self> {
+        Ok(Self {
+            greatest: end_of(file)?.into(),
+            cut_at: UNCUT.into(),
+        })
+    }
+}
+
+/// Unlike `stat`, this also measures a block device. No I/O uses the file's position.
+fn end_of(file: &File) -> io::Result<u64> {
+    Ok(fs::seek(file, SeekFrom::End(0))?)
+}
+
+impl ImageFile {
+    pub fn len(&self) -> io::Result<u64> {
+        self.measure(self.file())
+    }
+
+    /// Makes the file longer, unless that would fill what was cut off with zeros.
+    pub fn set_len(&self, len: u64) -> io::Result<()> {
+        self.check_uncut()?;
+        self.file().set_len(len)
+    }
+
+    /// Takes the file as it is, after another holder of its lock may have shortened it by right.
+    pub fn forget_length(&self) -> io::Result<()> {
+        self.io.length.greatest.store(end_of(self.file())?, SeqCst);
+        self.io.length.cut_at.store(UNCUT, SeqCst);
+        Ok(())
+    }
+
+    /// Fails if any of the file has been cut off.
+    pub fn check_uncut(&self) -> io::Result<()> {
+        self.measure(self.cached())?;
+        self.check_intact(UNCUT)
+    }
+
+    /// Fails if a byte before `end` is known to have been cut off. It makes no system call.
+    #[inline]
+    pub fn check_intact(&self, end: u64) -> io::Result<()> {
+        if end > self.io.length.cut_at.load(SeqCst) {
+            return Err(truncated());
+        }
+        Ok(())
+    }
+
+    /// Admits a change of the bytes up to `end`. Its result is for [`Self::end_change`].
+    pub fn begin_change(&self, end: u64) -> io::Result<u64> {
+        let len = match self.is_block_device() {
+            true => 0,
+            // On NFS, measuring through a file that is open for direct I/O asks the server.
+            false => self.measure(self.cached())?,
+        };
+        self.check_intact(end).map(|()| len)
+    }
+
+    /// Fails a change that a truncation has overtaken, whatever else came of it.
+    pub fn end_change(&self, end: u64, old_len: u64, result: io::Result<()>) -> io::Result<()> {
+        if !self.is_block_device() {
+            let len = self.measure(self.cached())?;
+            if len == end && len != old_len && self.check_intact(UNCUT).is_err() {
+                // The change has extended the file again, which hides where it was cut. That was
+                // no earlier than the block before its first hole.
+                let hole = fs::seek(self.file(), SeekFrom::Hole(0)).ok();
+                let hole = hole.filter(|&hole| hole < len).unwrap_or(0);
+                self.note_cut(hole.saturating_sub(LARGEST_BLOCK));
+            }
+        } else if result.is_err() {
+            // Past its end a device gives ENOSPC, which must not pass for full storage.
+            self.len()?;
+        }
+        self.check_intact(end).and(result)
+    }
+
+    fn measure(&self, file: &File) -> io::Result<u64> {
+        // Read first, or another thread's growth would make our figure look like a cut.
+        let greatest = self.io.length.greatest.load(SeqCst);
+        let len = end_of(file)?;
+        if len < greatest {
+            self.note_cut(len);
+        } else if len > greatest {
+            self.io.length.greatest.fetch_max(len, SeqCst);
+        }
+        Ok(len)
+    }
+
+    #[cold]
+    fn note_cut(&self, at: u64) {
+        if self.io.length.cut_at.fetch_min(at, SeqCst) == UNCUT {
+            tracing::error!(
+                "{} has been truncated to {at} bytes, so requests for the rest fail; \
+                 stop the guest, and restore the image",
+                self.path().display()
+            );
+        }
+    }
+}
+
+pub(super) fn truncated() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the image has been truncated")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn a_cut_that_a_write_covers_up_is_still_found() {
+        let (file, image) = ImageFile::for_test(&vec![1; 4 << 20]);
+        let end = (3 << 20) + 512;
+        let old_len = image.begin_change(end).unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        file.as_file().write_all_at(&[2; 512], end - 512).unwrap();
+        assert!(image.end_change(end, old_len, Ok(())).is_err());
+
+        let mut sector = [0; 512];
+        assert!(image.read((&mut sector[..]).into(), 1 << 20).is_err());
+        image.read((&mut sector[..]).into(), 0).unwrap();
+        assert_eq!(sector, [1; 512]);
+    }
+}

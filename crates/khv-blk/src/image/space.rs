@@ -1,0 +1,88 @@
+//! Giving an image's space back, and making zeros without writing them.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{self, FallocateFlags};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::ImageFile;
+
+/// The ioctl that discards a range of a block device: `_IO(0x12, 119)` in `linux/fs.h`.
+const BLKDISCARD: u32 = 0x1277;
+
+impl ImageFile {
+    /// Frees a range where the storage can. What it holds afterwards is up to the storage.
+    pub fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.change(offset + len, || {
+            let (start, end) = self.whole_device_blocks(offset, len);
+            if start == end {
+                Ok(false)
+            } else if self.is_block_device() {
+                // On a device, punching a hole means writing zeros, which many that discard cannot.
+                self.discard_blocks([start, end - start])
+            } else {
+                self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)
+            }
+            .map(drop)
+        })
+    }
+
+    /// Makes a range read as zeros, in the cheapest way that the storage has.
+    pub fn zero(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
+        self.change(offset + len, || {
+            let (start, end) = self.whole_device_blocks(offset, len);
+            self.write_zeroes(offset, start - offset)?;
+            if start < end {
+                self.zero_blocks(start, end - start, may_free)?;
+            }
+            self.write_zeroes(end, offset + len - end)
+        })
+    }
+
+    fn zero_blocks(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
+        if may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)?
+            || self.fallocate(FallocateFlags::ZERO_RANGE, offset, len)?
+        {
+            return Ok(());
+        }
+        // tmpfs has no ZERO_RANGE. Freeing and allocating again comes to the same.
+        if !may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)? {
+            return self
+                .fallocate(FallocateFlags::empty(), offset, len)
+                .map(drop);
+        }
+        self.write_zeroes(offset, len)
+    }
+
+    /// The part of a range that splits no block of a device, which may be empty.
+    fn whole_device_blocks(&self, offset: u64, len: u64) -> (u64, u64) {
+        let size = self.io.device_block;
+        let start = offset.next_multiple_of(size).min(offset + len);
+        (start, ((offset + len) / size * size).max(start))
+    }
+
+    fn discard_blocks(&self, range: [u64; 2]) -> io::Result<bool> {
+        supported(|| {
+            // SAFETY: the ioctl reads an offset and a length.
+            match unsafe { libc::ioctl(self.file().as_raw_fd(), BLKDISCARD as _, &range) } {
+                0 => Ok(()),
+                _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            }
+        })
+    }
+
+    fn fallocate(&self, mode: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
+        supported(|| fs::fallocate(self.file(), mode | FallocateFlags::KEEP_SIZE, offset, len))
+    }
+}
+
+/// Makes a call, and returns whether the storage supports it.
+fn supported(call: impl FnMut() -> Result<(), Errno>) -> io::Result<bool> {
+    match retry_on_intr(call) {
+        Ok(()) => Ok(true),
+        // A device gives EBUSY while another process, such as a migration's source, has claimed it.
+        Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::BUSY) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
