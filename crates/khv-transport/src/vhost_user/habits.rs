@@ -50,9 +50,20 @@ pub(super) fn check_queue(
         return Ok(());
     }
     let wanted = u16::try_from(queue).map_or(u16::MAX, |queue| queue.saturating_add(1));
-    let remedy = device.queue_shortage(wanted);
-    let remedy = remedy.unwrap_or_else(|| "give the frontend fewer queues".into());
+    let remedy = shortage(device, wanted);
     Err(format!(
         "there is no queue {queue}; the device has {count}; {remedy}"
     ))
+}
+
+/// QEMU never says how many queues it wants. If there are too few, it hangs up on hearing that.
+pub(super) fn explain_departure(device: &dyn Device) {
+    let count = device.queue_count();
+    let remedy = shortage(device, count.saturating_add(1));
+    tracing::warn!("a frontend left on hearing that the number of queues is {count}; {remedy}");
+}
+
+fn shortage(device: &dyn Device, wanted: u16) -> String {
+    let remedy = device.queue_shortage(wanted);
+    remedy.unwrap_or_else(|| "give the frontend fewer queues".into())
 }

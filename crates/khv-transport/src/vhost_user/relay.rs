@@ -45,6 +45,7 @@ pub(super) struct Relay {
     /// The protocol features that the frontend has accepted.
     protocol: Protocol,
     channel: Option<OwnedFd>,
+    last_request: Option<Request>,
 }
 
 impl Relay {
@@ -65,6 +66,7 @@ impl Relay {
             inner,
             protocol: Protocol::empty(),
             channel: None,
+            last_request: None,
         };
         // With REPLY_ACK always on behind the relay, each message has exactly one answer.
         for message in [
@@ -136,7 +138,12 @@ impl Relay {
         let mut message = match self.inbox.receive(&self.frontend)? {
             Mail::Message(message) => message,
             Mail::Pending => return Ok(None),
-            Mail::Closed => return Ok(Some(Ended::Disconnected)),
+            Mail::Closed => {
+                if self.last_request == Some(Request::GET_QUEUE_NUM) {
+                    habits::explain_departure(&**self.adapter.session().runner.device());
+                }
+                return Ok(Some(Ended::Disconnected));
+            }
         };
         let Ok(request) = Request::try_from(message.request) else {
             return Err(Error::Protocol(format!(
@@ -144,6 +151,7 @@ impl Relay {
                 message.request
             )));
         };
+        self.last_request = Some(request);
         tracing::trace!("{request:?} {:02x?}", message.body);
         let (reply, refusal) = match self.handle(request, &mut message) {
             Ok(reply) => (reply, None),
