@@ -1,20 +1,21 @@
 //! Opening a disk, and changing it while it runs.
 
+use std::fmt;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-use std::{fmt, iter};
 
 use khv_transport::Signal;
 use khv_units::{Size, TokenBucket};
 
 use crate::cache::WriteCache;
 use crate::engine::{Engines, Store};
-use crate::image::{FlushRecord, ImageFile};
+use crate::image::{FlushRecord, ImageFile, flush_backing_file};
 use crate::lease::Lease;
+use crate::readers::Turn;
 use crate::recall::{Fingerprint, Promise};
 use crate::request::Rules;
 use crate::serial::Serial;
@@ -32,6 +33,7 @@ pub(crate) struct Shared {
     pub store: Arc<Store>,
     pub flushes: Arc<FlushRecord>,
     pub lease: Mutex<Lease>,
+    pub turn: Turn,
     pub engines: Engines,
     pub limits: Limits,
     pub cache: WriteCache,
@@ -81,9 +83,12 @@ impl Disk {
 
         let fingerprint = {
             let qcow2 = store.qcow2();
-            let backing = qcow2.iter().flat_map(|_| iter::empty());
+            let backing = || qcow2.iter().flat_map(|qcow2| qcow2.backing_files());
+            if !config.read_only {
+                backing().for_each(flush_backing_file);
+            }
             let format = config.format.unwrap_or(Format::Raw);
-            Fingerprint::new(format, iter::once(&*image).chain(backing))?
+            Fingerprint::new(format, &image, backing())?
         };
         let allocation_unit = store
             .qcow2()
@@ -98,6 +103,7 @@ impl Disk {
             config_changed: Signal::new().map_err(Error::io("serve", path))?,
             limits: Limits::default(),
             lease: Mutex::default(),
+            turn: Turn::default(),
             promise: Mutex::default(),
             size: 0.into(),
             fingerprint,

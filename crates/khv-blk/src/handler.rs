@@ -92,7 +92,8 @@ impl Handler for QueueHandler {
     fn process(&mut self, queues: &mut [Queue], wake: &mut Wake) -> io::Result<()> {
         let queue = &mut queues[0];
         if !self.leased {
-            self.leased = self.disk.try_acquire().map_err(io::Error::other)?;
+            self.leased = self.disk.take_turn(queue.memory())
+                && self.disk.try_acquire().map_err(io::Error::other)?;
             if !self.leased {
                 wake.at(Instant::now() + LOCK_RETRY);
                 return Ok(());

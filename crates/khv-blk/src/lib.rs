@@ -37,6 +37,7 @@ mod image;
 mod lease;
 mod pipeline;
 mod qcow2;
+mod readers;
 mod recall;
 mod reply;
 mod request;

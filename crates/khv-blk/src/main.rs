@@ -44,9 +44,9 @@ struct Arguments {
     #[arg(long)]
     direct: bool,
 
-    /// How many queues the guest may use, each with a thread of its own
-    #[arg(long, value_name = "N", default_value_t = 1, alias = "num-queues")]
-    queues: u16,
+    /// How many queues the guest may use, each with a thread [default: 1 with --guest, else 256]
+    #[arg(long, value_name = "N", alias = "num-queues")]
+    queues: Option<u16>,
 
     /// How to reach the storage [default: what suits it]
     #[arg(long, ignore_case = true)]
@@ -122,13 +122,18 @@ fn parse_block_size(text: &str) -> Result<u32> {
 }
 
 impl Arguments {
-    fn config(&self) -> Config {
+    fn config(&self) -> Result<Config> {
         let mut config = Config::default();
         config.format = self.format;
         config.backing = self.backing.clone();
         config.read_only = self.read_only;
         config.direct = self.direct;
-        config.queues = self.queues;
+        // A frontend picks its own number, and QEMU wants one for each CPU. A KHV guest's driver
+        // would set up all that it is offered.
+        config.queues = match self.daemon.guest()? {
+            Some(_) => self.queues.unwrap_or(1),
+            None => self.queues.unwrap_or(Config::MAX_QUEUES),
+        };
         config.engine = self.engine;
         config.serial = self.serial.clone();
         config.block_size = self.block_size;
@@ -140,7 +145,7 @@ impl Arguments {
         config.forget_failed_flush = self.forget_failed_flush;
         config.allow_unlocked = self.allow_unlocked;
         config.switch_image = self.switch_image;
-        config
+        Ok(config)
     }
 }
 
@@ -149,7 +154,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<()> {
-    let disk = Disk::open(&arguments.disk, &arguments.config())?;
+    let disk = Disk::open(&arguments.disk, &arguments.config()?)?;
     disk.byte_limit().set_rate(arguments.bps);
     disk.request_limit().set_rate(arguments.iops);
     // A successor finds its slot however the path is spelt.

@@ -32,12 +32,19 @@ pub(crate) struct Fingerprint {
 impl Fingerprint {
     pub fn new<'a>(
         format: Format,
-        files: impl Iterator<Item = &'a ImageFile>,
+        image: &ImageFile,
+        backing: impl Iterator<Item = &'a ImageFile>,
     ) -> Result<Self, Error> {
-        let (mut lasting, mut of_this_boot) = (format.to_string(), String::new());
-        for file in files {
-            let identity = file.identity().map_err(Error::io("examine", file.path()))?;
-            lasting += &format!(" {}", identity.lasting);
+        let identify =
+            |file: &ImageFile| file.identity().map_err(Error::io("examine", file.path()));
+        let top = identify(image)?;
+        let (mut lasting, mut of_this_boot) =
+            (format!("{format} {}", top.lasting), top.of_this_boot);
+        for file in backing {
+            let identity = identify(file)?;
+            // A backing file may be shorter than its overlay, so a lost end would read as zeros.
+            let len = file.len().map_err(Error::io("measure", file.path()))?;
+            lasting += &format!(" {} {len}", identity.lasting);
             of_this_boot += &format!(" {}", identity.of_this_boot);
         }
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -131,6 +138,7 @@ impl Shared {
 
     pub fn frontend_changed(&self, present: bool) {
         self.cache.frontend_changed(present);
+        self.end_turn(present);
         self.serial.frontend_changed();
         self.flushes.frontend_changed();
         let mut promise = self.promise();

@@ -121,3 +121,16 @@ impl FlushRecord {
         }
     }
 }
+
+/// A guest's flush covers only its overlay, so what that rests on must be durable already. It may
+/// be a fresh download, or the guest's own disk as a killed daemon left it.
+pub(crate) fn flush_backing_file(backing: &ImageFile) {
+    use io::ErrorKind::{InvalidInput, ReadOnlyFilesystem};
+    match backing.file().sync_data() {
+        // Those two come from file systems that cannot be written at all.
+        Err(error) if !matches!(error.kind(), InvalidInput | ReadOnlyFilesystem) => {
+            tracing::warn!("cannot flush {}: {error}", backing.path().display());
+        }
+        _ => {}
+    }
+}

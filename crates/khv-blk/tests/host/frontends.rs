@@ -5,7 +5,7 @@ use std::process::Command;
 use khv_rig::{Guest, Process, Qemu};
 
 use crate::driver::*;
-use crate::site::{Kind, MIB, Site};
+use crate::site::{Kind, MIB, Site, assert_mentions};
 
 const DRIVER: &str = "/sys/bus/virtio/drivers/virtio_blk";
 const SYNCED_WRITE: &str = "dd if=/dev/zero of=/dev/vda bs=4k count=1 conv=fsync 2>/dev/null; cat /sys/block/vda/queue/write_cache";
@@ -131,4 +131,31 @@ fn disks_of_one_name_keep_it_in_separate_guests() {
         let serial = driver.request(&header(GET_ID, 0), 20).1;
         assert!(serial.starts_with(b"disk.img\0"), "{serial:?}");
     }
+}
+
+#[test]
+fn qemus_default_of_a_queue_for_each_cpu_is_served() {
+    let site = Site::empty(Kind::Uring, MIB);
+    let _daemon = site.start(&[]);
+    let mut guest = machine(&site.socket).cpus(3).boot();
+    let script = "ls /sys/block/vda/mq | wc -l
+        for cpu in 0 1 2; do
+            echo $cpu | taskset -c $cpu dd of=/dev/vda bs=512 seek=$cpu conv=sync,fsync 2>/dev/null
+        done";
+    assert_eq!(guest.run(script), "3\n");
+    assert_eq!([0, 512, 1024].map(|at| site.contents()[at]), *b"012");
+}
+
+#[test]
+fn a_qemu_that_wants_more_queues_than_were_allowed_is_named_in_the_log_with_the_remedy() {
+    let site = Site::empty(Kind::Sync, MIB);
+    let mut daemon = site.start(&["--queues", "1"]);
+    let qemu = site.try_run(&format!(
+        "timeout 60 qemu-system-x86_64 -nodefaults -display none -accel tcg -S -smp 2 \
+         -chardev socket,id=disk,path={} -device vhost-user-blk-pci,chardev=disk",
+        site.socket.display()
+    ));
+    assert_eq!(qemu.status.code(), Some(1), "{qemu:?}");
+    daemon.wait_for_output("the number of queues is 1");
+    assert_mentions(&daemon.output(), &["--queues", "num-queues=1"]);
 }

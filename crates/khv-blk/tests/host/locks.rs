@@ -1,12 +1,13 @@
 //! The image's lock: against QEMU's tools, against other daemons, and in a migration.
 
+use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use khv_rig::{Base, Process};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::driver::{Driver, OK, OUT, header};
+use crate::driver::{Driver, IN, OK, OUT, header};
 use crate::site::{Kind, MIB, Site, assert_mentions, assert_refused};
 
 const NO_WAIT: [&str; 2] = ["--lock-timeout", "0"];
@@ -97,11 +98,8 @@ fn a_backing_file_is_locked_against_writers() {
     assert_locked_out(&site, "qemu-io -f raw -c 'write 0 512' base.img");
 }
 
-#[test]
-fn a_successor_waits_until_a_killed_daemons_io_uring_is_gone() {
-    let site = Site::empty(Kind::UringDirect, MIB);
-    let mut daemon = site.start(&[]);
-    // Holding the ring stands in for a slow write, which keeps it alive in the same way.
+/// Holding the ring stands in for a slow request, which keeps it alive in the same way.
+fn hold_ring(daemon: &Process) -> OwnedFd {
     let mut files = std::fs::read_dir(format!("/proc/{}/fd", daemon.id()))
         .unwrap()
         .flatten();
@@ -123,7 +121,14 @@ fn a_successor_waits_until_a_killed_daemons_io_uring_is_gone() {
         PidfdFlags::empty(),
     )
     .unwrap();
-    let ring = pidfd_getfd(process, number, PidfdGetfdFlags::empty()).unwrap();
+    pidfd_getfd(process, number, PidfdGetfdFlags::empty()).unwrap()
+}
+
+#[test]
+fn a_successor_waits_until_a_killed_daemons_io_uring_is_gone() {
+    let site = Site::empty(Kind::UringDirect, MIB);
+    let mut daemon = site.start(&[]);
+    let ring = hold_ring(&daemon);
     daemon.kill();
 
     let mut patient = Process::spawn(&mut site.command(&["--lock-timeout", "1min"]));
@@ -133,6 +138,24 @@ fn a_successor_waits_until_a_killed_daemons_io_uring_is_gone() {
     );
     drop(ring);
     patient.wait_for_socket(&site.socket);
+}
+
+#[test]
+fn a_readers_successor_waits_for_its_reads_and_another_guests_reader_does_not() {
+    let site = Site::holding(Kind::UringDirect, &[7; 4096]);
+    let (mut daemon, mut driver) = site.serve(&["--read-only"]);
+    driver.assert_holds(0, &[7; 4096]);
+    let ring = hold_ring(&daemon);
+    daemon.kill();
+
+    let mut successor = site.start(&["--read-only"]);
+    Driver::start(&site.socket).assert_holds(0, &[7; 4096]);
+    driver.frontend.reconnect(&site.socket, Base::Used);
+    driver.submit(&header(IN, 0), 4096);
+    successor.wait_for_output("an earlier daemon's reads");
+    assert_eq!(driver.frontend.rings[0].pop(), None);
+    drop(ring);
+    assert_eq!(driver.finish(4096), (OK, vec![7; 4096]));
 }
 
 #[test]

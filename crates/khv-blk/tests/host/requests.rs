@@ -226,7 +226,7 @@ fn the_guest_sees_the_serial_block_sizes_and_queues_that_were_asked_for() {
     );
     assert_eq!(
         [BLOCK_SIZE, PHYSICAL_EXP, NUM_QUEUES].map(|field| driver.config(field)),
-        [512, 0, 1]
+        [512, 0, 256]
     );
     daemon.terminate();
 

@@ -175,6 +175,8 @@ fn a_restart_never_switches_a_running_guest_to_another_file_but_a_new_guest_gets
         (Kind::Sync, format!("{raw} >new; mv new disk.img")),
         (Kind::Sync, format!("rm disk.img; {raw} >disk.img")),
         (Kind::Sync, format!("{raw} >new; ln -sf new disk.img")),
+        (Kind::Qcow2, format!("{raw} >new; mv new base.img")),
+        (Kind::Qcow2, "truncate -s 0 base.img".into()),
     ] {
         let site = Site::holding(kind, &[7; 4096]);
         let (mut daemon, mut driver) = site.serve(&[]);
@@ -311,4 +313,11 @@ fn where_no_attribute_can_excuse_a_guests_header_the_write_is_refused_with_the_r
     command.args(["--format", "raw"]);
     restart(&site, &mut daemon, &mut command, &mut driver);
     assert_eq!(driver.write(0, &header), OK);
+}
+
+#[test]
+fn backing_files_are_flushed_before_a_guest_writes_on_top_of_them() {
+    let site = Site::holding(Kind::Qcow2, &[7; 512]);
+    let daemon = site.spawn(&mut unflushable(&site, &[]));
+    assert_mentions(&daemon.output(), &["cannot flush", "base.img"]);
 }
