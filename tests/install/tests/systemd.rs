@@ -364,7 +364,7 @@ fn soak_every_other_kind_of_unit_works() {
          echo finished; sleep 1000",
         "cluster = 'pen'\nmin_memory = '192M'\nuart = { pty = true }\nshare = '/home/ann/www'
          disk = { path = '/dev/by-another-name', read_only = true, rt_priority = 5, lock_memory = true }
-         net = { user = true }
+         net = { user = true, host_loopback = true }
          vhost_user = { path = '/run/khv/vhost-user/vm/blk.sock', type = 'block' }",
     );
     board.sh("systemctl start khv-guest@vm.1; await -t 300 'khv logs vm.1 | grep -qE \"finished|exit status\"'");

@@ -11,3 +11,4 @@ mod qemu;
 mod restart;
 mod seqpacket;
 mod stream;
+mod systemd;

@@ -124,8 +124,12 @@ fn run(arguments: Arguments) -> Result<()> {
         outlets.push(open(&name, path, port)?);
     }
     has_files.inspect(|word| word.store(1, SeqCst));
+    // Its mapping would keep a destroyed guest from going while slow readers hold up the exit.
+    drop(keepsake);
 
     let figures: Vec<_> = outlets.iter().map(Outlet::figures).collect();
+    // The ports' files stay locked until the process has removed the empty ones.
+    std::mem::forget(Vec::from_iter(outlets.iter().map(Outlet::port)));
     let (shown, resized, followed) = (console.clone(), console.clone(), console.clone());
     let (ending, (finish, finished)) = (Signal::new()?, mpsc::channel());
     let watched = ending.clone();
@@ -135,7 +139,7 @@ fn run(arguments: Arguments) -> Result<()> {
     let daemon = daemon
         .sandbox(sandbox)
         .background(move || {
-            serve::serve(outlets, &watched, |size| followed.set_size(size))?;
+            serve::serve(outlets, &watched, move |size| followed.set_size(size))?;
             Ok(finish.send(())?)
         })
         .stats(move || {
@@ -156,12 +160,10 @@ fn run(arguments: Arguments) -> Result<()> {
                     .map(|size| resized.set_size(size))
                     .map_err(Error::msg)
             })
-            .serve(Arc::new(console.clone()))
+            .serve(Arc::new(console))
     };
     ending.raise();
     // This fails only if the thread never started.
     let _ = finished.recv();
-    // The ports' files stay locked until the empty ones have been removed.
-    std::mem::forget(console);
     served
 }

@@ -74,6 +74,10 @@ impl Outlet {
         Ok(this)
     }
 
+    pub fn port(&self) -> Arc<Port> {
+        self.port.clone()
+    }
+
     /// Reads this port's part of `stats`, from any thread.
     pub fn figures(&self) -> impl Fn() -> Value + use<> {
         let (name, path) = (self.name.clone(), self.path.display().to_string());

@@ -26,6 +26,8 @@ pub fn serve(mut outlets: Vec<Outlet>, ending: &Signal, resize: impl Fn(WindowSi
         }
         outlets.iter_mut().for_each(Outlet::tidy);
     }
+    // It holds the device, and through that the guest's slot.
+    drop(resize);
     let finished = finish(&mut outlets);
     outlets.iter().for_each(Outlet::report);
     finished
