@@ -160,7 +160,7 @@ impl Daemon {
         mut self,
         serve: impl FnOnce(Way, &Options, &Signal, Courier) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let notifier = Notifier::connect();
+        let mut notifier = Some(Notifier::connect());
         let ending = signals::divert().context("cannot watch for signals")?;
         let (stop, done) = (Signal::new()?, Signal::new()?);
         let (courier, deliveries) = Courier::new()?;
@@ -170,9 +170,13 @@ impl Daemon {
             }
             self.sandbox.close(&self.flags)?;
         }
+        let mut serving_now = Signal::new()?;
+        serving_now.raise();
         if let Way::Guest(guest, slot) = &self.way {
             tracing::debug!("serving slot {} of guest {guest}", slot.number());
             self.answers.settings.recall(slot.notes());
+            // A device can still refuse a running guest, and must not have said READY by then.
+            serving_now = slot.announced();
         }
 
         for task in self.tasks {
@@ -186,17 +190,20 @@ impl Daemon {
                 result
             }
         })?;
-        notifier.ready();
 
         loop {
             let mut fds = vec![
                 PollFd::new(&ending, PollFlags::IN),
                 PollFd::new(&done, PollFlags::IN),
                 PollFd::new(&deliveries.arrived, PollFlags::IN),
+                PollFd::new(&serving_now, PollFlags::IN),
             ];
             fds.extend(self.control.iter().flat_map(Server::interests));
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
             let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            if ready[3] && serving_now.take() {
+                notifier.take().into_iter().for_each(Notifier::ready);
+            }
             if ready[0] || ready[1] {
                 break;
             }
@@ -204,7 +211,7 @@ impl Daemon {
                 deliveries.take(&mut self.answers.settings);
             }
             if let Some(server) = &mut self.control {
-                server.advance(&ready[3..], |request| self.answers.answer(request));
+                server.advance(&ready[4..], |request| self.answers.answer(request));
             }
         }
 

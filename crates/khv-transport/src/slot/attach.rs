@@ -92,6 +92,7 @@ impl Slot {
                 false => History::Fresh,
             },
             state,
+            announced: Signal::new().doing("create an eventfd")?,
             control: bound(ioctl::BIND_CONTROL, 0)?,
             interrupts: [
                 bound(ioctl::BIND_INTERRUPT, 0)?,

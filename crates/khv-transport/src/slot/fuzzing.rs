@@ -26,6 +26,7 @@ impl Slot {
             memory,
             notes: Notes::private().unwrap(),
             history: History::Fresh,
+            announced: signal.clone(),
             state: State::new(Area::private(SLOT_SIZE as usize / 8).unwrap()),
             interrupts: [signal.clone(), signal.clone()],
             notifies: vec![Signal::new().unwrap(); khv_abi::MAX_QUEUES as usize],

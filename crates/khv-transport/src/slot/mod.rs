@@ -69,6 +69,7 @@ pub struct Slot {
     state: State,
     notes: Notes,
     history: History,
+    announced: Signal,
     /// Raised by the module for a synchronous access or a reset.
     control: Signal,
     /// Set bits 0 and 1 of InterruptStatus.
@@ -93,6 +94,11 @@ impl Slot {
         self.notes.clone()
     }
 
+    /// Raised once the device has been accepted and the guest can see it.
+    pub fn announced(&self) -> Signal {
+        self.announced.clone()
+    }
+
     /// Each raise of this signal is one edge of a register device's interrupt.
     pub fn interrupt(&self) -> Signal {
         self.interrupts[0].clone()
@@ -115,14 +121,19 @@ impl Slot {
 
     /// Serves a 16550.
     pub fn serve_uart(self, uart: &mut dyn Registers, stop: &Signal) -> Result<Ended> {
-        self.state.announce(SLOT_UART, 0);
+        self.announce(SLOT_UART, 0);
         control::run(&self, uart, stop)
+    }
+
+    fn announce(&self, kind: u32, device_id: u32) {
+        self.state.announce(kind, device_id);
+        self.announced.raise();
     }
 
     fn serve_virtio(&self, backend: impl Backend, stop: &Signal) -> Result<Ended> {
         let id = backend.id();
         let mut model = mmio::Mmio::resume(self, backend)?;
-        self.state.announce(SLOT_VIRTIO, id);
+        self.announce(SLOT_VIRTIO, id);
         control::run(self, &mut model, stop)
     }
 }

@@ -96,6 +96,7 @@ impl Guest {
             memory: Memory::new(self.memory.mapping().clone()),
             state: State::new(self.pages.clone()),
             notes: self.state.notes(),
+            announced: Signal::new().unwrap(),
             history: match self.page().kind.load(SeqCst) {
                 pages::SLOT_EMPTY => History::Fresh,
                 _ => History::Running,

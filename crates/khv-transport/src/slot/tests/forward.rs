@@ -182,7 +182,7 @@ fn half_a_message_from_the_backend_holds_nothing_up_and_counts_once_it_is_whole(
                     keep.send(message.take_file().unwrap()).unwrap();
                 }
                 Mail::Message(message) if message.request == 15 => {
-                    let offered = (Protocol::CONFIG | Protocol::BACKEND_REQ).bits();
+                    let offered = (Protocol::MQ | Protocol::CONFIG | Protocol::BACKEND_REQ).bits();
                     message.reply(&offered.to_ne_bytes()).send(&ours).unwrap();
                 }
                 Mail::Message(message) => message.send(&backend).unwrap(),
