@@ -121,7 +121,7 @@ impl Runner {
     /// at which it would resume, if it ran.
     pub fn stop_queue(&mut self, queue: u16) -> Option<u16> {
         self.thread(queue)?.ask(move |worker| {
-            worker.catch_up();
+            worker.last_call(Some(queue));
             worker.stop(queue)
         })?
     }
@@ -130,7 +130,7 @@ impl Runner {
     /// the device.
     pub fn reset(&mut self) {
         for thread in self.threads.values() {
-            thread.tell(Worker::catch_up);
+            thread.tell(|worker| worker.last_call(None));
         }
         self.threads.clear();
         self.setup.features = 0;

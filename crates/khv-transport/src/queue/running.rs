@@ -236,15 +236,25 @@ impl Running {
             return Err(Malformed::MemoryLost);
         }
         if to != from {
-            let outstanding = to.wrapping_sub(self.published);
-            if outstanding > self.ring.layout.size
-                || outstanding < from.wrapping_sub(self.published)
-            {
+            if !self.can_advance_to(to) {
                 return Err(Malformed::AvailableIndex { from, to });
             }
             (self.seen, self.starved) = (to, false);
         }
         Ok(())
+    }
+
+    #[inline]
+    fn can_advance_to(&self, available: u16) -> bool {
+        let outstanding = available.wrapping_sub(self.published);
+        outstanding <= self.ring.layout.size
+            && outstanding >= self.seen.wrapping_sub(self.published)
+    }
+
+    /// For a ring that is about to stop: if the driver has already taken its buffers back, as Linux
+    /// does after a reset that its frontend did not pass on, there is nothing to serve or report.
+    pub fn give_up_if_withdrawn(&mut self) {
+        self.failed |= !self.dozing && !self.can_advance_to(self.ring.available_index());
     }
 
     #[inline]

@@ -139,6 +139,14 @@ impl Worker {
         }
     }
 
+    /// Catches up for the last time before `queue` stops, or all of them do.
+    pub fn last_call(&mut self, queue: Option<u16>) {
+        let stopping = |other: &&mut Queue| queue.is_none_or(|queue| queue == other.index());
+        let rings = self.queues.iter_mut().filter(stopping);
+        (rings.flat_map(|queue| &mut queue.running)).for_each(Running::give_up_if_withdrawn);
+        self.catch_up();
+    }
+
     /// Signals the error descriptor of a queue that could not start.
     pub fn report(&self, error: EventFd) {
         Notifier::new(error, &self.mailbox.writes).notify();
