@@ -1,7 +1,10 @@
 //! The device as its driver sees it: features, configuration space and queues.
 
 use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use khv_transport::slot::Keepsake;
 use khv_transport::{Activation, Device, Handler, Signal};
@@ -20,6 +23,10 @@ pub struct Net {
     state: Arc<State>,
     mac: Mac,
     pairs: u16,
+    /// The number of pairs in the configuration space.
+    announced: u16,
+    /// The frontend goes by that number, and not by one of its own.
+    config_was_read: AtomicBool,
     keepsake: Option<Keepsake>,
 }
 
@@ -36,15 +43,24 @@ impl Net {
             state: Arc::new(state),
             mac,
             pairs,
+            announced: pairs,
+            config_was_read: AtomicBool::new(false),
             keepsake: None,
         })
     }
 
-    /// Offers this many queue pairs, instead of one for each of the wire's queues. A pair beyond
-    /// those transmits through one of them, and receives nothing.
-    pub fn with_pairs(self, pairs: u16) -> Result<Self> {
-        crate::wire::check_pairs(pairs.into())?;
-        Ok(Self { pairs, ..self })
+    /// Serves up to [`MAX_PAIRS`] pairs to a frontend that picks its own number, as QEMU and
+    /// cloud-hypervisor do. Any beyond the wire's queues transmit through those, and receive nothing.
+    ///
+    /// The configuration space names only `announced` of them, because Linux sets up every pair
+    /// that it finds there, and fills it with buffers.
+    pub fn with_spare_pairs(self, announced: u16) -> Result<Self> {
+        crate::wire::check_pairs(announced.into())?;
+        Ok(Self {
+            pairs: MAX_PAIRS,
+            announced,
+            ..self
+        })
     }
 
     /// Keeps what the driver sets through the control queue where a successor will find it.
@@ -81,10 +97,11 @@ impl Net {
         self.state.active_pairs()
     }
 
-    /// How many pairs a driver with these features has.
+    /// How many pairs a driver with these features counts on.
     fn pairs_with(&self, features: u64) -> u16 {
         match features & bit(VIRTIO_NET_F_MQ) {
             0 => 1,
+            _ if self.config_was_read.load(Relaxed) => self.announced,
             _ => self.pairs,
         }
     }
@@ -147,6 +164,7 @@ impl Device for Net {
     }
 
     fn frontend_changed(&self, present: bool) {
+        self.config_was_read.store(false, Relaxed);
         if present {
             let frames = self.state.wire.forget_guest();
             self.state.received.count_dropped(frames);
@@ -163,9 +181,14 @@ impl Device for Net {
         } else {
             0
         };
-        let pairs = self.pairs_with(self.state.features().unwrap_or(u64::MAX));
-        let fields = [status, pairs, self.state.mtu().unwrap_or(0)].map(u16::to_le_bytes);
+        let fields = [status, self.announced, self.state.mtu().unwrap_or(0)].map(u16::to_le_bytes);
         [&self.mac.bytes(), fields.as_flattened()].concat()
+    }
+
+    fn config_requested(&self, bytes: Range<usize>) {
+        if bytes.contains(&offset_of!(virtio_net_config, max_virtqueue_pairs)) {
+            self.config_was_read.store(true, Relaxed);
+        }
     }
 
     fn config_changed(&self) -> Option<&Signal> {
@@ -185,7 +208,7 @@ impl Device for Net {
         if Some(activation.queues.start) == self.control_queue(activation.features) {
             Ok(Box::new(Control::new(
                 state,
-                self.pairs,
+                self.pairs_with(activation.features),
                 self.keepsake.clone(),
                 activation,
             )))

@@ -50,8 +50,7 @@ struct Arguments {
     #[arg(long, value_name = "BYTES")]
     mtu: Option<u16>,
 
-    /// How many queue pairs, each with a thread once it is used [default: 1 for a KHV guest, and
-    /// up to 15 for a vhost-user frontend]
+    /// How many queue pairs, each with a thread [default: 1, or as many as QEMU asks for, up to 15]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
     queues: Option<u16>,
 
@@ -105,16 +104,7 @@ impl Arguments {
         Mac::derive(&format!("{} {} {whom}", machine.trim(), self.identity()))
     }
 
-    /// How many pairs to offer, if that is not left to the wire.
-    ///
-    /// A vhost-user frontend is told a number of its own, which the offer only has to cover. A KHV
-    /// guest sets up every pair that it is offered, and would pay for each.
-    fn pairs(&self, daemon: &Daemon) -> Option<u16> {
-        self.queues
-            .or(daemon.guest().is_none().then_some(MAX_PAIRS))
-    }
-
-    fn wire(&self, mac: Mac, pairs: u16) -> Result<Wire> {
+    fn wire(&self, mac: Mac, spare_pairs: bool) -> Result<Wire> {
         Ok(if self.host_loopback {
             Wire::passt_with_host_loopback(self.mtu, &self.passt_arg)?
         } else if self.user {
@@ -125,11 +115,11 @@ impl Arguments {
                 bridge: self.bridge.as_deref(),
                 mtu: self.mtu,
                 address: Some(mac.for_host()),
-                pairs,
+                pairs: self.queues.unwrap_or(1),
             };
-            match self.queues {
-                Some(_) => Wire::tap(&options)?,
-                None => Wire::tap_with_up_to(&options)?,
+            match spare_pairs {
+                true => Wire::tap_with_spare_queues(&options)?,
+                false => Wire::tap(&options)?,
             }
         } else {
             Wire::from_fds(
@@ -158,13 +148,14 @@ fn serve(arguments: Arguments) -> Result<()> {
     let mac = arguments
         .mac
         .unwrap_or_else(|| arguments.default_mac(&daemon));
-    let pairs = arguments.pairs(&daemon);
-    let wire = arguments.wire(mac, pairs.unwrap_or(1))?;
+    // A vhost-user frontend has a number of pairs of its own, and spare ones cost nothing unused.
+    let spare = arguments.queues.is_none() && daemon.guest().is_none();
+    let wire = arguments.wire(mac, spare)?;
     let mac = arguments.mac.or(wire.required_mac()).unwrap_or(mac);
     let interface = wire.to_string();
     let mut net = Net::new(wire, mac, arguments.mtu)?;
-    if let Some(pairs) = pairs {
-        net = net.with_pairs(pairs)?;
+    if spare {
+        net = net.with_spare_pairs(arguments.tap_fd.len().max(1) as u16)?;
     }
     if let Some((_, slot)) = daemon.guest() {
         net = net.remembering(slot.keepsake());

@@ -23,16 +23,9 @@ pub(crate) struct State {
     offloads: AtomicU32,
     plugged: AtomicBool,
     link_up: Mutex<bool>,
-    agreement: Mutex<Option<Agreement>>,
+    /// The MTU of the present driver, under which it must not change (virtio 1.3, 5.1.4.1).
+    promised_mtu: Mutex<Option<u16>>,
     steering: Mutex<Steering>,
-}
-
-/// What holds from the driver's choice of features until its reset.
-#[derive(Clone, Copy, Debug)]
-struct Agreement {
-    features: u64,
-    /// A device must not change it under its driver (virtio 1.3, 5.1.4.1).
-    mtu: Option<u16>,
 }
 
 /// Which pairs get frames, as a bit for each. Any that went to another would wait for ever.
@@ -67,7 +60,7 @@ impl State {
             offloads: AtomicU32::new(0),
             plugged: AtomicBool::new(true),
             link_up: Mutex::new(wire.is_up()),
-            agreement: Mutex::new(None),
+            promised_mtu: Mutex::new(None),
             steering: Mutex::new(Steering {
                 running: 0,
                 allowed: all,
@@ -89,18 +82,13 @@ impl State {
         self.set_offloads(Offloads::from_features(features));
         self.allow_pairs(self.wire.pairs());
         let mtu = self.present_mtu();
-        *lock(&self.agreement) = (features != 0).then_some(Agreement { features, mtu });
-    }
-
-    /// The features that a driver has accepted.
-    pub fn features(&self) -> Option<u64> {
-        lock(&self.agreement).map(|agreement| agreement.features)
+        *lock(&self.promised_mtu) = mtu.filter(|_| features != 0);
     }
 
     /// The MTU to tell the guest. It follows the tap's while there is no driver.
     pub fn mtu(&self) -> Option<u16> {
-        let agreement = *lock(&self.agreement);
-        agreement.map_or_else(|| self.present_mtu(), |agreement| agreement.mtu)
+        let promised = *lock(&self.promised_mtu);
+        promised.or_else(|| self.present_mtu())
     }
 
     fn present_mtu(&self) -> Option<u16> {

@@ -75,9 +75,14 @@ impl Wire {
         Self::open_tap(options, Queues::Exactly)
     }
 
-    /// Like [`tap`](Self::tap), but a tap that was made with a single queue is used with that one.
-    pub fn tap_with_up_to(options: &TapOptions) -> Result<Self> {
-        Self::open_tap(options, Queues::UpTo)
+    /// Like [`tap`](Self::tap), but it opens [`MAX_PAIRS`] queues, or one if the tap was made with a
+    /// single queue. It goes with [`Net::with_spare_pairs`](crate::Net::with_spare_pairs).
+    pub fn tap_with_spare_queues(options: &TapOptions) -> Result<Self> {
+        let options = TapOptions {
+            pairs: MAX_PAIRS,
+            ..*options
+        };
+        Self::open_tap(&options, Queues::UpTo)
     }
 
     fn open_tap(options: &TapOptions, queues: Queues) -> Result<Self> {

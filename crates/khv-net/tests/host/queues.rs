@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::process::Command;
 
-use khv_rig::{Buffer, Frontend, Options, Process, sh};
+use khv_rig::{Base, Buffer, Options, Process, Protocol, sh};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::common::*;
@@ -60,18 +60,38 @@ fn pairs_that_are_not_used_have_no_thread_and_get_no_frames() {
 }
 
 #[test]
-fn a_driver_that_reads_the_number_of_pairs_finds_the_control_queue_after_them() {
+fn a_driver_that_goes_by_the_configuration_space_has_one_pair_and_then_the_control_queue() {
     isolated(|| {
         let daemon = Daemon::start("--tap tap0");
-        let bits = [VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ];
         let options = Options {
-            device_features: features(&bits),
+            device_features: features(&[VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ]),
+            queues: 3,
             ..Options::default()
         };
-        let pairs = Frontend::connect(&daemon.socket, options).config(8, 2);
-        assert_eq!(pairs, [15, 0]);
-        let mut nic = Nic::with_queues(&daemon, &bits, 31);
-        assert!(nic.command(VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET, &[2, 0]));
+        let mut nic = Nic::connect(&daemon, options);
+        assert_eq!(nic.frontend.config(8, 2), [1, 0]);
+        nic.frontend.start_rings(Base::Used);
+        assert!(nic.command(VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET, &[1, 0]));
+        assert!(!nic.command(VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET, &[2, 0]));
+    });
+}
+
+/// cloud-hypervisor accepts the control queue, serves it itself, and reads no configuration.
+#[test]
+fn a_frontend_with_a_control_queue_of_its_own_gets_the_pairs_that_it_starts() {
+    isolated(|| {
+        let daemon = Daemon::start("--tap tap0");
+        Nic::start(&daemon, &[]).frontend.config(8, 2);
+        let options = Options {
+            device_features: features(&[VIRTIO_NET_F_MQ, VIRTIO_NET_F_CTRL_VQ]),
+            protocol: Options::default().protocol - Protocol::CONFIG,
+            queues: 4,
+            ..Options::default()
+        };
+        let mut nic = Nic::with_options(&daemon, options);
+        let host = Sniffer::on("tap0");
+        send_on(&mut nic, 3, &frame(1, 60));
+        assert_eq!(host.receive(), frame(1, 60));
         assert_eq!(daemon.stats()["active_pairs"], 2);
     });
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use khv_rig::{Buffer, Frontend, Options};
+use khv_rig::{Base, Buffer, Frontend, Options};
 
 use super::{Daemon, HEADER, VIRTIO_NET_F_MRG_RXBUF, features};
 
@@ -40,8 +40,15 @@ impl Nic {
     }
 
     pub fn with_options(daemon: &Daemon, options: Options) -> Self {
+        let mut nic = Self::connect(daemon, options);
+        nic.frontend.start_rings(Base::Used);
+        nic
+    }
+
+    /// Negotiates, and starts no ring.
+    pub fn connect(daemon: &Daemon, options: Options) -> Self {
         let device_features = options.device_features;
-        let frontend = Frontend::start(&daemon.socket, options);
+        let frontend = Frontend::connect(&daemon.socket, options);
         assert_eq!(
             frontend.features & device_features,
             device_features,
