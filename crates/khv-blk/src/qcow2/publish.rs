@@ -116,3 +116,23 @@ impl Publisher {
         rewritten.err().unwrap_or(rustix::io::Errno::NOSPC).into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{MemfdFlags, SealFlags};
+
+    use super::*;
+
+    #[test]
+    fn a_fault_in_the_mapping_is_given_the_storages_own_error_and_changes_nothing() {
+        let mut file = File::from(fs::memfd_create("image", MemfdFlags::ALLOW_SEALING).unwrap());
+        file.write_all(&[7; 5000]).unwrap();
+        let publisher = Publisher::new(file).unwrap();
+        let errno = || publisher.why_unwritable([4096]).raw_os_error();
+        assert_eq!(errno(), Some(libc::ENOSPC));
+        let path = format!("/proc/self/fd/{}", publisher.file.as_raw_fd());
+        assert_eq!(std::fs::read(path).unwrap(), [7; 5000]);
+        fs::fcntl_add_seals(&publisher.file, SealFlags::WRITE).unwrap();
+        assert_eq!(errno(), Some(libc::EPERM));
+    }
+}
