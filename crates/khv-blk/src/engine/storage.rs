@@ -49,7 +49,7 @@ impl Storage {
             ..
         } = task.command;
         match (action, &*self.store) {
-            (_, Store::Qcow2(_)) => self.with_qcow2(action, |qcow2| match action {
+            (_, Store::Qcow2(_)) => self.with_qcow2(|qcow2| match action {
                 Action::Read => qcow2.read(data, offset),
                 Action::Write => qcow2.write(data, offset),
                 Action::Flush => qcow2.flush(),
@@ -75,7 +75,7 @@ impl Storage {
 
     /// Puts the tables of a qcow2 image into its file, as its changes need before they complete.
     pub fn commit(&self) -> io::Result<()> {
-        self.with_qcow2(Action::Write, Qcow2::commit)
+        self.with_qcow2(Qcow2::commit)
     }
 
     /// Flushes an image that no queue is using.
@@ -95,19 +95,11 @@ impl Storage {
         action != Action::Write || !bypasses()
     }
 
-    fn with_qcow2(
-        &self,
-        action: Action,
-        work: impl FnOnce(&mut Qcow2) -> io::Result<()>,
-    ) -> io::Result<()> {
+    fn with_qcow2(&self, work: impl FnOnce(&mut Qcow2) -> io::Result<()>) -> io::Result<()> {
         let Some(mut qcow2) = self.store.qcow2() else {
             return Ok(());
         };
-        if action != Action::Read {
-            // Any change may allocate a cluster at the old end of the file.
-            self.image.check_uncut()?;
-        }
-        // Any change may flush, too, and a flush of the tables is not tried twice.
+        // Any change may flush, and a flush of the tables is not tried twice.
         work(&mut qcow2).map_err(|error| self.flusher.unless_final(error))
     }
 

@@ -178,7 +178,7 @@ impl Qcow2 {
         // SAFETY: all that imago has changed is in the file, and it reads the refcounts again.
         unsafe { self.loaded.access.invalidate_cache()? };
         let layout = self.loaded.staging.layout();
-        let free = layout.first_free(&self.chain.top().file)?;
+        let free = layout.first_free(self.chain.top())?;
         if let Some(free) = &free {
             let zeros = &mut vec![0; layout.cluster_size() as usize][..];
             self.loaded.staging.write_data(zeros.into(), free.offset)?;

@@ -11,7 +11,6 @@ use khv_backing::{Header, Layer};
 
 use super::cut_off;
 use super::layout::{self, Layout};
-use super::source::Source;
 use super::staging::{Shared, Staging};
 use crate::image::{Access, ImageFile};
 use crate::{Config, Error};
@@ -24,13 +23,13 @@ type Driver = imago::qcow2::Qcow2<Shared>;
 /// An image and its backing files, all open, so that reading them again needs no path.
 #[derive(Debug)]
 pub(super) struct Chain {
-    top: Arc<Source>,
+    top: Arc<ImageFile>,
     backing: Vec<Backing>,
 }
 
 #[derive(Debug)]
 struct Backing {
-    source: Arc<Source>,
+    file: Arc<ImageFile>,
     /// What the header above calls it.
     name: OsString,
     is_qcow2: bool,
@@ -58,7 +57,7 @@ impl Chain {
             }
             file.lock(config.lock_timeout)?;
             Ok(Backing {
-                source: Source::new(Arc::new(file))?,
+                file: Arc::new(file),
                 name: layer.name,
                 is_qcow2: layer.is_qcow2,
             })
@@ -67,21 +66,21 @@ impl Chain {
             .map_err(|error| Error::image(&error.image, error.to_string(), error.remedy()))?;
         let chain = Self {
             backing: layers.into_iter().map(open).collect::<Result<_, _>>()?,
-            top: Source::new(top)?,
+            top,
         };
         for (depth, backing) in (1..).zip(&chain.backing).filter(|(_, it)| it.is_qcow2) {
             let (.., layout) = chain.open_driver(depth, false)?;
-            cut_off::check(&backing.source.file, &layout)?;
+            cut_off::check(&backing.file, &layout)?;
         }
         Ok(chain)
     }
 
-    pub fn top(&self) -> &Source {
+    pub fn top(&self) -> &ImageFile {
         &self.top
     }
 
     pub fn backing_files(&self) -> impl Iterator<Item = &ImageFile> {
-        self.backing.iter().map(|backing| &*backing.source.file)
+        self.backing.iter().map(|backing| &*backing.file)
     }
 
     /// Reads every header and L1 table afresh.
@@ -93,9 +92,9 @@ impl Chain {
                 driver.set_backing(below);
                 FormatAccess::new(driver)
             } else {
-                let storage = Shared(Arc::new(Staging::new(backing.source.clone(), None)));
+                let storage = Shared(Arc::new(Staging::new(backing.file.clone(), None)));
                 let raw = Raw::open_image(storage, false);
-                FormatAccess::new(raw.map_err(Error::io("read", backing.source.file.path()))?)
+                FormatAccess::new(raw.map_err(Error::io("read", backing.file.path()))?)
             });
         }
         let (mut driver, staging, layout) = self.open_driver(0, writable)?;
@@ -113,11 +112,11 @@ impl Chain {
         depth: usize,
         writable: bool,
     ) -> Result<(Driver, Arc<Staging>, Layout), Error> {
-        let source = match depth {
+        let file = match depth {
             0 => &self.top,
-            _ => &self.backing[depth - 1].source,
+            _ => &self.backing[depth - 1].file,
         };
-        let (file, path) = (&source.file, source.file.path());
+        let path = file.path();
         let bad = |cause: &dyn std::fmt::Display| {
             let reason = format!("bad qcow2 image: {}", cause.to_string().escape_debug());
             Error::image(path, reason, "examine it with `qemu-img check`")
@@ -138,7 +137,7 @@ impl Chain {
             let reason = "its backing file has been changed since it was opened";
             return Err(Error::image(path, reason, "start the daemon again"));
         }
-        let staging = Arc::new(Staging::new(source.clone(), Some(layout)));
+        let staging = Arc::new(Staging::new(file.clone(), Some(layout)));
         let driver = Driver::open_image(Shared(staging.clone()), writable);
         let mut driver = driver.map_err(|error| match error.kind() {
             std::io::ErrorKind::UnexpectedEof => cut_off::refusal(file),

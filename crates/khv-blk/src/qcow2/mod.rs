@@ -14,7 +14,6 @@ mod chain;
 mod cut_off;
 mod layout;
 mod publish;
-mod source;
 mod staging;
 #[cfg(test)]
 mod tests;
@@ -87,9 +86,8 @@ impl Qcow2 {
 
     /// Reads the tables as the last holder of the lock left them. It writes nothing.
     pub fn take_over(&mut self) -> Result<(), Error> {
-        let file = &self.chain.top().file;
+        let file = self.chain.top();
         let unread = || Error::io("read", file.path());
-        self.chain.top().measure().map_err(unread())?;
         let loaded = self.chain.load(file.is_writable())?;
         let layout = &loaded.layout;
         cut_off::check(file, layout)?;
@@ -158,7 +156,8 @@ impl Qcow2 {
         range: Range<u64>,
         work: impl FnOnce(&mut Self) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.chain.top().check_intact()?;
+        // Any change may allocate a cluster past the cut, and so turn what is missing into a hole.
+        self.chain.top().check_uncut()?;
         // The failed change may have freed clusters or moved a table, and not got to its flush.
         if self.unsettled {
             self.flush()?;
@@ -225,16 +224,15 @@ impl Qcow2 {
         let (top, layout) = (self.chain.top(), self.loaded.staging.layout());
         let (size, entries) = (layout.cluster_size(), layout.refcount_table_entries());
         let covered = entries.saturating_mul(layout.refcounts_per_block() * size);
-        if top.len() + 2 * STEP * size < covered || top.file.is_block_device() {
+        let len = top.len()?;
+        if len + 2 * STEP * size < covered || top.is_block_device() {
             return Ok(());
         }
         // The new table is a cluster longer, and comes with refcount blocks of its own.
         let end = covered + 2 * entries * 8 + 4 * size;
         let zeros = &mut vec![0; size as usize][..];
-        while top.len() < end {
-            top.write((&mut *zeros).into(), top.len())?;
-        }
-        Ok(())
+        let mut clusters = (len..end).step_by(size as usize);
+        clusters.try_for_each(|at| top.write((&mut *zeros).into(), at))
     }
 
     /// A cluster that was freed may be reused only once the disk knows that it is free.
@@ -281,10 +279,10 @@ impl Qcow2 {
         if !self.changed {
             return Ok(());
         }
-        self.chain.top().check_intact()?;
+        self.chain.top().check_uncut()?;
         self.loaded.access.flush()?;
         if self.loaded.staging.staged_words() > 0 {
-            self.chain.top().pad(self.cluster_size())?;
+            self.pad()?;
             self.set_dirty(true)?;
             self.flushes.flush(self.publisher.file())?;
             self.bitmaps.unflushed = false;
@@ -296,15 +294,24 @@ impl Qcow2 {
 
     /// Makes the writes so far survive a power cut.
     pub fn flush(&mut self) -> io::Result<()> {
+        self.chain.top().check_uncut()?;
         self.commit()?;
         self.flushes.flush(self.publisher.file())?;
         (self.unsettled, self.bitmaps.unflushed) = (false, false);
         self.set_dirty(false)
     }
 
+    /// Makes the file end with a whole cluster, so that whoever opens it can tell if it is cut off.
+    fn pad(&self) -> io::Result<()> {
+        let (file, size) = (self.chain.top(), self.cluster_size());
+        match file.len()? {
+            len if len.is_multiple_of(size) || file.is_block_device() => Ok(()),
+            len => file.set_len(len.next_multiple_of(size)),
+        }
+    }
+
     fn set_dirty(&mut self, dirty: bool) -> io::Result<()> {
         if dirty != self.dirty {
-            self.chain.top().check_intact()?;
             // We serve no image with another of this byte's flags.
             let mut byte = [if dirty { DIRTY } else { 0 }];
             self.chain.top().write((&mut byte[..]).into(), DIRTY_BYTE)?;

@@ -14,13 +14,13 @@ use imago::storage::drivers::CommonStorageHelper;
 
 use super::layout::{self, AUTOCLEAR, DIRTY, DIRTY_BYTE, FIXED, Layout};
 use super::publish::Publisher;
-use super::source::Source;
 use crate::buffers::Buffers;
+use crate::image::ImageFile;
 
 /// One file of a qcow2 chain. Only the top one is ever written.
 #[derive(Debug)]
 pub(super) struct Staging {
-    pub source: Arc<Source>,
+    pub file: Arc<ImageFile>,
     /// The size of a cluster, or 1 for a raw file.
     unit: u64,
     state: Mutex<State>,
@@ -46,13 +46,13 @@ impl State {
 
 impl Staging {
     /// `layout` is `None` for a raw backing file.
-    pub fn new(source: Arc<Source>, layout: Option<Layout>) -> Self {
+    pub fn new(file: Arc<ImageFile>, layout: Option<Layout>) -> Self {
         let state = Mutex::new(State {
             layout,
             words: BTreeMap::new(),
         });
         Self {
-            source,
+            file,
             // imago refuses an image whose cluster size is out of range, once it has read that.
             unit: layout.map_or(1, |layout| 1 << layout.cluster_bits.min(21)),
             state,
@@ -87,7 +87,16 @@ impl Staging {
 
     /// Reads a guest's data, as it is in the file.
     pub fn read_data(&self, data: Buffers, offset: u64) -> io::Result<()> {
-        self.source.read(data, offset, self.unit)
+        let missing = data.skip(self.file.read_some(data, offset)?);
+        // A sound file may end inside its last cluster, whose rest is then zeros.
+        let end = offset.saturating_add(data.len() as u64);
+        if !missing.is_empty() && end > self.file.len()?.next_multiple_of(self.unit) {
+            let message =
+                "the qcow2 tables point past the end of the file, as if it were truncated";
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
+        }
+        missing.fill_zeroes();
+        Ok(())
     }
 
     /// Reads bytes as they will be after the next commit.
@@ -106,7 +115,7 @@ impl Staging {
     pub fn write_data(&self, data: Buffers, offset: u64) -> io::Result<()> {
         self.spare_header(offset)?;
         if !self.header_changed() {
-            return self.source.write(data, offset);
+            return self.file.write(data, offset);
         }
         let mut bytes = vec![0; data.len()];
         data.copy_to(&mut bytes);
@@ -119,8 +128,8 @@ impl Staging {
         while !bytes.is_empty() {
             let room = layout.cluster_size() - offset % layout.cluster_size();
             let (piece, rest) = bytes.split_at_mut(bytes.len().min(room as usize));
-            if offset >= layout.cluster_size() && layout.refcount(&self.source.file, offset)? == 0 {
-                self.source.write(piece.into(), offset)?;
+            if offset >= layout.cluster_size() && layout.refcount(&self.file, offset)? == 0 {
+                self.file.write(piece.into(), offset)?;
             } else {
                 self.stage(words, piece, offset)?;
             }
@@ -138,7 +147,7 @@ impl Staging {
         let start = offset & !7;
         let lead = (offset - start) as usize;
         let mut old = vec![0; (lead + bytes.len()).next_multiple_of(8)];
-        layout::read(&self.source.file, &mut old, start)?;
+        layout::read(&self.file, &mut old, start)?;
         let old_byte = |at: u64| old.get(at.checked_sub(start)? as usize);
         let new_byte = |at: u64| bytes.get(at.checked_sub(offset)? as usize);
         let mut fixed = FIXED.into_iter().flatten();
@@ -172,7 +181,7 @@ impl Staging {
         let mut state = self.state();
         publisher.publish(&state.words)?;
         if state.header_changed() {
-            state.layout = Some(Layout::read(&self.source.file)?);
+            state.layout = Some(Layout::read(&self.file)?);
         }
         state.words.clear();
         Ok(())
@@ -188,7 +197,7 @@ fn header_is_free() -> io::Error {
 
 impl fmt::Display for Staging {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.source.file.path().display().fmt(f)
+        self.file.path().display().fmt(f)
     }
 }
 
@@ -204,7 +213,9 @@ impl fmt::Display for Shared {
 
 impl imago::Storage for Shared {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.0.source.len())
+        // imago takes what lies past the end of a raw backing file for zeros.
+        self.0.file.check_uncut()?;
+        self.0.file.len()
     }
 
     unsafe fn pure_readv(&self, buffers: IoVectorMut<'_>, mut offset: u64) -> io::Result<()> {
@@ -236,7 +247,7 @@ impl imago::Storage for Shared {
         if self.0.header_changed() {
             return self.0.write_or_stage(&mut vec![0; len as usize], offset);
         }
-        self.0.source.file.zero(offset, len, true)
+        self.0.file.zero(offset, len, true)
     }
 
     fn flush(&self) -> io::Result<()> {

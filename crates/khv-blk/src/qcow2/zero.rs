@@ -108,7 +108,7 @@ impl Qcow2 {
     /// Punches out the unmapped clusters that are free. A snapshot or another compressed cluster may
     /// still use one, or a new table may have taken it. The tables must have been flushed.
     fn give_back(&mut self) -> io::Result<()> {
-        let (file, layout) = (&self.chain.top().file, self.loaded.staging.layout());
+        let (file, layout) = (self.chain.top(), self.loaded.staging.layout());
         let size = layout.cluster_size();
         if self.unmapped.is_empty() {
             return Ok(());
