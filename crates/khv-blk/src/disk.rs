@@ -185,6 +185,7 @@ impl Disk {
     fn check_resize(&self, size: u64) -> Result<(), Error> {
         let Shared { config, image, .. } = &*self.0;
         self.refresh()?;
+        let reach = self.0.size.load(Relaxed);
         let reason = if size == self.size() {
             return Ok(());
         } else if size < self.size() {
@@ -194,9 +195,9 @@ impl Disk {
             )
         } else if config.read_only {
             "it is read-only, by --read-only or by its storage".into()
-        } else if self.0.measure()?.next_multiple_of(SECTOR_SIZE) < self.size() {
-            "its end has been cut off, and the guest would read zeros there; restore the image, \
-             or stop the guest and this daemon"
+        } else if reach.min(self.0.measure()?.next_multiple_of(SECTOR_SIZE)) < self.size() {
+            "its end has been cut off, and the guest would read zeros there; restore the image or \
+             stop the guest, then start the daemon again"
                 .into()
         } else if image.is_block_device() && self.format() == Format::Raw {
             "it is a block device; enlarge the device itself, and the guest is told".into()
@@ -287,7 +288,8 @@ impl Shared {
         let mut promise = self.promise();
         promise.len = len;
         let size = promise.reach();
-        if size > self.size.load(Relaxed) {
+        // An image that was found cut off has only zeros there if it grows again.
+        if (promise.size..size).contains(&self.size.load(Relaxed)) {
             promise.keep(size);
             self.size.store(size, Relaxed);
             self.config_changed.raise();

@@ -127,7 +127,7 @@ impl Shared {
             self.limit_to(promise.reach());
             tracing::warn!(
                 "{} has shrunk from {} to {} under a running guest, whose requests for the missing \
-                 part fail; restore the image, or stop the guest",
+                 part fail; restore the image or stop the guest, then start the daemon again",
                 self.image.path().display(),
                 Size(noted),
                 Size(size)

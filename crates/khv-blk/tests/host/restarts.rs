@@ -238,6 +238,12 @@ fn a_guest_never_sees_its_disk_shrink_nor_zeros_for_what_was_cut_off() {
             assert_mentions(&site.set("size", "1M").unwrap_err(), &["shrinking"]);
             assert_mentions(&site.set("size", "4M").unwrap_err(), &["cut off"]);
         }
+        if !kind.is_qcow2() {
+            site.run("truncate -s 2M disk.img");
+            // This also makes the daemon measure the image.
+            assert_mentions(&site.set("size", "4M").unwrap_err(), &["cut off"]);
+            assert_eq!(driver.read(1024, 512), Err(IOERR));
+        }
     }
 }
 
