@@ -96,10 +96,15 @@ fn run(arguments: Arguments) -> Result<()> {
         None => Balloon::new(arguments.memory, settings)?,
     };
     let (shown, steered) = (balloon.clone(), balloon.clone());
+    let set_size = move |text: &str| Ok(steered.set_goal(parse_goal(text)?)?);
+    // In a slot the balloon keeps its own goal, which gives way to a different --size or --auto.
+    let daemon = match daemon.guest() {
+        Some(_) => daemon.action("size", set_size),
+        None => daemon.setting("size", set_size),
+    };
     daemon
         .sandbox(Sandbox::new().ioctls(&[IOCTL_USAGE, IOCTL_ALLOW, IOCTL_MOVE_PAGES]))
         .stats(move || shown.status().map_or(Value::Null, figures))
-        .setting("size", move |text| Ok(steered.set_goal(parse_goal(text)?)?))
         .serve(Arc::new(balloon))
 }
 
