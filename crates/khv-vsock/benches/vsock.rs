@@ -273,7 +273,7 @@ fn main() {
         let (daemon, mut client, _folder) = start(Command::new(program).args(flags));
         workload(&daemon, &mut client, time)
     };
-    let ours = Path::new(env!("CARGO_BIN_EXE_khv-vsock"));
+    let ours = || bench::program(env!("CARGO_BIN_EXE_khv-vsock"));
     // The peer's default is 64 KiB. This is its fastest: a Linux guest uses no more.
     let peer_flags = ["--tx-buffer-size", "262144", "--socket"];
 
@@ -310,7 +310,9 @@ fn main() {
     for (name, unit, workload, goal) in cases {
         let case = bench
             .case(name, unit)
-            .contender(OURS, |time| run(ours, &["--socket-path"], workload, time))
+            .contender(OURS, |time| {
+                run(&ours(), &["--socket-path"], workload, time)
+            })
             .contender(PEER, |time| run(&peer, &peer_flags, workload, time));
         match goal {
             Goal::Throughput { to_host } => case
@@ -325,10 +327,10 @@ fn main() {
     bench
         .case("round trips among idle connections", "trips/s")
         .contender("100", |time| {
-            run(ours, &["--socket-path"], among::<100>, time)
+            run(&ours(), &["--socket-path"], among::<100>, time)
         })
         .contender("1000", |time| {
-            run(ours, &["--socket-path"], among::<1000>, time)
+            run(&ours(), &["--socket-path"], among::<1000>, time)
         })
         .at_least(0.9, "1000", "100")
         .run();

@@ -34,7 +34,11 @@ fn build(package: &str) -> PathBuf {
 fn rest(program: &Path, duration: Duration) -> [Sample; 2] {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("s");
-    let mut daemon = Process::spawn(Command::new(program).arg("--socket-path").arg(&socket));
+    let mut daemon = Process::spawn(
+        Command::new(khv_rig::bench::program(program))
+            .arg("--socket-path")
+            .arg(&socket),
+    );
     daemon.wait_for_socket(&socket);
 
     let console = program.ends_with("khv-console");

@@ -44,7 +44,7 @@ impl Server {
 
     fn ours(image: &Path, flags: &[&str]) -> Self {
         Self::start(|socket| {
-            let mut command = Command::new(env!("CARGO_BIN_EXE_khv-blk"));
+            let mut command = Command::new(bench::program(env!("CARGO_BIN_EXE_khv-blk")));
             command
                 .arg("--disk")
                 .arg(image)
@@ -197,6 +197,24 @@ fn on_disk(bench: &mut Bench) {
     }
 }
 
+/// With default flags. There is no peer, so the figures serve to compare one build with another.
+fn in_page_cache(bench: &mut Bench) {
+    let image = LazyCell::new(|| {
+        let image = filled_image(DISK);
+        std::io::copy(&mut image.reopen().unwrap(), &mut std::io::sink()).unwrap();
+        image
+    });
+    for (write, depth) in [(false, 1), (false, 32), (true, 1), (true, 32)] {
+        let workload = workload(write, 4, depth, false);
+        bench
+            .case(&name("page cache", workload), "requests/s")
+            .contender(OURS, |time| {
+                Server::ours(image.path(), &[]).measure(workload, time)
+            })
+            .run();
+    }
+}
+
 fn at_rest(bench: &mut Bench) {
     let images = [("64 MiB", 64 << 20), ("8 TiB", 8 << 40)]
         .into_iter()
@@ -231,6 +249,7 @@ fn main() {
     let mut bench = Bench::new("blk");
     in_memory(&mut bench);
     on_disk(&mut bench);
+    in_page_cache(&mut bench);
     at_rest(&mut bench);
     bench.finish();
 }

@@ -9,6 +9,7 @@
 //! | `KHV_BENCH_SECONDS` | length of one run | 1 |
 //! | `KHV_BENCH_FILTER` | only cases whose name contains one of these, separated by commas | all |
 //! | `KHV_BENCH_CONTENDERS` | the same for contenders | all |
+//! | `KHV_BENCH_BASELINE` | a folder with another build's daemons, which then compete too | none |
 //! | `KHV_BENCH_OUT` | the folder for `NAME.json` | no JSON |
 //!
 //! ```no_run
@@ -36,7 +37,9 @@
 mod cpu;
 mod report;
 
+use std::cell::Cell;
 use std::env;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
@@ -44,6 +47,21 @@ pub use cpu::{cpus, on_client_cpu, on_daemon_cpu, pin_client, pin_daemon};
 use report::{CaseReport, Summary, Target};
 
 use crate::{Footprint, Process};
+
+const BASELINE: &str = "KHV_BENCH_BASELINE";
+
+thread_local! {
+    static BASELINES_TURN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The daemon to start in place of this build's `path`: itself, except in the baseline's runs.
+pub fn program(path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    match env::var_os(BASELINE).filter(|_| BASELINES_TURN.get()) {
+        Some(folder) => Path::new(&folder).join(path.file_name().expect("a program")),
+        None => path.into(),
+    }
+}
 
 /// The outcome of one run.
 #[derive(Clone, Copy, Debug, Default)]
@@ -188,7 +206,7 @@ impl Bench {
             "seconds": self.duration.as_secs_f64(),
             "cases": self.cases.iter().map(CaseReport::json).collect::<Vec<_>>(),
         });
-        let path = std::path::Path::new(&folder).join(format!("{}.json", self.name));
+        let path = Path::new(&folder).join(format!("{}.json", self.name));
         std::fs::create_dir_all(&folder)
             .and_then(|()| std::fs::write(&path, format!("{json:#}\n")))
             .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
@@ -279,14 +297,34 @@ impl<'a> Case<'a> {
         if self.report.contenders.is_empty() {
             return;
         }
-        let count = self.runs.len();
+        // Each turn is a run, the contender that it counts for, and whether that is the baseline.
+        let turns = self.runs.iter().enumerate();
+        let mut turns = Vec::from_iter(turns.map(|(run, (who, _))| (run, *who, false)));
+        if env::var_os(BASELINE).is_some() && !turns.is_empty() {
+            let contenders = &mut self.report.contenders;
+            let (ours, peer) = (contenders[0].name.clone(), "baseline".to_owned());
+            turns.push((0, contenders.len(), true));
+            contenders.push(Summary {
+                name: peer.clone(),
+                samples: Vec::new(),
+            });
+            self.report.targets.push(Target {
+                ours,
+                peer: Some(peer),
+                min: None,
+                max: None,
+            });
+        }
+        let count = turns.len();
         for round in 0..self.bench.rounds {
             for index in (round..round + count).map(|turn| turn % count) {
-                let (contender, run) = &mut self.runs[index];
-                let sample = run(self.bench.duration);
-                self.report.contenders[*contender].samples.push(sample);
+                let (run, contender, baseline) = turns[index];
+                BASELINES_TURN.set(baseline);
+                let sample = (self.runs[run].1)(self.bench.duration);
+                self.report.contenders[contender].samples.push(sample);
             }
         }
+        BASELINES_TURN.set(false);
         println!("{}: {}", self.bench.name, self.report);
         self.bench.cases.push(self.report);
     }

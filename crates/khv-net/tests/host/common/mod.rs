@@ -62,7 +62,7 @@ pub fn set_resolv_conf(text: &str) {
 
 /// khv-net with these arguments, separated by spaces.
 pub fn khv_net(socket: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_khv-net"));
+    let mut command = Command::new(khv_rig::bench::program(env!("CARGO_BIN_EXE_khv-net")));
     command
         .arg("--socket-path")
         .arg(socket)
