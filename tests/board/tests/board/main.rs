@@ -8,6 +8,7 @@ mod boot;
 mod console;
 mod dma;
 mod fifo;
+mod full_storage;
 mod harness;
 mod harts;
 mod isolation;
