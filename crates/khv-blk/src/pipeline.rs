@@ -115,6 +115,13 @@ impl Pipeline {
     /// `task` is the chain's, which is kept until the task's outcome is known.
     #[inline]
     pub fn start(&mut self, queue: &mut Queue, chain: Chain, task: Task) {
+        let (storage, command) = (&self.disk.engines.storage, &task.command);
+        let is_first = command.action == Action::Write && command.offset == 0;
+        let may_copy = command.action == Action::Read || self.claims == 0 && !is_first;
+        let copied = may_copy && storage.try_copy(&task);
+        if copied && !command.durable {
+            return finish(queue, self.counters(), chain, command, Ok(()));
+        }
         let mut request = Request {
             chain,
             task,
@@ -123,10 +130,11 @@ impl Pipeline {
             losses: 0,
             held: false,
         };
-        if task.command.action == Action::Write
-            && task.command.offset == 0
-            && let Err(error) = self.admit_first_sector(&mut request)
-        {
+        if copied {
+            request.losses = storage.flusher.losses();
+            return self.executed(queue, request, Ok(()));
+        }
+        if is_first && let Err(error) = self.admit_first_sector(&mut request) {
             return self.conclude(queue, request, Err(error));
         }
         let needs_claim = match task.command.action {

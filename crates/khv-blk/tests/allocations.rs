@@ -79,9 +79,13 @@ fn a_warm_queue_allocates_nothing_for_reads_writes_and_flushes() {
 
         let [read, write, flush] =
             [0, 1, 4u128].map(|kind| Buffer::readable(guest.alloc_with(&kind.to_le_bytes()), 16));
+        // The first sector is written through a copy, and the others are not.
+        let further = guest.alloc_with(&(1 | 8u128 << 64).to_le_bytes());
         let (data, status) = (guest.alloc(4096), Buffer::writable(guest.alloc(1), 1));
         let mut round = || {
             ring.request(&[write, Buffer::readable(data, 4096), status]);
+            let further = Buffer::readable(further, 16);
+            ring.request(&[further, Buffer::readable(data, 4096), status]);
             ring.request(&[flush, status]);
             ring.request(&[read, Buffer::writable(data, 4096), status]);
             ALLOCATOR.0.load(Relaxed)

@@ -78,9 +78,6 @@ impl<J> Dispatcher<J> {
         match (task.command.action, &*storage.store) {
             // Reads would wait for its lock anyway.
             (_, Store::Qcow2(_)) => Started::Done(job, storage.execute(&task)),
-            (Action::Write, Store::Mapped(map)) if map.try_write(image, task.data(), offset) => {
-                Started::Done(job, Ok(()))
-            }
             (Action::Read, _) if concurrent && aligned() => self.start_in_ring(job, task),
             (Action::Read, _) => Started::Done(job, storage.execute(&task)),
             // On most file systems a ring would hand a buffered write to a thread.

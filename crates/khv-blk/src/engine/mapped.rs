@@ -66,20 +66,18 @@ impl Mapped {
         unsafe { Ok(mm::munlock(start, len).and_then(|()| mm::mprotect(start, len, protection))?) }
     }
 
-    pub fn read(&self, image: &ImageFile, data: Buffers, offset: u64) -> io::Result<()> {
+    /// Returns whether the read could be done by a copy.
+    #[inline]
+    pub fn try_read(&self, image: &ImageFile, data: Buffers, offset: u64) -> bool {
         // SAFETY: `copy` passes the address of `data.len()` mapped bytes.
-        if self.copy(image, offset, data.len(), |source| unsafe {
-            data.copy_from_raw(source)
-        }) {
-            return Ok(());
-        }
-        image.read(data, offset)
+        let copy = |source: *mut u8| unsafe { data.copy_from_raw(source) };
+        self.copy(image, offset, data.len(), copy)
     }
 
     /// Returns whether the write could be done by a copy.
     #[inline]
     pub fn try_write(&self, image: &ImageFile, data: Buffers, offset: u64) -> bool {
-        // SAFETY: as in `read`, and only a writable image is written.
+        // SAFETY: as in `try_read`, and only a writable image is written.
         let copy = |target| unsafe { data.copy_to_raw(target) };
         self.stamped.load(Ordering::Relaxed) == tick() && self.copy(image, offset, data.len(), copy)
     }

@@ -38,7 +38,18 @@ impl Storage {
         matches!(*self.store, Store::Qcow2(_))
     }
 
-    /// Does a task. A durable change is not flushed by this, but by a later [`Task::FLUSH`].
+    /// Does a task if that takes no more than a copy to or from a mapping, and says whether it did.
+    #[inline]
+    pub fn try_copy(&self, task: &Task) -> bool {
+        let (image, offset) = (&*self.image, task.command.offset);
+        match (task.command.action, &*self.store) {
+            (Action::Read, Store::Mapped(map)) => map.try_read(image, task.data(), offset),
+            (Action::Write, Store::Mapped(map)) => map.try_write(image, task.data(), offset),
+            _ => false,
+        }
+    }
+
+    /// Does a task by system calls. A durable change still needs a [`Task::FLUSH`].
     #[inline]
     pub fn execute(&self, task: &Task) -> io::Result<()> {
         let (image, data) = (&*self.image, task.data());
@@ -56,7 +67,6 @@ impl Storage {
                 Action::Discard => qcow2.discard(offset, len),
                 Action::Zero { may_free } => qcow2.zero(offset, len, may_free),
             }),
-            (Action::Read, Store::Mapped(map)) => map.read(image, data, offset),
             (Action::Write, Store::Mapped(map)) => map.write(image, data, offset),
             (Action::Read, _) => image.read(data, offset),
             (Action::Write, _) => image.write(data, offset),
@@ -92,7 +102,7 @@ impl Storage {
     pub fn is_cached(&self, task: &Task) -> bool {
         let Command { action, offset, .. } = task.command;
         let bypasses = || self.image.is_direct() && self.image.is_aligned(task.data(), offset);
-        action != Action::Write || !bypasses()
+        !self.image.is_in_memory() && (action != Action::Write || !bypasses())
     }
 
     fn with_qcow2(&self, work: impl FnOnce(&mut Qcow2) -> io::Result<()>) -> io::Result<()> {

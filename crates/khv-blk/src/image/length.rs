@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::fs::{self, SeekFrom};
 
@@ -67,7 +67,7 @@ impl ImageFile {
     /// Fails if a byte before `end` is known to have been cut off. It makes no system call.
     #[inline]
     pub fn check_intact(&self, end: u64) -> io::Result<()> {
-        if end > self.io.length.cut_at.load(SeqCst) {
+        if end > self.io.length.cut_at.load(Relaxed) {
             return Err(truncated());
         }
         Ok(())

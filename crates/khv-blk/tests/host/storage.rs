@@ -73,7 +73,7 @@ fn nothing_makes_what_was_cut_off_read_as_zeros() {
                 assert_eq!(driver.write(sector, &[7; 512]), IOERR);
                 assert_eq!(driver.command(&range(WRITE_ZEROES, sector, 1, 0)), IOERR);
             }
-            assert_mentions(&site.set("size", "2M").unwrap_err(), &["truncated"]);
+            assert_mentions(&site.set("size", "2M").unwrap_err(), &["cut off"]);
             assert_eq!(site.image.metadata().unwrap().len(), cut);
 
             site.run("truncate -s 1M disk.img");
@@ -119,8 +119,8 @@ fn every_kind_of_change_moves_the_images_time() {
     for kind in Kind::all() {
         let site = Site::holding(kind, &noise(1, MIB as usize));
         let (_daemon, mut driver) = site.serve(&[]);
-        let write = [header(OUT, 0), vec![7; 64 << 10]].concat();
-        for request in [&write, &write, &write, &range(DISCARD, 0, 128, 0)] {
+        let write = [header(OUT, 8), vec![7; 64 << 10]].concat();
+        for request in [&write, &write, &write, &range(DISCARD, 0, 256, 0)] {
             site.run("touch -d @1000 disk.img");
             assert_eq!(driver.command(request), OK);
             assert!(site.image.metadata().unwrap().mtime() > 1000);
