@@ -26,6 +26,8 @@ const IN_USE: u64 = 1;
 const AUTO: u64 = 2;
 const EXTRA_DATA_COMPATIBLE: u64 = 4;
 const DIRTY_TRACKING: u64 = 1;
+/// What QEMU allows: a bit stands for 512 bytes to 2 GiB.
+const GRANULARITY_BITS: Range<u64> = 9..32;
 
 /// A table entry with no cluster, which stands for bits that are all set.
 const ALL_ONES: u64 = 1;
@@ -40,7 +42,7 @@ pub(super) struct Bitmap {
     flags: u64,
     /// Each bit stands for 2 to this power bytes of the disk.
     granularity_bits: u32,
-    /// Whether its type, flags and granularity are ones that the specification has.
+    /// Whether its type, flags and granularity are ones that QEMU has.
     understood: bool,
 }
 
@@ -78,7 +80,7 @@ pub(super) fn directory(file: &ImageFile, layout: &Layout) -> io::Result<Vec<Bit
             flags,
             granularity_bits: field(17, 1) as u32,
             understood: field(16, 1) == DIRTY_TRACKING
-                && field(17, 1) < 64
+                && GRANULARITY_BITS.contains(&field(17, 1))
                 && flags & !(IN_USE | AUTO | EXTRA_DATA_COMPATIBLE) == 0
                 && (extra_data == 0 || flags & EXTRA_DATA_COMPATIBLE != 0),
         };

@@ -20,7 +20,7 @@ fn a_daemon_that_refuses_a_replaced_image_is_tried_slowly_and_serves_it_after_a_
     ));
     let log = board.sh("cat run.log");
     let said = |words| log.matches(words).count();
-    assert!(said("replaced") >= 4, "{log}");
+    assert!(said("was using another file") >= 4, "{log}");
     assert_eq!(said("starting it again"), 1, "{log}");
     assert_eq!(said("before it was ready"), 1, "{log}");
     assert_eq!(board.state("1"), "running");
