@@ -50,7 +50,7 @@ impl Net {
     }
 
     /// Serves up to [`MAX_PAIRS`] pairs to a frontend that picks its own number, as QEMU and
-    /// cloud-hypervisor do. Any beyond the wire's queues transmit through those, and receive nothing.
+    /// cloud-hypervisor do. Those that the wire has no queue for can only transmit.
     ///
     /// The configuration space names only `announced` of them, because Linux sets up every pair
     /// that it finds there, and fills it with buffers.

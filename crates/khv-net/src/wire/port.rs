@@ -1,0 +1,106 @@
+//! The data path's view of a wire: sending and receiving one frame.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use khv_transport::{Reader, Writer};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::{Kind, is_ready};
+use crate::header::{Header, MAX_FRAME};
+
+/// A frame that has been taken off the wire.
+pub(crate) struct Frame {
+    pub header: Header,
+    pub len: usize,
+    /// How much of it went straight to the guest's buffers. The rest is in the spill area.
+    pub in_place: usize,
+}
+
+/// A receiver's own memory for reading frames.
+pub(crate) struct Inlet {
+    /// A byte longer than any frame, so that one that was cut off shows as too long.
+    pub(super) spill: Vec<u8>,
+    pub(super) iovecs: Vec<libc::iovec>,
+}
+
+impl Inlet {
+    pub fn new() -> Self {
+        Self {
+            spill: vec![0; MAX_FRAME + 1],
+            iovecs: Vec::new(),
+        }
+    }
+
+    pub fn spilled(&self, frame: &Frame) -> &[u8] {
+        &self.spill[..frame.len - frame.in_place]
+    }
+}
+
+/// One queue pair's part of a wire. Nothing here blocks.
+pub(crate) struct Port {
+    pub(super) wire: Arc<Kind>,
+    pub(super) pair: usize,
+}
+
+impl Port {
+    /// Sends a header and its frame, whole or not at all.
+    #[inline]
+    pub fn send(&self, bytes: Reader, header_len: usize) -> io::Result<()> {
+        match &*self.wire {
+            Kind::Tap(tap) => tap.send(self.pair, bytes),
+            Kind::Passt(passt) => passt.send(bytes.skip(header_len)),
+        }
+    }
+
+    /// Whether all that was sent has left. If not, call this again when the port is writable.
+    #[inline]
+    pub fn flush(&self) -> bool {
+        match &*self.wire {
+            Kind::Tap(_) => true,
+            Kind::Passt(passt) => passt.flush(),
+        }
+    }
+
+    /// Whether a frame waits to be received.
+    pub fn has_frame(&self) -> bool {
+        match &*self.wire {
+            Kind::Tap(_) => is_ready(self, PollFlags::IN, Duration::ZERO),
+            Kind::Passt(passt) => passt.has_frame(),
+        }
+    }
+
+    /// Takes a frame, into `room` as far as the wire can put it there. After `EINVAL` or `EFAULT`
+    /// that frame is lost, and the next one can be taken.
+    #[inline]
+    pub fn receive<'a>(
+        &self,
+        inlet: &mut Inlet,
+        header_len: usize,
+        room: impl Iterator<Item = Writer<'a>>,
+    ) -> io::Result<Frame> {
+        match &*self.wire {
+            Kind::Tap(tap) => tap.receive(self.pair, inlet, header_len, room),
+            Kind::Passt(passt) => {
+                let len = passt.receive(&mut inlet.spill)?.ok_or(Errno::INVAL)?;
+                Ok(Frame {
+                    header: Header::default(),
+                    len,
+                    in_place: 0,
+                })
+            }
+        }
+    }
+}
+
+impl AsFd for Port {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &*self.wire {
+            Kind::Tap(tap) => tap.queues[self.pair].as_fd(),
+            Kind::Passt(passt) => passt.as_fd(),
+        }
+    }
+}
