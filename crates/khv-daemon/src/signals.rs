@@ -45,6 +45,18 @@ pub(crate) fn divert() -> io::Result<OwnedFd> {
     }
 }
 
+/// Whether SIGTERM, SIGINT or SIGHUP has come since serving began.
+///
+/// A daemon that still has work after serving asks this, since those signals do not interrupt it.
+pub fn is_told_to_exit() -> bool {
+    // SAFETY: the set is initialised before use, and the calls touch nothing else.
+    unsafe {
+        let mut pending = std::mem::zeroed();
+        libc::sigpending(&mut pending);
+        ending().any(|signal| libc::sigismember(&pending, signal) == 1)
+    }
+}
+
 /// Ends the process without waiting for its other threads.
 pub(crate) fn exit(status: c_int) -> ! {
     socket::remove_all();

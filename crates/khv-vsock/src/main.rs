@@ -8,7 +8,7 @@ use std::time::Duration;
 use khv_daemon::{Daemon, Dialer, Flags, Result, Sandbox, anyhow, bail, json};
 use khv_vsock::{Config, Vsock};
 
-/// How long host programs that read nothing may hold up an exit.
+/// How long host programs that read nothing may hold up a daemon that must go.
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Gives a guest vsock, whose host side is Unix sockets, as in Firecracker.
@@ -101,9 +101,12 @@ fn run(arguments: Arguments) -> Result<()> {
             })
         })
         .serve(device.clone());
-    let left = device.wait_for_delivery(LINGER);
-    if left != 0 {
-        tracing::warn!("dropping {left} bytes that no host program has read in {LINGER:?}");
+    while let left @ 1.. = device.wait_for_delivery(LINGER) {
+        // With its guest gone, the daemon keeps nobody waiting by staying.
+        if served.is_err() || khv_daemon::is_told_to_exit() {
+            tracing::warn!("dropping {left} bytes that no host program has read in {LINGER:?}");
+            break;
+        }
     }
     served
 }

@@ -208,3 +208,17 @@ fn another_file_in_the_place_of_a_ports_own_is_refused_and_left_alone() {
     assert!(daemon.output().contains("a.to-host"));
     assert_eq!(std::fs::read(file).unwrap(), b"notes");
 }
+
+#[test]
+fn a_reader_that_has_stalled_does_not_keep_a_daemon_that_is_told_to_exit() {
+    let mut console = start(&["--backlog", "64M"]);
+    let client = console.reader();
+    let text = numbered(1 << 20).repeat(12);
+    console.send(TRANSMIT, &text);
+    assert!(console.daemon.terminate().success());
+    let first = read_to_end(client);
+    assert!(first.len() < text.len() && text.starts_with(&first));
+
+    console.kill_and_restart();
+    expect(console.attach("port-a"), &text[first.len()..]);
+}

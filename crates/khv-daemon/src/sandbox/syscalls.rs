@@ -30,7 +30,7 @@ const ALLOWED: &[c_long] = &[
     // Threads and signals.
     SYS_exit, SYS_exit_group, SYS_getpid, SYS_gettid, SYS_rseq, SYS_set_robust_list,
     SYS_sched_getaffinity, SYS_getrandom,
-    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
+    SYS_rt_sigaction, SYS_rt_sigpending, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack,
     #[cfg(target_arch = "x86_64")] SYS_epoll_wait,
     #[cfg(target_arch = "x86_64")] SYS_poll,
 ];

@@ -128,10 +128,8 @@ fn run(arguments: Arguments) -> Result<()> {
     drop(keepsake);
 
     let figures: Vec<_> = outlets.iter().map(Outlet::figures).collect();
-    // The ports' files stay locked until the process has removed the empty ones.
-    std::mem::forget(Vec::from_iter(outlets.iter().map(Outlet::port)));
     let (shown, resized, followed) = (console.clone(), console.clone(), console.clone());
-    let (ending, (finish, finished)) = (Signal::new()?, mpsc::channel());
+    let (ending, (finish, finished)) = (Signal::new()?, mpsc::channel::<Vec<Outlet>>());
     let watched = ending.clone();
     let sandbox = Sandbox::new()
         .ioctls(&[libc::TIOCGWINSZ as u32, libc::TIOCOUTQ as u32])
@@ -139,8 +137,10 @@ fn run(arguments: Arguments) -> Result<()> {
     let daemon = daemon
         .sandbox(sandbox)
         .background(move || {
-            serve::serve(outlets, &watched, move |size| followed.set_size(size))?;
-            Ok(finish.send(())?)
+            serve::serve(&mut outlets, &watched, move |size| followed.set_size(size))?;
+            finish
+                .send(outlets)
+                .map_err(|_| anyhow!("the main thread has gone"))
         })
         .stats(move || {
             let ports: Vec<Value> = figures.iter().map(|figures| figures()).collect();
@@ -164,6 +164,11 @@ fn run(arguments: Arguments) -> Result<()> {
     };
     ending.raise();
     // This fails only if the thread never started.
-    let _ = finished.recv();
+    if let Ok(outlets) = finished.recv() {
+        // Never dropped, so that the ports' files stay locked until the empty ones are removed.
+        let outlets = outlets.leak();
+        // A guest that has gone has no next daemon to serve its readers.
+        serve::finish(outlets, || served.is_err() || khv_daemon::is_told_to_exit())?;
+    }
     served
 }

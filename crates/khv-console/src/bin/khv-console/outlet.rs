@@ -74,10 +74,6 @@ impl Outlet {
         Ok(this)
     }
 
-    pub fn port(&self) -> Arc<Port> {
-        self.port.clone()
-    }
-
     /// Reads this port's part of `stats`, from any thread.
     pub fn figures(&self) -> impl Fn() -> Value + use<> {
         let (name, path) = (self.name.clone(), self.path.display().to_string());
@@ -218,6 +214,14 @@ impl Outlet {
         let readers = self.clients[unused.into()..].iter();
         let readers = readers.filter(|client| client.receives() && self.port.is_lossless());
         readers.map(|client| end - client.has_read()).sum()
+    }
+
+    /// Whether a connection has yet to get output that it must not lose. Unlike the user of a
+    /// pseudo-terminal, it is known to be there.
+    pub fn is_awaited(&self) -> bool {
+        let end = self.port.totals().output;
+        let is_behind = |client: &Client| client.receives() && client.has_read() < end;
+        self.port.is_lossless() && self.connections().iter().any(is_behind)
     }
 
     /// Says what is left for a successor.

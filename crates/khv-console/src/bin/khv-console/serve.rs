@@ -9,13 +9,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::outlet::{Outlet, Source};
 
-/// How long readers that take nothing may hold up an exit.
+/// How long readers that take nothing may hold up a daemon that must go.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Serves until `ending` is raised, and then until the clients have the guest's last output.
-/// `resize` is told when the first port's pseudo-terminal has a new size.
-pub fn serve(mut outlets: Vec<Outlet>, ending: &Signal, resize: impl Fn(WindowSize)) -> Result<()> {
-    while let Some(ready) = wait(&outlets, Some(ending), None)? {
+/// Serves until `ending` is raised. `resize` is told when the first port's pseudo-terminal has a
+/// new size.
+pub fn serve(outlets: &mut [Outlet], ending: &Signal, resize: impl Fn(WindowSize)) -> Result<()> {
+    while let Some(ready) = wait(outlets, Some(ending), None)? {
         for (number, source, events) in ready {
             if number == 0
                 && let Some(size) = outlets[0].resized(source, events)
@@ -26,28 +26,27 @@ pub fn serve(mut outlets: Vec<Outlet>, ending: &Signal, resize: impl Fn(WindowSi
         }
         outlets.iter_mut().for_each(Outlet::tidy);
     }
-    // It holds the device, and through that the guest's slot.
-    drop(resize);
-    let finished = finish(&mut outlets);
-    outlets.iter().for_each(Outlet::report);
-    finished
+    Ok(())
 }
 
-fn finish(outlets: &mut [Outlet]) -> Result<()> {
+/// Serves until the clients have the guest's last output, or have stalled while `must_go`.
+pub fn finish(outlets: &mut [Outlet], must_go: impl Fn() -> bool) -> Result<()> {
     outlets.iter_mut().for_each(Outlet::wind_up);
     let (mut least, mut moved) = (u64::MAX, Instant::now());
     while let left @ 1.. = outlets.iter_mut().map(Outlet::flush).sum() {
-        if left < least {
+        let is_stalled = left >= least && moved.elapsed() >= PATIENCE;
+        if is_stalled && (must_go() || !outlets.iter().any(Outlet::is_awaited)) {
+            break;
+        } else if is_stalled || left < least {
             (least, moved) = (left, Instant::now());
         }
-        let Some(patience) = PATIENCE.checked_sub(moved.elapsed()) else {
-            break;
-        };
+        let patience = PATIENCE.saturating_sub(moved.elapsed());
         for (number, source, events) in wait(outlets, None, Some(patience))?.unwrap_or_default() {
             outlets[number].advance(source, events);
         }
         outlets.iter_mut().for_each(Outlet::tidy);
     }
+    outlets.iter().for_each(Outlet::report);
     Ok(())
 }
 
