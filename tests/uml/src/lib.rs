@@ -10,6 +10,7 @@ use khv_rig::{Daemon, Process, in_network_namespace};
 use serde_json::Value;
 use tempfile::TempDir;
 use xtask::apt::Archive;
+use xtask::workspace::cargo;
 use xtask::{cache, files, image};
 
 /// Debian 12's packages run on Debian 13 too.
@@ -64,8 +65,7 @@ fn unpack(entry: &Path) -> Result<()> {
 /// Cargo gives a test only its own package's programs. The daemons' own tests are asked for here,
 /// with the whole workspace's features, so that within the suite nothing is left to build.
 fn build_daemons() -> Vec<PathBuf> {
-    let output = Command::new(env!("CARGO"))
-        .args(["test", "--quiet", "--workspace", "--no-run", "--test=host"])
+    let output = cargo(&["test", "--quiet", "--workspace", "--no-run", "--test=host"])
         .arg("--message-format=json-render-diagnostics")
         .output()
         .expect("cargo runs");
