@@ -21,16 +21,21 @@ const EXTRAS: [&str; 3] = ["khv-board-agent", "khv-dice", "khv-work"];
 ///
 /// Each is an entry of the cache, so what one checkout has built no other builds again.
 pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
-    // Once for all the boards of one run, which then test the same programs.
     static BUILT: OnceLock<Vec<PathBuf>> = OnceLock::new();
-    if let Some(built) = BUILT.get() {
-        return Ok(built.clone());
-    }
-    let built = build_programs(workspace)?;
-    Ok(BUILT.get_or_init(|| built).clone())
+    once(&BUILT, || build_programs(workspace))
 }
 
-fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+/// Builds once for all the boards of one run, which then test the same programs.
+fn once<T: Clone>(built: &OnceLock<T>, build: impl FnOnce() -> Result<T>) -> Result<T> {
+    if let Some(built) = built.get() {
+        return Ok(built.clone());
+    }
+    let fresh = build()?;
+    Ok(built.get_or_init(|| fresh).clone())
+}
+
+/// Like [`programs`], but from the sources as they are at this moment.
+pub fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let crates = workspace::path("crates");
     let mut binaries = workspace.targets("bin");
     binaries
@@ -90,6 +95,11 @@ fn build_programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {
 
 /// Builds the hypervisor's image, under the name that the module asks for, and returns its path.
 pub fn hypervisor(workspace: &Workspace) -> Result<PathBuf> {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    once(&BUILT, || build_hypervisor(workspace))
+}
+
+fn build_hypervisor(workspace: &Workspace) -> Result<PathBuf> {
     step("building the hypervisor", || {
         hypervisor_cargo(workspace, "build")?.capture()
     })?;
@@ -110,6 +120,11 @@ pub fn hypervisor_cargo(workspace: &Workspace, subcommand: &str) -> Result<Comma
 
 /// Builds `tests/guests`, and returns the paths of its ELF files and of the example's flat image.
 pub fn test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+    static BUILT: OnceLock<Vec<PathBuf>> = OnceLock::new();
+    once(&BUILT, || build_test_guests(workspace))
+}
+
+fn build_test_guests(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let mut cargo = test_guests_cargo(workspace, "build")?;
     cargo.arg("--message-format=json-render-diagnostics");
     let messages = step("building the test guests", || cargo.capture())?;
@@ -199,7 +214,8 @@ pub fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
     Ok(())
 }
 
-fn rustc(args: &[&str]) -> Result<String> {
+/// What the checkout's compiler prints.
+pub fn rustc(args: &[&str]) -> Result<String> {
     tool("rustc")
         .args(args)
         .current_dir(workspace::path(""))

@@ -16,5 +16,6 @@ pub mod opensbi;
 mod root;
 mod sample;
 mod setup;
+pub mod suite;
 pub mod tasks;
 pub mod workspace;

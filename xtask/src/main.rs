@@ -15,8 +15,9 @@ Each task first installs and builds what it needs. See docs/development.md.
   exec [BOARD] SCRIPT  Run a shell script in the board's root, and exit with its status.
                        SCRIPT is a file, the script itself, or - for standard input
       --copy FILE      Copy a file or folder into its working folder first (repeatable)
-  test [FILTER]        Lint, and run every test; or run only one test file, the tests
+  test [FILTER]        Lint, and run the tests; or run only one test file, the tests
                        whose names hold FILTER, or `firmware`
+      --all            Also run the slow tests that have passed with the same inputs
   lint                 Run rustfmt, shellcheck, clippy and rustdoc
   fuzz [NAME]          Run a fuzz target, or each in turn
       --seconds N      For how long each runs (600)
@@ -56,10 +57,16 @@ fn dispatch() -> Result<u8> {
         "run" => return tasks::run::main(args),
         "exec" => return tasks::exec::main(args),
         "fuzz" => tasks::fuzz::main(args)?,
-        "test" => tasks::test::main(last_word(args)?.as_deref())?,
+        "test" => {
+            let (filter, all) = word_and_flag(args, "all")?;
+            tasks::test::main(filter.as_deref(), all)?;
+        }
         "lint" => end(args).and_then(|()| tasks::lint::main())?,
         "soak" => tasks::soak::main(last_word(args)?.as_deref())?,
-        "bench" => bench(args)?,
+        "bench" => {
+            let (name, quick) = word_and_flag(args, "quick")?;
+            tasks::bench::main(name.as_deref(), quick)?;
+        }
         "dist" => tasks::dist::main(args)?,
         "help" => print!("{USAGE}"),
         other => bail!("there is no task {other:?}\n\n{USAGE}"),
@@ -67,16 +74,17 @@ fn dispatch() -> Result<u8> {
     Ok(0)
 }
 
-fn bench(mut args: Parser) -> Result<()> {
-    let (mut name, mut quick) = (None, false);
+/// A task's one word, if it has one, and whether `--flag` is there.
+fn word_and_flag(mut args: Parser, flag: &str) -> Result<(Option<String>, bool)> {
+    let (mut name, mut set) = (None, false);
     while let Some(arg) = args.next()? {
         match arg {
-            Arg::Long("quick") => quick = true,
+            Arg::Long(option) if option == flag => set = true,
             Arg::Value(word) if name.is_none() => name = Some(word.string()?),
             other => return Err(other.unexpected().into()),
         }
     }
-    tasks::bench::main(name.as_deref(), quick)
+    Ok((name, set))
 }
 
 fn word(args: &mut Parser) -> Result<Option<String>> {

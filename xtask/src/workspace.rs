@@ -27,6 +27,8 @@ pub fn cargo(args: &[&str]) -> Command {
             cargo.env_remove(name);
         }
     }
+    // The same goes for this, which test programs are given so that they print their times.
+    cargo.env_remove("RUSTC_BOOTSTRAP");
     cargo
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * For tests/board/tests/board/sealed.rs: what a root's kernel can try against a sealed guest. It logs
+ * For tests/board/tests/board/control_loop.rs: what a root's kernel can try against a sealed guest. It logs
  * "intruder: WHAT: refused" or "done" for each attempt, and leaves the judging to the test.
  */
 

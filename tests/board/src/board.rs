@@ -9,11 +9,22 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xtask::board::{Config, Layout, Machine, Stream};
 use xtask::command::say;
+use xtask::suite::withheld_daemons;
 
-use crate::{Builder, GuestBuilder, Turn, must, pool, quote};
+use crate::{Builder, GuestBuilder, QUICK_BOOT, Turn, must, pool, quote};
 
 /// Generous, as emulation on a loaded machine is very slow.
 const DEADLINE: Duration = Duration::from_secs(240);
+
+/// What the lines of a kernel in trouble hold.
+const WARNINGS: [&str; 6] = [
+    "WARNING:",
+    "BUG:",
+    "Oops",
+    "Call Trace:",
+    "detected stall",
+    "blocked for more than",
+];
 
 /// How a script ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,17 +61,25 @@ impl Board {
         Builder::default()
     }
 
-    pub(crate) fn acquire(config: Config, shared: bool) -> Self {
+    pub(crate) fn acquire(mut config: Config, shared: bool) -> Self {
+        if config.debian.is_none() {
+            config.append += &format!(" {QUICK_BOOT}");
+        }
         let turn = Turn::take();
         let used = shared.then(|| pool::take(&config)).flatten();
         let machine = used.unwrap_or_else(|| must(config.boot()));
-        Self {
+        let board = Self {
             machine: RefCell::new(Some(machine)),
             shared_as: shared.then_some(config),
             deadline: Cell::new(DEADLINE),
             kind: Cell::new(crate::Kind::BareMetal),
             _turn: turn,
+        };
+        let withheld = withheld_daemons(&test_name()).join(" ");
+        if !withheld.is_empty() {
+            board.sh(&format!("cd /opt/khv/bin; chmod -x {withheld}"));
         }
+        board
     }
 
     /// Does to a shared board what is done between two tests, and asserts that it is clean.
@@ -177,21 +196,13 @@ impl Board {
         self.machine().serial_log()
     }
 
-    /// Asserts that the root's kernel has reported no warning, bug, oops or stall since it booted.
+    /// Asserts that the root's kernel has reported no warning, bug, oops or stall in this test.
     #[track_caller]
     pub fn assert_no_kernel_warning(&self) {
-        const SIGNS: [&str; 6] = [
-            "WARNING:",
-            "BUG:",
-            "Oops",
-            "Call Trace:",
-            "detected stall",
-            "blocked for more than",
-        ];
         let log = self.sh("dmesg");
         let warning = log
             .lines()
-            .find(|line| SIGNS.iter().any(|sign| line.contains(sign)));
+            .find(|line| WARNINGS.iter().any(|sign| line.contains(sign)));
         assert!(warning.is_none(), "the root's kernel logged {warning:?}");
     }
 }
@@ -210,6 +221,11 @@ impl Drop for Board {
             pool::keep(config, machine);
         }
     }
+}
+
+/// The test harness names each thread after its test.
+fn test_name() -> String {
+    thread::current().name().unwrap_or_default().into()
 }
 
 fn run(machine: &mut Machine, script: &str, limit: Duration) -> Result<Output> {
@@ -231,12 +247,16 @@ fn run(machine: &mut Machine, script: &str, limit: Duration) -> Result<Output> {
 
 /// Undoes what a test did, and says whether the board is as good as new.
 fn reset(machine: &mut Machine, config: &Config) -> bool {
-    let script = format!("harts={}\n{}", config.harts, include_str!("reset.sh"));
+    let (harts, warnings) = (config.harts, quote(&WARNINGS.join("|")));
+    let script = format!(
+        "harts={harts} warnings={warnings}\n{}",
+        include_str!("reset.sh")
+    );
     let outcome = run(machine, &script, Duration::from_secs(90));
     machine.take_background_output();
     let clean = matches!(outcome, Ok(Output { status: 0, .. }));
     if !clean {
-        let test = thread::current().name().unwrap_or_default().to_owned();
+        let test = test_name();
         say(&format!(
             "the shared board could not be cleaned after {test}: {outcome:?}"
         ));
@@ -246,6 +266,10 @@ fn reset(machine: &mut Machine, config: &Config) -> bool {
 
 /// Prints what may explain a failure.
 fn report(machine: &mut Machine) {
+    let withheld = withheld_daemons(&test_name());
+    if !withheld.is_empty() {
+        eprintln!("--- this test may not run {withheld:?}: see xtask/src/suite/groups.rs");
+    }
     if let Ok(output) = run(machine, include_str!("report.sh"), Duration::from_secs(20)) {
         eprintln!("{}", output.stdout);
     }

@@ -1,6 +1,6 @@
 //! Running scripts in the sample guest.
 
-use crate::{Board, Output, quote};
+use crate::{Board, Output, QUICK_BOOT, quote};
 
 const START: &str = "khv.run: start\n";
 const END: &str = "khv.run: exit status ";
@@ -57,7 +57,7 @@ impl<'a> GuestBuilder<'a> {
         self
     }
 
-    /// Adds to the kernel command line, which starts as `quiet`.
+    /// Adds to the kernel command line, which starts with `quiet`.
     pub fn append(mut self, words: &str) -> Self {
         self.append += &format!(" {words}");
         self
@@ -89,7 +89,7 @@ impl<'a> GuestBuilder<'a> {
             flags,
             daemons,
         } = self;
-        let append = quote(&format!("quiet{append} khv.run="));
+        let append = quote(&format!("quiet {QUICK_BOOT}{append} khv.run="));
         board.write(&format!("guest-{id}.sh"), script);
         board.sh(&format!(
             "khv create {id} --harts {harts} --memory {memory}{flags} \

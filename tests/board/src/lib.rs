@@ -15,6 +15,7 @@
 
 mod board;
 mod builder;
+mod clock;
 mod counter;
 mod guest;
 mod inventory;
@@ -24,12 +25,18 @@ mod probe;
 
 pub use board::{Board, Output};
 pub use builder::Builder;
+pub use clock::RTC;
 pub use counter::{Counter, Counts};
 pub use guest::{Guest, GuestBuilder};
 pub use kind::Kind;
 pub use pool::Turn;
 pub use xtask::board::{Interrupts, Layout};
 pub use xtask::command::quote;
+
+/// For a kernel's command line. It leaves out the set-up of tracing and the self-tests of ciphers,
+/// which no test uses and which take about a third of a boot under emulation.
+const QUICK_BOOT: &str = "cryptomgr.notests initcall_blacklist=jent_mod_init,crypto_kdf108_init,\
+    init_encrypted,init_kprobe_trace,tracer_init_tracefs,trace_eval_init";
 
 /// The value, or a panic that gives the whole chain of causes.
 #[track_caller]

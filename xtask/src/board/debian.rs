@@ -42,13 +42,12 @@ pub(super) fn parts(workspace: &Workspace, work: &Path, extra: &[&str]) -> Resul
     agent.retain(|program| program.ends_with("khv-board-agent"));
     let first_stage = image::cpio(&workspace::path("xtask/debian/initrd"))?;
 
-    let scratch = workspace.work("debian-board");
-    files::remove_dir(&scratch)?;
-    files::make_dir(&scratch)?;
+    let folder = tempfile::tempdir()?;
+    let scratch = folder.path();
     image::ext4(work, &scratch.join("work.img"), 512, &[])?;
     tool("sh")
         .args(["-c", r#"dpkg-deb --extract khv-firmware_*.deb "$0""#])
-        .arg(&scratch)
+        .arg(scratch)
         .current_dir(work)
         .capture()?;
     Ok(Parts {
@@ -61,6 +60,7 @@ pub(super) fn parts(workspace: &Workspace, work: &Path, extra: &[&str]) -> Resul
         ]
         .concat(),
         disks: [disk(&kernel, extra)?, scratch.join("work.img")],
+        _scratch: Some(folder),
     })
 }
 

@@ -100,6 +100,8 @@ struct Parts {
     initrd: Vec<u8>,
     /// The root's own, then the sample guest's.
     disks: [PathBuf; 2],
+    /// Holds those of the files above that were made for this one boot.
+    _scratch: Option<tempfile::TempDir>,
 }
 
 impl Config {
@@ -156,6 +158,7 @@ impl Config {
             kernel: kernel.image(),
             initrd: root::initrd(kernel, modules, &payload)?,
             disks: [root::disk(kernel, &packages)?, sample],
+            _scratch: None,
         })
     }
 }

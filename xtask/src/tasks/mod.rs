@@ -10,14 +10,13 @@ pub mod soak;
 pub mod test;
 
 use std::io::{self, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lexopt::{Parser, ValueExt};
 
 use crate::board::{Config, Stream};
-use crate::command::{Run, say, step};
-use crate::workspace::cargo;
+use crate::command::say;
 
 /// Applies `--option`, if it is one of those that describe the board.
 fn board_option(config: &mut Config, option: &str, args: &mut Parser) -> Result<()> {
@@ -49,28 +48,22 @@ fn print(stream: Stream, text: &[u8]) {
     };
 }
 
-/// Fails if these arguments of the test harness pick no test, which it would call a success.
-fn ensure_some_test(selection: &[&str]) -> Result<()> {
-    let mut list = cargo(&["test", "--workspace", "--tests", "--", "--list"]);
-    let tests = step("building the tests", || list.args(selection).capture())?;
-    ensure!(
-        tests.contains(": test\n"),
-        "no test matches `{}`",
-        selection.join(" ")
-    );
-    Ok(())
-}
-
 /// Runs steps that do not depend on each other, so that one failure does not hide the next.
 #[derive(Default)]
 struct Checks {
     summary: Vec<String>,
     failed: Vec<String>,
+    total: Duration,
 }
 
 impl Checks {
     /// Runs one step, and says whether it passed.
     fn run(&mut self, name: &str, check: impl FnOnce() -> Result<()>) -> bool {
+        self.get(name, check).is_some()
+    }
+
+    /// Runs one step, and gives its result if it passed.
+    fn get<T>(&mut self, name: &str, check: impl FnOnce() -> Result<T>) -> Option<T> {
         say(&format!("--- {name}"));
         let start = Instant::now();
         let outcome = check();
@@ -78,16 +71,18 @@ impl Checks {
             say(&format!("{error:#}"));
             self.failed.push(name.into());
         }
+        self.total += start.elapsed();
         let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
         self.summary.push(format!(
             "{verdict:6} {:4} s  {name}",
             start.elapsed().as_secs()
         ));
-        outcome.is_ok()
+        outcome.ok()
     }
 
     fn finish(self) -> Result<()> {
         self.summary.iter().for_each(|line| say(line));
+        say(&format!("{:11} s  in all", self.total.as_secs()));
         ensure!(self.failed.is_empty(), "failed: {}", self.failed.join(", "));
         Ok(())
     }

@@ -68,7 +68,7 @@ fn a_share_in_a_guests_file_is_mounted_also_after_a_reboot() {
 
 #[test]
 fn a_backend_that_is_not_there_is_refused_and_takes_no_slot() {
-    let board = board();
+    let board = Board::shared();
     board.create_probe(1, "", "idle");
     board.sh("touch plain");
     for socket in ["missing", "plain"] {
@@ -79,7 +79,7 @@ fn a_backend_that_is_not_there_is_refused_and_takes_no_slot() {
 
 #[test]
 fn any_type_of_backend_can_be_attached() {
-    let board = board();
+    let board = Board::shared();
     board.sh("khv-rng --socket-path rng.sock & await test -S rng.sock");
     let guest = board.guest(1).create("head -c 4096 /dev/hwrng | wc -c");
     board.sh("khv attach 1 --vhost-user rng.sock --type rng & khv start 1");

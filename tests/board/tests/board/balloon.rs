@@ -232,14 +232,14 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
         total() { awk '/^MemTotal/ { print $2 }' /proc/meminfo; }
         head -c 4194304 /dev/urandom >/tmp/kept; md5sum /tmp/kept >/tmp/sum
         all=$(total); echo ready
-        until [ $(total) = $((all - 240 * 1024)) ]; do sleep 0.2; done; echo small
+        until [ $(total) = $((all - 128 * 1024)) ]; do sleep 0.2; done; echo small
         until [ $(total) = $all ]; do sleep 0.2; done
-        mount -o remount,size=400m /tmp; dd if=/dev/zero of=/tmp/all bs=1M count=240
+        mount -o remount,size=288m /tmp; dd if=/dev/zero of=/tmp/all bs=1M count=128
         md5sum -c /tmp/sum"#;
 
     let board = Board::shared();
     board.sh("khv cluster create c --memory 512M");
-    let guest = board.guest(1).memory("400M").flags("--cluster c");
+    let guest = board.guest(1).memory("288M").flags("--cluster c");
     let guest = guest.daemon("khv-balloon").start(SCRIPT);
     guest.wait_for_log("ready");
     let spare = figures(&board, 1)["unpromised"].as_u64().unwrap();
@@ -249,7 +249,7 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
         pid=$(cat daemon-1-0.pid)
         khv set 1 0 size=160M
         for round in 1 2 3 4 5; do
-            until [ "$(figure inflated)" -gt 0 ] 2>/dev/null; do [ "$(figure balloon)" != 251658240 ] || exit 0; done
+            until [ "$(figure inflated)" -gt 0 ] 2>/dev/null; do [ "$(figure balloon)" != 134217728 ] || exit 0; done
             kill -9 $pid
             khv-balloon --guest 1 >/dev/null & pid=$!
             echo killed
@@ -261,9 +261,9 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
     guest.wait_for_log("small");
     let small = await_figures(&board, 1, |balloon| balloon["size"] == 160 * MIB);
     assert_eq!([&small["held"], &small["allowance"]], [160 * MIB; 2]);
-    assert_eq!(small["unpromised"], spare + 240 * MIB);
+    assert_eq!(small["unpromised"], spare + 128 * MIB);
 
-    board.sh("khv balloon 1 400M");
+    board.sh("khv balloon 1 288M");
     guest.finish();
     guest.destroy();
     // Only a cluster with every frame back can back this, and only a whole pool the second.
@@ -273,7 +273,7 @@ fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all()
 }
 
 /// Reads its turn from the disk's first page. All along, it checks direct I/O on the disk's second
-/// MiB, and reads the rest into the page cache.
+/// MiB, and reads the rest into the page cache. In each turn it fills `$files` files of 4 MiB.
 ///
 /// Debian's kernel keeps 73 of the 400 MiB, and its ext4 would take 9 more. So the guest stays in
 /// its RAM disk, and drops what it does not need of that.
@@ -295,30 +295,30 @@ const TAKE_TURNS: &str = r#"set -e
         [ "$turn" != end ] || break
         [ "${turn:-0}" != $done ] || continue
         data >fill1
-        for file in $(seq 2 75); do cp fill1 fill$file; done
-        [ "$(data | md5sum - fill* | cut -d' ' -f1 | uniq -c | awk '{ print $1 }')" = 76 ]
+        for file in $(seq 2 $files); do cp fill1 fill$file; done
+        [ "$(data | md5sum - fill* | cut -d' ' -f1 | uniq -c | awk '{ print $1 }')" = $((files + 1)) ]
         rm fill*; done=$turn; echo "turn $turn done"
     done
     kill $disk
     grep -x 'oom_kill 0' /proc/vmstat"#;
 
-fn take_turns(turns: u32) {
+fn take_turns(ids: &[u32], turns: u32, mebibytes: u64) {
     let board = Board::shared();
     board.set_deadline(Duration::from_secs(600));
     board.sh("khv cluster create c --memory 512M
         for id in 1 2; do
             dd if=/dev/urandom of=$id.img bs=1M seek=2 count=4; truncate -s 64M $id.img
         done");
-    let guests = [1, 2].map(|id| {
+    let guests = Vec::from_iter(ids.iter().map(|&id| {
         (board.guest(id).memory("400M"))
             .flags("--cluster c --min-memory 64M")
             .daemon("khv-balloon --auto")
             .daemon(&format!("khv-blk --disk {id}.img"))
-            .start(TAKE_TURNS)
-    });
+            .start(&format!("files={}; {TAKE_TURNS}", mebibytes / 4))
+    }));
     let tell = |id: u32, turn: &str| board.sh(&format!("printf {turn} 1<>{id}.img"));
     for turn in 0..=turns {
-        for id in [1, 2] {
+        for &id in ids {
             tell(id, &turn.to_string());
             // Polling would take a core from the guests.
             let log = board.sh(&format!(
@@ -329,11 +329,14 @@ fn take_turns(turns: u32) {
             assert!(log.contains(&format!("turn {turn} done")), "{log}");
         }
     }
-    for (id, guest) in (1..).zip(guests) {
+    for (&id, guest) in ids.iter().zip(guests) {
         let balloon = figures(&board, id);
         println!("guest {id}: {balloon}");
         let taken_back = balloon["deflated"].as_u64().unwrap();
-        assert!(taken_back >= u64::from(turns) * 150 * MIB, "{balloon}");
+        assert!(
+            taken_back >= u64::from(turns) * mebibytes / 2 * MIB,
+            "{balloon}"
+        );
         tell(id, "end");
         guest.finish();
     }
@@ -341,12 +344,12 @@ fn take_turns(turns: u32) {
 }
 
 #[test]
-fn two_guests_take_turns_to_fill_more_than_half_of_their_cluster() {
-    take_turns(1);
+fn a_guest_under_auto_gets_the_memory_that_it_fills() {
+    take_turns(&[1], 1, 100);
 }
 
 #[test]
 #[ignore = "a soak"]
 fn soak_two_guests_take_ten_turns_each_to_fill_300_mib() {
-    take_turns(10);
+    take_turns(&[1, 2], 10, 300);
 }

@@ -59,7 +59,7 @@ fn fio_verifies_its_writes_on_two_queues_with_and_without_direct() {
     }
 }
 
-fn survives_kills(rounds: u64) {
+fn survives_kills(rounds: u64, size: &str) {
     const FLAGS: &str = "--direct --lock-timeout 1min";
     let board = Board::shared();
     // Each pass writes its own number, so that a lost write cannot pass for the one before it.
@@ -67,7 +67,7 @@ fn survives_kills(rounds: u64) {
         "echo writing; pass=0
          until {GROWN}; do
              pass=$((pass + 1))
-             {FIO} --size=8m --verify=pattern --verify_pattern=$(printf 0x%08x $pass)%o --verify_backlog=256
+             {FIO} --size={size} --verify=pattern --verify_pattern=$(printf 0x%08x $pass)%o --verify_backlog=256
          done
          ! dmesg | grep -iE 'I/O error|not a head'"
     );
@@ -90,14 +90,14 @@ fn survives_kills(rounds: u64) {
 }
 
 #[test]
-fn verified_writes_survive_10_kills_of_the_daemon() {
-    survives_kills(10);
+fn verified_writes_survive_4_kills_of_the_daemon() {
+    survives_kills(4, "2m");
 }
 
 #[test]
 #[ignore = "a soak"]
 fn soak_verified_writes_survive_200_kills_of_the_daemon() {
-    survives_kills(200);
+    survives_kills(200, "8m");
 }
 
 #[test]

@@ -1,13 +1,42 @@
-//! Boards other than the default one.
+//! Boards other than the default one. The probe tries each, and Linux does in the soaks.
 
-use khv_board_tests::{Board, Interrupts, Kind};
+use khv_board_tests::{Board, Builder, Interrupts, Kind};
 
-/// A Linux guest on two harts reads its disk; a probe is fenced in, and gets clean harts.
+fn plain_plic() -> Builder {
+    Board::builder().interrupts(Interrupts::Plic)
+}
+
+fn imsics_smepmp_and_vectors() -> Builder {
+    let board = Board::builder().interrupts(Interrupts::AplicImsic);
+    board.cpu("rv64,smepmp=true,v=true,smstateen=true")
+}
+
+fn sifive_u() -> Builder {
+    Board::builder().interrupts(Interrupts::SifiveU).harts(5)
+}
+
+fn vm_guests_without_sstc() -> Board {
+    let board = plain_plic().cpu("rv64,sstc=false").boot();
+    board.with_guests(Kind::Vm, "300M")
+}
+
+/// A probe on two harts is served by a daemon, and gets interrupts from it, its other hart and its timer.
+fn assert_serves(board: &Board) {
+    board.create_probe(1, "--harts 2", "ordered,10 signals,5 tick");
+    board.serve(1, "khv-rng");
+    let log = board.sh(
+        "khv start 1; await 'khv logs 1 | grep -qE \"tick 2|panicked\"'
+         khv logs 1; khv destroy 1",
+    );
+    assert!(
+        log.starts_with("ordered\nsignalled 5\ntick 0\ntick 1\ntick 2\n"),
+        "{log}"
+    );
+}
+
+/// A probe is served, is fenced in, and gets clean harts, which the root then has back.
 fn assert_works(board: &Board) {
-    let sum = board.sh("head -c 1048576 /dev/urandom >disk.img; md5sum <disk.img");
-    let guest = board.guest(1).harts(2).daemon("khv-blk --disk disk.img");
-    assert_eq!(guest.run("nproc; md5sum </dev/vda"), format!("2\n{sum}"));
-
+    assert_serves(board);
     let scenarios = "leftovers touch,0x80000000,0x80200000 signals,5";
     let first = board.probe("--harts 2", scenarios);
     assert_eq!(first.matches("causes 5 7 1").count(), 2);
@@ -18,34 +47,42 @@ fn assert_works(board: &Board) {
 
 #[test]
 fn a_board_with_a_plain_plic_and_no_doorbell_is_polled() {
-    let board = Board::builder().interrupts(Interrupts::Plic).boot();
+    let board = plain_plic().boot();
     board.sh("pidof khv-doorbell");
     assert_works(&board);
 }
 
 #[test]
 fn a_board_with_imsics_smepmp_and_vectors_works() {
-    let board = Board::builder().interrupts(Interrupts::AplicImsic);
-    let board = board.cpu("rv64,smepmp=true,v=true,smstateen=true").boot();
+    let board = imsics_smepmp_and_vectors().boot();
     assert!(board.serial_log().contains("smepmp"));
     assert_works(&board);
 }
 
 #[test]
 fn vm_guests_work_without_sstc_and_without_a_doorbell() {
-    let board = Board::builder().interrupts(Interrupts::Plic);
-    let board = board.cpu("rv64,sstc=false").boot();
-    let board = board.with_guests(Kind::Vm, "300M");
-    let guest = board.guest(1).harts(2).daemon("khv-rng");
-    let script =
-        "grep -c sstc /proc/cpuinfo || true; sleep 1; head -c 64 /dev/hwrng | wc -c; nproc";
-    assert_eq!(guest.run(script), "0\n64\n2\n");
+    assert_serves(&vm_guests_without_sstc());
+}
+
+#[test]
+fn a_cpu_without_the_hypervisor_extension_works_and_refuses_a_cluster_by_name() {
+    let board = Board::builder().cpu("rv64,h=false").boot();
+    let isa = board.sh("awk '/^isa/ { print $3; exit }' /proc/cpuinfo");
+    assert!(isa.starts_with("rv64imafdc_"), "{isa}");
+    let refused = board.try_sh("khv cluster create vms --memory 64M");
+    assert_ne!(refused.status, 0);
+    assert!(refused.stderr.contains("H extension"), "{}", refused.stderr);
+    assert_works(&board);
+}
+
+#[test]
+fn a_sifive_u54_works() {
+    assert_works(&Board::builder().cpu("sifive-u54").boot());
 }
 
 #[test]
 fn sifive_u_works_and_its_hart_without_s_mode_is_refused() {
-    let board = Board::builder().interrupts(Interrupts::SifiveU);
-    let board = board.harts(5).boot();
+    let board = sifive_u().boot();
     board.sh("pidof khv-doorbell");
     let create = "khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe --hart-ids 0";
     board.assert_refused(create, &["hart 0", "S-mode"]);
@@ -59,4 +96,26 @@ fn a_cpu_with_no_pmp_is_refused_by_name() {
     assert_ne!(refused.status, 0);
     assert!(refused.stderr.contains("PMP"), "{}", refused.stderr);
     assert_eq!(board.sh("nproc"), "4\n");
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_linux_on_two_harts_reads_its_disk_under_every_other_interrupt_controller() {
+    for board in [plain_plic(), imsics_smepmp_and_vectors(), sifive_u()] {
+        let board = board.boot();
+        let sum = board.sh("head -c 1048576 /dev/urandom >disk.img; md5sum <disk.img");
+        let guest = board.guest(1).harts(2).daemon("khv-blk --disk disk.img");
+        assert_eq!(guest.run("nproc; md5sum </dev/vda"), format!("2\n{sum}"));
+        assert_works(&board);
+    }
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_linux_runs_as_a_vm_guest_without_sstc_and_without_a_doorbell() {
+    let board = vm_guests_without_sstc();
+    let guest = board.guest(1).harts(2).daemon("khv-rng");
+    let script =
+        "grep -c sstc /proc/cpuinfo || true; sleep 1; head -c 64 /dev/hwrng | wc -c; nproc";
+    assert_eq!(guest.run(script), "0\n64\n2\n");
 }

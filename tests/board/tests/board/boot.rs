@@ -39,14 +39,14 @@ fn a_guest_boots_from_khv_blk_and_the_root_finds_what_it_wrote() {
 }
 
 #[test]
-fn a_guest_boots_on_a_cpu_without_the_hypervisor_extension() {
+#[ignore = "a soak"]
+fn soak_linux_boots_on_a_cpu_without_the_hypervisor_extension() {
     let board = Board::builder().cpu("rv64,h=false").boot();
-    let isa = board.sh("awk '/^isa/ { print $3; exit }' /proc/cpuinfo");
-    assert!(isa.starts_with("rv64imafdc_"), "{isa}");
     guest_writes_to_its_root_disk(board);
 }
 
 #[test]
-fn a_guest_boots_on_a_sifive_u54() {
+#[ignore = "a soak"]
+fn soak_linux_boots_on_a_sifive_u54() {
     guest_writes_to_its_root_disk(Board::builder().cpu("sifive-u54").boot());
 }

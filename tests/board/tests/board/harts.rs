@@ -5,7 +5,6 @@ use khv_board_tests::{Board, Kind, test_both_kinds};
 test_both_kinds! {
     a_guest_takes_spare_harts_first_and_each_returns_to_where_it_came_from,
     a_guest_always_gets_its_minimum_and_never_more_than_its_maximum,
-    a_spare_hart_follows_the_load_between_two_guests_and_does_not_flap,
 }
 
 const CREATE: &str = "khv create 2 --memory 2M --kernel /usr/share/khv/tests/probe";
@@ -90,18 +89,28 @@ fn the_module_cannot_be_unloaded_nor_a_lent_hart_brought_online() {
     board.assert_no_kernel_warning();
 }
 
-#[test]
-fn a_hart_is_lent_and_returned_two_hundred_times_and_any_hart_boots_a_guest() {
+fn lend_and_return(times: u32) {
     let board = Board::shared();
     let empty = board.inventory();
-    for _ in 0..8 {
-        board.sh("for _ in $(seq 25); do khv harts --pool 1; khv harts --pool 0; done");
+    for _ in 0..times / 20 {
+        board.sh("for _ in $(seq 20); do khv harts --pool 1; khv harts --pool 0; done");
     }
     for hart in 0..4 {
         board.probe(&format!("--hart-ids {hart}"), "off");
     }
     assert_eq!(board.inventory(), empty);
     board.assert_no_kernel_warning();
+}
+
+#[test]
+fn a_hart_is_lent_and_returned_twenty_times_and_any_hart_boots_a_guest() {
+    lend_and_return(20);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_a_hart_is_lent_and_returned_two_hundred_times() {
+    lend_and_return(200);
 }
 
 fn a_guest_always_gets_its_minimum_and_never_more_than_its_maximum(kind: Kind) {
@@ -128,7 +137,7 @@ fn a_guest_always_gets_its_minimum_and_never_more_than_its_maximum(kind: Kind) {
 const LOAD: &str = "for _ in 1 2; do (while :; do :; done) & echo $! >>/run/load; done";
 const UNLOAD: &str = "kill $(cat /run/load); rm /run/load";
 
-fn a_spare_hart_follows_the_load_between_two_guests_and_does_not_flap(kind: Kind) {
+fn a_spare_hart_follows_the_load(kind: Kind) {
     let board = Board::shared().with_guests(kind, "300M");
     board.sh("khv harts --pool 3");
     let shell = "khv-hartd & while read -r line <&3; do eval \"$line\"; done 3<&0 </dev/null";
@@ -171,6 +180,17 @@ fn a_spare_hart_follows_the_load_between_two_guests_and_does_not_flap(kind: Kind
     guests[1].wait_for_log("took a hart");
     tell(2, UNLOAD);
     board.wait_until("khv harts | grep -q spare");
+}
+
+#[test]
+fn a_spare_hart_follows_the_load_between_two_guests_and_does_not_flap() {
+    a_spare_hart_follows_the_load(Kind::BareMetal);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_a_spare_hart_follows_the_load_between_two_vm_guests_and_does_not_flap() {
+    a_spare_hart_follows_the_load(Kind::Vm);
 }
 
 #[test]

@@ -18,9 +18,6 @@ const DEVICES: [u64; 6] = [
 ];
 const MIB: u64 = 1 << 20;
 
-const VERIFIED_IO: &str = "fio --name=verify --filename=/dev/vdb --direct=1 --ioengine=libaio \
-    --iodepth=8 --rw=randwrite --bs=16k --size=2M --verify=crc32c --verify_fatal=1 --minimal >/dev/null";
-
 test_both_kinds! {
     root_memory_firmware_and_devices_fault,
     a_guest_reaches_no_other_guests_memory_log_slots_or_interrupts,
@@ -29,9 +26,7 @@ test_both_kinds! {
     signals_to_harts_that_come_and_go_reach_only_the_callers_own,
     of_two_guests_that_start_one_spare_hart_one_wins,
     a_guest_that_spins_with_interrupts_off_can_be_stopped,
-    a_hostile_guest_harms_nobody_and_can_be_stopped,
     the_root_keeps_running_after_a_guest_panics,
-    a_guest_keeps_running_after_the_root_panics,
 }
 
 /// Has the vector and hypervisor extensions, so that there are more registers to leak.
@@ -198,52 +193,6 @@ fn a_guest_that_spins_with_interrupts_off_can_be_stopped(kind: Kind) {
     assert_eq!(board.sh("khv stop --force 1; khv destroy 1; nproc"), "5\n");
 }
 
-fn hostile_beside_verified_io(kind: Kind, seeds: std::ops::Range<u32>, steps: u32) {
-    let board = board().with_guests(kind, "300M");
-    board.sh("copy-rootfs root.img; truncate -s 2M data.img victim.img");
-    let neighbour = board.guest(2).append("root=/dev/vda");
-    let neighbour = neighbour
-        .daemon("khv-blk --disk root.img")
-        .daemon("khv-blk --disk data.img")
-        .start(&format!("while {VERIFIED_IO}; do echo verified; done"));
-    neighbour.wait_for_log("verified");
-    let rounds = || neighbour.log().matches("verified").count();
-    let serial = board.serial_log();
-
-    for seed in seeds {
-        board.create_probe(1, "--harts 2", &format!("hostile,{seed},{steps}"));
-        let daemon = board.serve(1, "khv-blk --disk victim.img 2>/dev/null");
-        board.sh("khv start 1");
-        board.wait_until(
-            "khv logs 1 | grep -aq 'hostile: spinning' || ! khv list | grep -q '^1 .* running'",
-        );
-        assert_eq!(board.state(1), "running", "seed {seed}");
-
-        // The neighbour gets on, under the flood.
-        let before = rounds();
-        board.wait_until(&format!(
-            "[ $(khv logs 2 | grep -c verified) -gt {before} ]"
-        ));
-        board.sh(&format!(
-            "kill -0 {daemon}; khv stop --force 1; khv destroy 1"
-        ));
-    }
-    assert_eq!(board.state(2), "running");
-    assert_eq!(board.serial_log(), serial);
-    board.assert_no_kernel_warning();
-}
-
-fn a_hostile_guest_harms_nobody_and_can_be_stopped(kind: Kind) {
-    hostile_beside_verified_io(kind, 1..2, 3000);
-}
-
-#[test]
-#[ignore = "a soak"]
-fn soak_many_hostile_guests_harm_nobody() {
-    hostile_beside_verified_io(Kind::BareMetal, 2..7, 20_000);
-    hostile_beside_verified_io(Kind::Vm, 7..12, 20_000);
-}
-
 fn the_root_keeps_running_after_a_guest_panics(kind: Kind) {
     let board = board().with_guests(kind, "300M");
     let guest = board.guest(1).harts(2).start("echo c >/proc/sysrq-trigger");
@@ -255,21 +204,26 @@ fn the_root_keeps_running_after_a_guest_panics(kind: Kind) {
     board.assert_no_kernel_warning();
 }
 
-fn a_guest_keeps_running_after_the_root_panics(kind: Kind) {
-    let board = Board::builder().append("panic=0").boot();
-    let board = board.with_guests(kind, "300M");
-    let guest = board.guest(1).harts(2).daemon("khv-rng");
-    let guest = guest.start("while sleep 0.1; do taskset 2 echo tick; done");
-    guest.wait_for_log("tick");
+#[test]
+fn a_guest_keeps_running_after_the_root_panics_whichever_kind_it_is() {
+    let board = Board::builder().harts(5).append("panic=0").boot();
+    board.sh("khv cluster create vms --memory 300M");
+    let guests = [(1, Kind::BareMetal), (2, Kind::Vm)].map(|(id, kind)| {
+        let guest = board.guest(id).harts(2).memory("128M").flags(kind.flags());
+        (guest.daemon("khv-rng")).start("while sleep 0.1; do taskset 2 echo tick; done")
+    });
+    guests.iter().for_each(|guest| guest.wait_for_log("tick"));
 
     board.spawn("echo c >/proc/sysrq-trigger");
     khv_rig::wait_until("the root to panic", || {
         board.serial_log().contains("end Kernel panic")
     });
-    let ticks = || {
-        let log = board.read_memory(board.layout().control.start + BLOCK_LOG, LOG_SIZE as usize);
+    let ticks = |index: u64| {
+        let block = board.layout().control.start + index * BLOCK_SIZE;
+        let log = board.read_memory(block + BLOCK_LOG, LOG_SIZE as usize);
         String::from_utf8_lossy(&log).matches("tick").count()
     };
-    let at_panic = ticks();
-    khv_rig::wait_until("twenty more ticks", || ticks() >= at_panic + 20);
+    for (index, at_panic) in [0, 1].map(|index| (index, ticks(index))) {
+        khv_rig::wait_until("twenty more ticks", || ticks(index) >= at_panic + 20);
+    }
 }

@@ -3,7 +3,29 @@
 use khv_board_tests::Board;
 
 #[test]
-fn sixteen_guests_run_at_once_and_a_seventeenth_is_refused() {
+fn three_probes_verify_their_io_at_once_one_of_them_above_4_gib_with_sixteen_disks() {
+    let board = Board::builder().memory("4G").boot();
+    for (id, flags) in [(1, ""), (2, ""), (3, "--memory-base 0x140000000")] {
+        board.create_probe(id, flags, "slots disk,1000000,20");
+        board.sh(&format!("truncate -s 1M {id}.img"));
+        board.serve(id, &format!("khv-blk --disk {id}.img"));
+    }
+    board.sh("for slot in $(seq 15); do
+             truncate -s 4K small$slot; khv-blk --guest 3 --slot $slot --disk small$slot &
+         done
+         for slot in $(seq 15); do await test -S /run/khv/3/$slot.sock; done
+         for id in 1 2 3; do khv start $id; done");
+    for id in 1..=3 {
+        board.wait_for_log(id, "verified 30");
+    }
+    assert_eq!([1, 2, 3].map(|id| board.state(id)), ["running"; 3]);
+    assert_eq!(board.sh("khv logs 3").matches(" device 2\n").count(), 16);
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_sixteen_guests_run_at_once_and_a_seventeenth_is_refused() {
     // So many emulated harts take turns on the host's few cores that Linux would call it a lockup.
     let patient = "nosoftlockup rcupdate.rcu_cpu_stall_suppress=1";
     let board = Board::builder().harts(18).append(patient).boot();
@@ -27,7 +49,8 @@ fn sixteen_guests_run_at_once_and_a_seventeenth_is_refused() {
 }
 
 #[test]
-fn three_guests_verify_their_io_at_once_one_of_them_above_4_gib_with_sixteen_disks() {
+#[ignore = "a soak"]
+fn soak_three_guests_verify_their_io_at_once_one_of_them_above_4_gib_with_sixteen_disks() {
     let board = Board::builder().memory("6G").boot();
     board.sh("for n in 1 2 3; do copy-rootfs $n.img; done; for n in $(seq 15); do echo disk$n >small$n; done");
     // Each keeps verifying until it is told that all three have been at work together.

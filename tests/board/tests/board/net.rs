@@ -16,8 +16,8 @@ fn stats(board: &Board) -> Value {
     board.json(r#"echo '{"command":"stats"}' | socat -t 60 - UNIX:/run/khv/1/1.sock"#)["ok"]["device"].take()
 }
 
-#[test]
-fn root_and_guest_run_iperf3_both_ways_and_carry_on_after_kill_9() {
+/// iperf3 sends `mebibytes` each way, with any other `flags`.
+fn iperf3_and_kills(mebibytes: u64, flags: &str) {
     const DAEMON: &str = "khv-net --tap tap0 --queues 2 --mtu 4000";
     let board = Board::shared();
     board.sh("copy-rootfs net.img");
@@ -50,12 +50,15 @@ fn root_and_guest_run_iperf3_both_ways_and_carry_on_after_kill_9() {
     for (flag, way) in [("", "rx"), ("--reverse", "tx")] {
         let before = stats(&board);
         board.wait_until(&format!(
-            "iperf3 --client 192.0.2.2 --bytes 32M --parallel 2 --json {flag} >iperf.json"
+            "iperf3 --client 192.0.2.2 --bytes {mebibytes}M --parallel 2 --json {flags} {flag} >iperf.json"
         ));
         let received = &board.json("cat iperf.json")["end"]["sum_received"];
         println!("{way}: {received}");
         // iperf3 does not count what is still in a socket's buffer at the end.
-        assert!(received["bytes"].as_u64() > Some(16 << 20), "{received}");
+        assert!(
+            received["bytes"].as_u64() > Some(mebibytes << 19),
+            "{received}"
+        );
         let after = stats(&board);
         let [bytes, frames] = ["bytes", "frames"]
             .map(|it| after[way][it].as_u64().unwrap() - before[way][it].as_u64().unwrap());
@@ -63,12 +66,13 @@ fn root_and_guest_run_iperf3_both_ways_and_carry_on_after_kill_9() {
     }
 
     // One connection carries numbered lines through every crash, and must return them all.
+    let lines = mebibytes * 3125;
     board.sh(&format!(
-        "seq 100000 >block
+        "seq {lines} >block
          (until [ -e enough ]; do cat block; done | tee sent | socat -t 300 - TCP:192.0.2.2:7 >echoed; : >ended) &
          progress() {{
              size=$(stat -c %s echoed)
-             await -t 120 \"[ \\$(stat -c %s echoed) -gt $((size + 500000)) ]\"
+             await -t 120 \"[ \\$(stat -c %s echoed) -gt $((size + 5 * {lines})) ]\"
          }}
          await '[ -s echoed ]'
          daemon=$(cat daemon-1-1.pid)
@@ -99,6 +103,18 @@ fn root_and_guest_run_iperf3_both_ways_and_carry_on_after_kill_9() {
 }
 
 #[test]
+fn root_and_guest_run_iperf3_both_ways_and_carry_on_after_kill_9() {
+    // A small window keeps the sockets' buffers from holding most of so little.
+    iperf3_and_kills(4, "--window 128K");
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_root_and_guest_run_iperf3_with_32_mib_each_way_and_carry_on_after_kill_9() {
+    iperf3_and_kills(32, "");
+}
+
+#[test]
 fn two_guests_talk_across_a_bridge() {
     let board = Board::shared();
     board.sh("modprobe bridge; ip link add br0 up type bridge");
@@ -108,10 +124,10 @@ fn two_guests_talk_across_a_bridge() {
             "set -e; ip address add 198.51.100.{id}/24 dev eth0; ip link set eth0 up; {script}"
         ))
         };
-    let server = start(2, "nc -l -p 4000 -e sh -c 'head -c 4194304 | md5sum'");
+    let server = start(2, "nc -l -p 4000 -e sh -c 'head -c 1048576 | md5sum'");
     let client = start(
         3,
-        "head -c 4194304 /dev/urandom >/tmp/data; md5sum </tmp/data
+        "head -c 1048576 /dev/urandom >/tmp/data; md5sum </tmp/data
          until nc 198.51.100.2 4000 </tmp/data 2>/dev/null; do sleep 0.5; done",
     );
     let sums = client.finish();

@@ -236,7 +236,9 @@ fn soak(board: &Board, steps: u32) -> BTreeSet<Step> {
 
 #[test]
 fn fifty_random_steps_leave_every_hart_page_and_descriptor_back() {
-    let taken = soak(&Board::builder().harts(5).boot(), 50);
+    // The same kind of board as in `isolation.rs`, so that the two share it.
+    let board = Board::builder().harts(5).cpu("rv64,v=true").shared();
+    let taken = soak(&board, 50);
     assert!(taken.len() >= 8, "only {taken:?}");
 }
 

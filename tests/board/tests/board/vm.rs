@@ -6,10 +6,6 @@ use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
 
-fn board() -> Board {
-    Board::builder().packages(&["u-boot-qemu"]).shared()
-}
-
 /// Splits the pool's free memory into ranges of 300, 300 and 392 MiB, with guests 15 and 16.
 fn fragment_the_pool(board: &Board) {
     for (id, offset) in [(15, 300), (16, 616)] {
@@ -24,7 +20,7 @@ fn cluster(board: &Board) -> Value {
 
 #[test]
 fn two_vm_guests_with_scattered_memory_and_a_bare_metal_one_verify_disk_and_network() {
-    let board = board();
+    let board = Board::shared();
     fragment_the_pool(&board);
     // More than any free range: guest 2 then lies on both sides of a gap.
     board.sh("khv cluster create vms --memory 500M; khv destroy 15; khv destroy 16");
@@ -41,7 +37,7 @@ fn two_vm_guests_with_scattered_memory_and_a_bare_metal_one_verify_disk_and_netw
         let guest = guest.daemon(&format!("khv-blk --disk {id}.img"));
         guest.daemon("khv-net --bridge br0").start(&format!(
             "set -e; ip address add 192.0.2.{id}/24 dev eth0; ip link set eth0 up
-             fio --name=verify --filename=/data --size=4M --direct=1 --ioengine=libaio --iodepth=8 \
+             fio --name=verify --filename=/data --size=1M --direct=1 --ioengine=libaio --iodepth=8 \
                  --rw=randwrite --bs=16k --verify=crc32c --verify_fatal=1 --minimal >/dev/null
              socat -t 120 - TCP:192.0.2.254:7,retry=100 </data | cmp - /data
              grep -i 'system ram' /proc/iomem"
@@ -58,7 +54,8 @@ fn two_vm_guests_with_scattered_memory_and_a_bare_metal_one_verify_disk_and_netw
 
 #[test]
 fn debians_u_boot_boots_linux_from_khv_blk() {
-    let board = board().with_guests(Kind::Vm, "600M");
+    let board = Board::builder().packages(&["u-boot-qemu"]).boot();
+    let board = board.with_guests(Kind::Vm, "600M");
     let script = board.sh("echo 'echo booted by U-Boot' | base64 -w0");
     board.write(
         "disk/extlinux/extlinux.conf",
@@ -89,7 +86,7 @@ fn debians_u_boot_boots_linux_from_khv_blk() {
 
 #[test]
 fn a_vm_guest_that_only_computes_takes_no_exit() {
-    let board = board().with_guests(Kind::Vm, "300M");
+    let board = Board::shared().with_guests(Kind::Vm, "300M");
     let guest = board.guest(1).start("echo computing; while :; do :; done");
     guest.wait_for_log("computing");
     // Over hundreds of the guest's timer ticks.
@@ -101,7 +98,7 @@ fn a_vm_guest_that_only_computes_takes_no_exit() {
 
 #[test]
 fn destroying_a_cluster_returns_all_its_memory_zeroed() {
-    let board = board().with_guests(Kind::Vm, "32M");
+    let board = Board::shared().with_guests(Kind::Vm, "32M");
     board.probe("", "leftovers");
     let vms = cluster(&board);
     assert_eq!(vms["free"], vms["unpromised"]);
@@ -116,7 +113,7 @@ fn destroying_a_cluster_returns_all_its_memory_zeroed() {
 
 #[test]
 fn a_guest_that_touches_more_than_its_cluster_can_back_crashes_alone() {
-    let board = board().with_guests(Kind::Vm, "32M");
+    let board = Board::shared().with_guests(Kind::Vm, "32M");
     board.create_probe(2, "", "idle");
     board.create_probe(1, "--memory 32M --min-memory 4M", "leftovers");
     assert_eq!(
@@ -130,12 +127,4 @@ fn a_guest_that_touches_more_than_its_cluster_can_back_crashes_alone() {
     );
     board.sh("khv stop 2; khv wait 2");
     board.assert_no_kernel_warning();
-}
-
-#[test]
-fn without_the_h_extension_the_refusal_says_so() {
-    let board = Board::builder().cpu("rv64,h=false").boot();
-    let refused = board.try_sh("khv cluster create vms --memory 64M");
-    assert_ne!(refused.status, 0);
-    assert!(refused.stderr.contains("H extension"), "{}", refused.stderr);
 }

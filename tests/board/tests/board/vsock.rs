@@ -27,21 +27,20 @@ fn field<'a>(text: &'a str, label: &str) -> &'a str {
     found.unwrap_or_else(|| panic!("no {label:?} in:\n{text}"))
 }
 
-#[test]
-fn a_quarter_gibibyte_goes_each_way_with_matching_checksums() {
+fn send_each_way(blocks: u32) {
     // Worked out here, where that is quick.
-    let expected = khv_rig::sh(&format!("{STREAM} stream 256 | md5sum; rm \"$block\""));
+    let expected = khv_rig::sh(&format!("{STREAM} stream {blocks} | md5sum; rm \"$block\""));
     let board = Board::shared();
     board.set_deadline(Duration::from_secs(900));
     board.sh("socat UNIX-LISTEN:v1_80 EXEC:md5sum,nofork & await test -S v1_80");
     let guest = guest(&board, 1, "").start(&format!(
         r#"{STREAM}
-        echo "the root got $(stream 256 | socat -b 65536 -t 600 - VSOCK-CONNECT:2:80)"
+        echo "the root got $(stream {blocks} | socat -b 65536 -t 600 - VSOCK-CONNECT:2:80)"
         socat -d -d VSOCK-LISTEN:80 EXEC:md5sum,nofork"#
     ));
     board.sh("await -t 800 'sleep 1; khv logs 1 | grep -q \"listening on\"'");
     let answer = board.sh(&format!(
-        "{STREAM} (echo CONNECT 80; stream 256) | socat -b 65536 -t 600 - UNIX-CONNECT:v1"
+        "{STREAM} (echo CONNECT 80; stream {blocks}) | socat -b 65536 -t 600 - UNIX-CONNECT:v1"
     ));
 
     assert!(
@@ -50,6 +49,17 @@ fn a_quarter_gibibyte_goes_each_way_with_matching_checksums() {
     );
     assert_eq!(field(&guest.finish(), "the root got "), expected.trim());
     board.assert_no_kernel_warning();
+}
+
+#[test]
+fn four_mebibytes_go_each_way_with_matching_checksums() {
+    send_each_way(4);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_a_quarter_gibibyte_goes_each_way_with_matching_checksums() {
+    send_each_way(256);
 }
 
 #[test]
