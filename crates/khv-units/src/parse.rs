@@ -224,7 +224,11 @@ fn evaluate(text: &str, scale: impl Fn(&str) -> Result<Scale, Unit>) -> Result<u
             )
         }
     })?;
-    if let Some(readings) = decimals_or_thousands(written).filter(|_| radix == 10) {
+    // Eighths are how people divide a gibibyte, and they cannot be written with fewer digits.
+    let eighths = numerator.is_power_of_two()
+        && numerator >= 1 << 30
+        && ["125", "375", "625", "875"].contains(&fraction);
+    if let Some(readings) = decimals_or_thousands(written).filter(|_| radix == 10 && !eighths) {
         let [one, other] = readings.map(|number| format!("{number}{}", spaced_unit.escape_debug()));
         return Err(Refusal::Ambiguous(one, other));
     }

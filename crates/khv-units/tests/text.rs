@@ -17,6 +17,7 @@ fn sizes_are_read_as_people_type_them() {
     ] {
         assert_eq!(parse_size(text), Ok(512 << 20), "{text}");
     }
+    assert_eq!(parse_size("1.125G"), Ok(1152 << 20));
     assert_eq!(parse_size("18446744073709551615"), Ok(u64::MAX));
 }
 
