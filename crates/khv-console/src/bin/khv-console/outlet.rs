@@ -1,7 +1,7 @@
 //! The host's end of one port: its socket, and the clients that are attached.
 
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -98,11 +98,12 @@ impl Outlet {
         // With nobody attached, the guest's output wakes nothing here.
         let port =
             (!self.clients.is_empty()).then(|| (Source::Port, readable(self.port.changed())));
-        let receipts = (Source::Receipts, PollFd::new(&self.receipts, PollFlags::IN));
+        let receipts = (Source::Receipts, readable(self.receipts.as_fd()));
+        let receipts = self.port.is_lossless().then_some(receipts);
         let clients = self.clients.iter().enumerate();
         let clients = clients.map(|(at, client)| (Source::Client(at), client.interest(&self.port)));
         let listener = (Source::Listener, PollFd::new(&self.listener, PollFlags::IN));
-        let first = port.into_iter().chain([receipts]);
+        let first = port.into_iter().chain(receipts);
         first.chain(clients).chain([listener])
     }
 
