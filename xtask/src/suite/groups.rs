@@ -26,13 +26,16 @@ const DAEMONS: &[&str] = &[
     "khv-vsock",
 ];
 
-/// The modules of the board's tests that are about the firmware, the kernel module, `khv` and the
-/// board itself, each with the daemons that it uses. The harness keeps it from running any other.
-/// The modules that are about a daemon are not here, and always run.
+/// The modules of the board's tests that are about the firmware, the hypervisor, the kernel module,
+/// `khv` or the board itself, each with the daemons that it uses. The harness keeps it from running
+/// any other. The modules that are not here always run.
 const BOARD_MODULES: &[(&str, &[&str])] = &[
+    ("attach", &["khv-console", "khv-rng"]),
+    ("balloon", &["khv-balloon", "khv-blk"]),
     ("boards", &["khv-rng"]),
     ("control_loop", &["khv-vsock"]),
     ("dma", &["khv-balloon"]),
+    ("exec", &[]),
     ("fifo", &["khv-rng"]),
     ("harness", &[]),
     ("harts", &["khv-console"]),
@@ -42,10 +45,11 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("lifecycle", &["khv-rng"]),
     ("many", &["khv-blk"]),
     ("random_steps", &["khv-blk", "khv-rng"]),
+    ("run", DAEMONS),
     ("sample_guest", &["khv-blk"]),
     ("sealed", &["khv-blk", "khv-rng"]),
     ("tasks", DAEMONS),
-    ("vm", &["khv-blk", "khv-console", "khv-net"]),
+    ("vm", &["khv-blk", "khv-net"]),
 ];
 
 const BOARD_TESTS: &str = "tests/board/tests/board";
@@ -260,7 +264,7 @@ mod tests {
     fn a_daemon_is_withheld_only_from_the_tests_whose_key_leaves_it_out() {
         assert!(withheld_daemons("fifo::a").contains(&"khv-blk"));
         assert!(!withheld_daemons("fifo::a").contains(&"khv-rng"));
-        for test in ["blk::a", "run::vm::a", "fifo::soak_a", "main"] {
+        for test in ["blk::a", "net::fifo::a", "fifo::soak_a", "main"] {
             assert_eq!(withheld_daemons(test), [""; 0], "{test}");
         }
     }

@@ -25,15 +25,14 @@ fn await_io(board: &Board) {
     );
 }
 
-#[test]
-fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
+/// `start` starts guest 1 on `1.img`, where it logs `verified` as it goes. The script `stop` ends it.
+fn adopts(stop: &str, start: impl FnOnce(&Board)) {
     let board = Board::builder().harts(5).append("retain_initrd").boot();
     let empty = board.inventory();
     board.sh("truncate -s 1M 1.img 2.img");
-    let linux = board.guest(1).memory("128M").daemon("khv-blk --disk 1.img");
-    let linux = linux.start(LINUX_SCRIPT);
+    start(&board);
     board.create_probe(2, "--sealed", "disk,1000000,20");
-    let daemon = board.serve(2, "khv-blk --disk 2.img");
+    board.serve(2, "khv-blk --disk 2.img");
     board.sh("khv start 2");
     await_io(&board);
     let guests = "khv list; khv show 2 | grep sealed; khv doctor | grep pool";
@@ -45,7 +44,7 @@ fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
     let boot_id = "cat /proc/sys/kernel/random/boot_id";
     let old_root = board.sh(boot_id);
 
-    board.sh(&format!("kill -KILL {daemon} $(cat daemon-1-0.pid)"));
+    board.sh("kill -KILL $(pidof khv-blk)");
     board.kexec();
     assert_ne!(board.sh(boot_id), old_root);
     assert_eq!(board.serial_log().matches("OpenSBI v").count(), 1);
@@ -55,11 +54,11 @@ fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
 
     board.sh("khv-blk --guest 1 --disk 1.img & khv-blk --guest 2 --disk 2.img &");
     await_io(&board);
-    let log = linux.log();
+    let log = board.sh("khv logs 1");
     assert!(!log.contains("error"), "{log}");
 
     // The new root manages them as the old one did, and gets everything back.
-    board.sh("khv stop 1 --timeout 100; khv wait 1; khv destroy 1");
+    board.sh(&format!("{stop}; khv destroy 1"));
     // The probe checks what it reads, so this ends it.
     board.sh("await 'dd if=/dev/zero of=2.img bs=1M count=1 conv=notrunc 2>/dev/null; khv list | grep -q crash'");
     board.wait_for_log(2, "was lost");
@@ -67,4 +66,22 @@ fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
     assert_eq!(board.inventory(), empty);
     board.probe("--memory 1G --harts 4", "off");
     board.assert_no_kernel_warning();
+}
+
+#[test]
+fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
+    adopts("khv stop --force 1", |board| {
+        board.create_probe(1, "", "disk,1000000,20");
+        board.serve(1, "khv-blk --disk 1.img");
+        board.sh("khv start 1");
+    });
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_after_a_kexec_a_linux_guest_is_adopted_and_stops_when_it_is_asked() {
+    adopts("khv stop 1 --timeout 100; khv wait 1", |board| {
+        let linux = board.guest(1).memory("128M").daemon("khv-blk --disk 1.img");
+        linux.start(LINUX_SCRIPT);
+    });
 }

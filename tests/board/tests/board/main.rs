@@ -8,6 +8,7 @@ mod boot;
 mod console;
 mod control_loop;
 mod dma;
+mod exec;
 mod fifo;
 mod full_storage;
 mod harness;

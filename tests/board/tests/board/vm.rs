@@ -53,7 +53,8 @@ fn two_vm_guests_with_scattered_memory_and_a_bare_metal_one_verify_disk_and_netw
 }
 
 #[test]
-fn debians_u_boot_boots_linux_from_khv_blk() {
+#[ignore = "a soak"]
+fn soak_debians_u_boot_boots_linux_from_khv_blk() {
     let board = Board::builder().packages(&["u-boot-qemu"]).boot();
     let board = board.with_guests(Kind::Vm, "600M");
     let script = board.sh("echo 'echo booted by U-Boot' | base64 -w0");
