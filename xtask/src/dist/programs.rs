@@ -90,6 +90,8 @@ pub fn package(
     for (from, to) in FOLDERS {
         files::overlay(&workspace::path(from), &usr.join(to))?;
     }
+    let changelog = usr.join("share/doc/khv/CHANGELOG.md");
+    files::copy(&workspace::path("CHANGELOG.md"), &changelog)?;
     // Each template has its own copy, as a drop-in.
     fs::remove_file(usr.join("lib/systemd/system/confine.conf"))?;
 

@@ -72,6 +72,7 @@ const BOARD: &[&str] = &[
 ];
 const FIRMWARE: &[&str] = &["crates/khv-abi", "firmware/khv", "firmware/tests"];
 const PACKAGES: &[&str] = &[
+    "CHANGELOG.md",
     "LICENSE",
     "LICENSES",
     "README.md",
