@@ -8,6 +8,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -24,12 +25,13 @@ const LONGEST_PATH: usize = 107;
 static MADE: [OnceLock<SocketFile>; 64] = [const { OnceLock::new() }; 64];
 
 /// A socket, a link or a file that is to be removed at exit.
-#[derive(Clone, Copy)]
 pub(crate) struct SocketFile {
     path: &'static CStr,
     identity: (u64, u64),
     /// It holds data, which is written until the very end.
     only_if_empty: bool,
+    /// Once it has been removed, a successor's file can have the same identity.
+    removed: AtomicBool,
 }
 
 impl SocketFile {
@@ -60,7 +62,9 @@ pub(crate) fn remove_empty() {
 
 fn remove(is_due: impl Fn(&SocketFile) -> bool) {
     for file in made().filter(|file| is_due(file) && identity(file.path) == Ok(file.identity)) {
-        let _ = rustix::fs::unlinkat(CWD, file.path, AtFlags::empty());
+        if !file.removed.swap(true, Ordering::Relaxed) {
+            let _ = rustix::fs::unlinkat(CWD, file.path, AtFlags::empty());
+        }
     }
 }
 
@@ -110,12 +114,14 @@ pub fn remove_at_exit_if_empty(path: &Path) -> Result<()> {
 
 fn remove_at_exit(path: &Path, only_if_empty: bool) -> Result<()> {
     let path = CStr::from_bytes_with_nul(freeze(&[path.as_os_str().as_bytes(), b"\0"].concat())?)?;
-    let file = SocketFile {
+    let identity = identity(path)?;
+    let file = || SocketFile {
         path,
-        identity: identity(path)?,
+        identity,
         only_if_empty,
+        removed: false.into(),
     };
-    if !MADE.iter().any(|entry| entry.set(file).is_ok()) {
+    if !MADE.iter().any(|entry| entry.set(file()).is_ok()) {
         if !only_if_empty {
             rustix::fs::unlink(path)?;
         }
