@@ -184,6 +184,19 @@ fn input_that_an_attached_client_had_sent_outlives_an_exit() {
 }
 
 #[test]
+fn a_client_that_only_sends_takes_no_output_along_at_an_exit() {
+    let mut console = start(&[]);
+    let (mut client, text) = (console.reader(), numbered(100_000));
+    console.send(TRANSMIT, &text);
+    console.daemon.signal(libc::SIGTERM);
+    while client.write_all(b"x").is_ok() {}
+    drop(client);
+    assert!(console.daemon.wait().success());
+    console.kill_and_restart();
+    expect(console.attach("port-a"), &text);
+}
+
+#[test]
 fn a_pseudo_terminal_loses_nothing_and_an_unused_one_takes_nothing() {
     let mut console = start(&["--pty"]);
     let text = console.flood();

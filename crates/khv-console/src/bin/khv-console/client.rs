@@ -131,16 +131,22 @@ impl Client {
         }
     }
 
-    /// For the daemon's exit: takes what it has sent, and lets the kernel, which outlives the
-    /// daemon, hold as much for it as it can.
+    /// For the daemon's exit: takes what it has sent, and no more.
     pub fn wind_up(&mut self, port: &Port) {
         if self.terminal.is_none() {
-            // These fail only for a client that has left, and then they are moot.
+            // This fails only for a client that has left, and then it is moot.
             let _ = rustix::net::shutdown(&self.file, Shutdown::Read);
+        }
+        self.take_last_input(port);
+    }
+
+    /// Lets the kernel, which outlives the daemon, hold as much for it as it can. That counts as
+    /// read, so it is only for a client that has shown that it stays.
+    pub fn hand_over(&mut self) {
+        if self.terminal.is_none() {
             let _ = sockopt::set_socket_send_buffer_size(&self.file, i32::MAX as usize);
             self.paced = false;
         }
-        self.take_last_input(port);
     }
 
     /// Writes until the kernel takes no more, which is later than `poll` says.

@@ -48,7 +48,10 @@ fn open(path: &Path, is_new: bool) -> io::Result<File> {
             return Err(io::Error::other("it is not a plain file of this user's"));
         }
         // A predecessor gives up its sockets before it has served its last reader.
-        file.lock()?;
+        if file.try_lock().is_err() {
+            tracing::info!("waiting for the daemon before this one to let go of {path:?}");
+            file.lock()?;
+        }
         // And it removes the file if that leaves it empty.
         if file.metadata()?.nlink() != 0 {
             return Ok(file);

@@ -200,6 +200,14 @@ impl Outlet {
         for client in &mut self.clients {
             client.wind_up(&self.port);
         }
+        if !self.port.is_lossless() {
+            self.hand_over();
+        }
+    }
+
+    /// Stops waiting for the clients to read each chunk.
+    pub fn hand_over(&mut self) {
+        self.clients.iter_mut().for_each(Client::hand_over);
     }
 
     /// Hands each client what the kernel takes. Returns how much output is left to wait for, summed

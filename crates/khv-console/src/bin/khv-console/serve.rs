@@ -12,6 +12,10 @@ use crate::outlet::{Outlet, Source};
 /// How long readers that take nothing may hold up a daemon that must go.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// How long they may take nothing before the kernel is given their output. A client that only
+/// sends has left by then, since its writes fail, and so takes none of it along.
+const PAUSE: Duration = Duration::from_secs(2);
+
 /// Serves until `ending` is raised. `resize` is told when the first port's pseudo-terminal has a
 /// new size.
 pub fn serve(outlets: &mut [Outlet], ending: &Signal, resize: impl Fn(WindowSize)) -> Result<()> {
@@ -33,14 +37,20 @@ pub fn serve(outlets: &mut [Outlet], ending: &Signal, resize: impl Fn(WindowSize
 pub fn finish(outlets: &mut [Outlet], must_go: impl Fn() -> bool) -> Result<()> {
     outlets.iter_mut().for_each(Outlet::wind_up);
     let (mut least, mut moved) = (u64::MAX, Instant::now());
+    let mut paced = true;
     while let left @ 1.. = outlets.iter_mut().map(Outlet::flush).sum() {
+        if paced && left >= least && moved.elapsed() >= PAUSE {
+            outlets.iter_mut().for_each(Outlet::hand_over);
+            paced = false;
+            continue;
+        }
         let is_stalled = left >= least && moved.elapsed() >= PATIENCE;
         if is_stalled && (must_go() || !outlets.iter().any(Outlet::is_awaited)) {
             break;
         } else if is_stalled || left < least {
             (least, moved) = (left, Instant::now());
         }
-        let patience = PATIENCE.saturating_sub(moved.elapsed());
+        let patience = if paced { PAUSE } else { PATIENCE }.saturating_sub(moved.elapsed());
         for (number, source, events) in wait(outlets, None, Some(patience))?.unwrap_or_default() {
             outlets[number].advance(source, events);
         }
