@@ -164,6 +164,14 @@ impl DropIn {
                 part => place.push(part),
             }
         }
+        // Otherwise a stranger's header could have its file mounted over the daemon's program.
+        if !place.canonicalize().is_ok_and(|found| found == layer.real) {
+            let name = &layer.name;
+            let error = Error::new(format!(
+                "the backing file's name {name:?} has `..` after a link"
+            ));
+            return Err(error.remedy("give the image a plain path with `qemu-img rebase -u`"));
+        }
         if layer.real.metadata()?.file_type().is_block_device() {
             self.allow(&layer.real, false)?;
         }
@@ -335,6 +343,19 @@ mod tests {
             Vec::from_iter(grants.into_iter().map(|it| (it.path, it.rights))),
             [("vm/disk", "rw"), ("bases/middle", "r"), ("bases/v2", "r")].map(granted)
         );
+    }
+
+    #[test]
+    fn a_header_cannot_have_an_allowed_file_mounted_over_another() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "mkdir -p vm/a/b; ln -s a/b vm/link; truncate -s 1M program vm/program
+            qemu-img create -qf qcow2 -b link/../../program -F raw vm/disk";
+        let mut shell = std::process::Command::new("sh");
+        let made = shell.args(["-ec", script]).current_dir(&folder).status();
+        assert!(made.unwrap().success());
+        let table = "disk = { path = 'vm/disk', format = 'qcow2', backing = 'vm' }";
+        let refusal = first_device(folder.path(), table).unwrap_err();
+        assert!(refusal.to_string().contains("after a link"), "{refusal}");
     }
 
     #[test]
