@@ -104,6 +104,11 @@ impl Inflight {
             }
             notes.move_to(entries, blank);
             area[head].store(TAIL_MAGIC, Release);
+        } else {
+            tracing::warn!(
+                "the frontend's in-flight area has no room for settings, so they will not outlive \
+                 this daemon until the guest resets the device"
+            );
         }
         if area[0].load(Relaxed) != HEAD_MAGIC {
             part(0, head).clear();

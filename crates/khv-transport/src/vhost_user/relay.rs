@@ -34,6 +34,8 @@ use crate::{Ended, Error, Result, Signal};
 const NO_FD: u64 = 0x100;
 /// How often to look for a worker that is stuck, if the frontend's descriptors can block.
 const WATCH: Duration = Duration::from_millis(250);
+/// The same if they cannot, since the frontend can change that without a word.
+const RARE_WATCH: Duration = Duration::from_secs(10);
 
 pub(super) struct Relay {
     frontend: UnixStream,
@@ -92,8 +94,9 @@ impl Relay {
                 changed.map(AsFd::as_fd),
                 Some(self.frontend.as_fd()),
             ];
-            let watch = self.adapter.session().may_block().then_some(WATCH);
-            let ready = wait_for(fds, watch).doing("wait for the frontend")?;
+            let may_block = self.adapter.session().may_block();
+            let watch = if may_block { WATCH } else { RARE_WATCH };
+            let ready = wait_for(fds, Some(watch)).doing("wait for the frontend")?;
             if !ready.contains(&true) {
                 self.adapter.session().runner.rescue();
             }
