@@ -21,7 +21,7 @@ type Signature = (&'static str, usize, &'static [u8], &'static str);
 const CONVERT: &str = "convert it with `qemu-img convert -O raw`";
 
 #[rustfmt::skip]
-const SIGNATURES: &[Signature] = &[
+const DISKS: &[Signature] = &[
     ("a qcow version 1", 0, b"QFI\xfb\0\0\0\x01", CONVERT),
     ("a qcow2", 0, b"QFI\xfb", "add --format qcow2 if you made it a qcow2 image"),
     ("a qed", 0, b"QED\0", CONVERT),
@@ -36,6 +36,10 @@ const SIGNATURES: &[Signature] = &[
     ("a bochs", 0, b"Bochs Virtual HD Image", CONVERT),
     ("a cloop", 0, b"#!/bin/sh\n#V2.0 Format\n", CONVERT),
     ("an Android sparse image's", 0, b"\x3a\xff\x26\xed", "convert it with `simg2img`"),
+];
+
+#[rustfmt::skip]
+const PACKED: &[Signature] = &[
     ("an xz", 0, b"\xfd7zXZ\0", "unpack it with `xz -d`"),
     ("an lzma", 0, b"\x5d\0\0\x80\0", "unpack it with `xz -d`"),
     ("a gzip", 0, b"\x1f\x8b\x08", "unpack it with `gzip -d`"),
@@ -51,10 +55,10 @@ const SIGNATURES: &[Signature] = &[
     ("a tar", 257, b"ustar", "unpack it with `tar -xf`"),
 ];
 
-fn recognize(sector: &FirstSector) -> Option<&'static Signature> {
-    SIGNATURES
-        .iter()
-        .find(|(_, offset, magic, _)| sector[*offset..].starts_with(magic))
+/// Nobody downloads onto a block device, but guests do write archives straight to their disks.
+fn recognize(image: &ImageFile, sector: &FirstSector) -> Option<&'static Signature> {
+    let packed = if image.is_block_device() { &[] } else { PACKED };
+    (DISKS.iter().chain(packed)).find(|(_, offset, magic, _)| sector[*offset..].starts_with(magic))
 }
 
 /// Refuses an image that was given no format and does not look raw. `locked` says that no other
@@ -66,7 +70,7 @@ pub(crate) fn check(image: &ImageFile, locked: bool) -> Result<(), Error> {
         .read_some((&mut sector[..]).into(), 0)
         .map_err(Error::io("read", path))?;
     let marked = image.has_attribute(ATTRIBUTE).unwrap_or(false);
-    match recognize(&sector) {
+    match recognize(image, &sector) {
         Some((name, ..)) if marked => tracing::warn!(
             "{} has {name} header, and is served as raw because a guest wrote such a header to it; \
              --format says for certain",
@@ -91,7 +95,8 @@ pub(crate) fn check(image: &ImageFile, locked: bool) -> Result<(), Error> {
 impl Shared {
     /// Sees to it that the disk still opens with `sector` at its start, or refuses that write.
     pub fn admit_first_sector(&self, sector: &FirstSector) -> io::Result<()> {
-        let Some((name, ..)) = recognize(sector).filter(|_| self.config.format.is_none()) else {
+        let found = recognize(&self.image, sector);
+        let Some((name, ..)) = found.filter(|_| self.config.format.is_none()) else {
             return Ok(());
         };
         self.image.set_attribute(ATTRIBUTE, true).map_err(|error| {

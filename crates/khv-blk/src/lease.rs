@@ -78,6 +78,16 @@ impl Shared {
         if lease.users == 0 && !self.config.read_only && (migrating || self.config.migratable) {
             // A failure is logged, and recorded on the image for the next holder.
             let _ = self.engines.storage.flush_at_rest();
+            if self.flushes.is_unmarked() {
+                // A migration takes no notes along, so its target's flushes would succeed.
+                tracing::error!(
+                    "keeping the lock of {}, which cannot be marked as having lost writes; a \
+                     migrated guest waits until this daemon is stopped, and needs its file \
+                     system checked",
+                    self.image.path().display()
+                );
+                return;
+            }
             self.image.unlock();
             lease.held = false;
         }

@@ -140,7 +140,10 @@ impl Shared {
         self.cache.frontend_changed(present);
         self.end_turn(present);
         self.serial.frontend_changed();
-        self.flushes.frontend_changed();
+        // The flush at exit comes after the frontend has been let go, and may still fail.
+        if present {
+            self.flushes.forget_notes();
+        }
         let mut promise = self.promise();
         (promise.size, promise.notes) = (0, None);
     }

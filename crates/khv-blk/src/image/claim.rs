@@ -62,11 +62,17 @@ pub(super) fn check_loop_devices(path: &Path) -> Result<(), Error> {
         }
         let device = Path::new("/dev").join(disk.file_name());
         // A device that this user may not open cannot be shown to be idle.
-        if open_file(&device, false, libc::O_EXCL).is_err() {
+        if let Err(error) = open_file(&device, false, libc::O_EXCL) {
             let device = device.display();
+            let cause = match error.kind() {
+                io::ErrorKind::ResourceBusy => {
+                    format!("the host has it mounted or in use as {device}")
+                }
+                _ => format!("it is attached to {device}, which may be mounted ({error})"),
+            };
             return Err(Error::image(
                 path,
-                format!("the host has it mounted or in use as {device}"),
+                cause,
                 format!("unmount it and run `losetup --detach {device}`, or add --read-only"),
             ));
         }

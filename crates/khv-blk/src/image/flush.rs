@@ -63,7 +63,7 @@ impl FlushRecord {
         }
     }
 
-    pub fn frontend_changed(&self) {
+    pub fn forget_notes(&self) {
         *self.notes() = None;
     }
 
@@ -83,6 +83,11 @@ impl FlushRecord {
 
     pub fn has_failed(&self) -> bool {
         self.failed.load(Ordering::SeqCst)
+    }
+
+    /// Whether a flush has failed, and the image itself could not be marked.
+    pub fn is_unmarked(&self) -> bool {
+        self.has_failed() && !self.image.has_attribute(ATTRIBUTE).unwrap_or(false)
     }
 
     /// Flushes through `file`, which no other thread may flush through: Linux tells each open

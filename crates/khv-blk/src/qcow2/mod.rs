@@ -295,8 +295,10 @@ impl Qcow2 {
     /// Makes the writes so far survive a power cut.
     pub fn flush(&mut self) -> io::Result<()> {
         self.chain.top().check_uncut()?;
-        self.commit()?;
+        // Tables that find no room must not keep the writes that have completed from the disk.
+        let committed = self.commit();
         self.flushes.flush(self.publisher.file())?;
+        committed?;
         (self.unsettled, self.bitmaps.unflushed) = (false, false);
         self.set_dirty(false)
     }

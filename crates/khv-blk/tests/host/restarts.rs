@@ -159,6 +159,37 @@ fn a_failed_flush_on_a_block_device_outlasts_the_daemon_until_it_is_forgotten() 
     }
 }
 
+#[test]
+fn a_block_devices_flush_that_fails_at_an_exit_or_a_migration_is_not_forgotten() {
+    let site = Site::empty(Kind::Sync, MIB);
+    let (device, _attached) = attach(&site.image, "");
+    let command = || daemon(&device, &site.socket);
+    let mut first = site.spawn(failing(&mut command(), libc::SYS_fdatasync, libc::EIO));
+    let mut driver = Driver::start(&site.socket);
+    assert_eq!(driver.write(8, &[7; 512]), OK);
+    assert_eq!(first.terminate().code(), Some(1));
+
+    let mut second = site.spawn(&mut command());
+    driver.frontend.reconnect(&site.socket, Base::Used);
+    assert_eq!(driver.flush(), IOERR);
+    driver.frontend.start_dirty_log();
+    driver.frontend.stop_ring(0);
+    second.wait_for_output("keeping the lock");
+}
+
+#[test]
+fn a_guest_may_write_an_archive_to_a_block_device_and_is_served_again() {
+    let site = Site::empty(Kind::Sync, MIB);
+    let (device, _attached) = attach(&site.image, "");
+    let mut gzip = [0; 512];
+    gzip[..3].copy_from_slice(b"\x1f\x8b\x08");
+    let mut first = site.spawn(&mut daemon(&device, &site.socket));
+    assert_eq!(Driver::start(&site.socket).write(0, &gzip), OK);
+    assert!(first.terminate().success());
+    let _second = site.spawn(&mut daemon(&device, &site.socket));
+    assert_eq!(Driver::start(&site.socket).read(0, 512).unwrap(), gzip);
+}
+
 #[track_caller]
 fn assert_turned_away(site: &Site, daemon: &mut Process, driver: &mut Driver) {
     let reconnect = || driver.frontend.reconnect(&site.socket, Base::Used);
