@@ -169,14 +169,22 @@ fn run(arguments: Arguments) -> Result<()> {
         .sandbox(sandbox(&disk))
         .stats(move || stats(&counted))
         .action("size", move |size| Ok(resized.resize(parse_size(size)?)?))
-        .setting("bps", move |rate| {
-            metered.byte_limit().set_rate(parse_byte_rate(rate)?);
-            Ok(())
-        })
-        .setting("iops", move |rate| {
-            paced.request_limit().set_rate(parse_count_rate(rate)?);
-            Ok(())
-        })
+        .limit(
+            "bps",
+            disk.byte_limit().rate(),
+            parse_byte_rate,
+            move |rate| {
+                metered.byte_limit().set_rate(rate);
+            },
+        )
+        .limit(
+            "iops",
+            disk.request_limit().rate(),
+            parse_count_rate,
+            move |rate| {
+                paced.request_limit().set_rate(rate);
+            },
+        )
         .background(move || {
             loop {
                 std::thread::sleep(REFRESH);

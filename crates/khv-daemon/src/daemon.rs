@@ -8,13 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use khv_transport::slot::{Forwarder, Registers, Slot};
 use khv_transport::{Device, Ended, Options, Signal};
+use khv_units::ParseError;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Resource;
 use serde_json::Value;
 
 use crate::control::answers::Answers;
+use crate::control::courier::Courier;
 use crate::control::server::Server;
-use crate::control::settings::Courier;
+use crate::control::settings::{Kind, Source};
 use crate::frontends::Frontends;
 use crate::socket::{self, Peer};
 use crate::systemd::{self, Notifier};
@@ -97,16 +99,39 @@ impl Daemon {
     /// inside the sandbox, and should neither block nor change anything if it fails.
     ///
     /// The last value is kept in the slot or the in-flight area. A successor applies it again
-    /// before any queue resumes.
+    /// before any queue resumes. A frontend can write that area, so for what it must not choose
+    /// itself, use [`limit`](Self::limit).
     pub fn setting(mut self, name: &str, apply: impl FnMut(&str) -> Result<()> + 'static) -> Self {
-        self.answers.settings.add(name, Box::new(apply), true);
+        self.answers
+            .settings
+            .add(name, Box::new(apply), Kind::Lasting);
+        self
+    }
+
+    /// Like [`setting`](Self::setting), for a limit on the guest, where 0 is none. `flag` is its
+    /// value from the command line, which a frontend cannot loosen.
+    pub fn limit(
+        mut self,
+        name: &str,
+        flag: u64,
+        parse: fn(&str) -> Result<u64, ParseError>,
+        mut apply: impl FnMut(u64) + 'static,
+    ) -> Self {
+        let loosens =
+            move |text: &str| flag != 0 && !parse(text).is_ok_and(|it| (1..=flag).contains(&it));
+        let apply = move |text: &str| Ok(parse(text).map(&mut apply)?);
+        let settings = &mut self.answers.settings;
+        settings.add(name, Box::new(apply), Kind::Guarded(Box::new(loosens)));
+        settings.has_limit |= flag != 0;
         self
     }
 
     /// Like [`setting`](Self::setting), for what a successor must not do again, such as growing a
     /// file.
     pub fn action(mut self, name: &str, apply: impl FnMut(&str) -> Result<()> + 'static) -> Self {
-        self.answers.settings.add(name, Box::new(apply), false);
+        self.answers
+            .settings
+            .add(name, Box::new(apply), Kind::Action);
         self
     }
 
@@ -164,6 +189,9 @@ impl Daemon {
         let ending = signals::divert().context("cannot watch for signals")?;
         let (stop, done) = (Signal::new()?, Signal::new()?);
         let (courier, deliveries) = Courier::new()?;
+        if let (Way::VhostUser(_), Some(control)) = (&self.way, &self.control) {
+            self.answers.settings.call_witness(&control.path);
+        }
         if self.flags.sandbox {
             if let Way::VhostUser(Frontends::Client(peer, _)) = self.way {
                 self.sandbox.peer = Some(peer);
@@ -174,7 +202,7 @@ impl Daemon {
         serving_now.raise();
         if let Way::Guest(guest, slot) = &self.way {
             tracing::debug!("serving slot {} of guest {guest}", slot.number());
-            self.answers.settings.recall(slot.notes());
+            self.answers.settings.recall(slot.notes(), Source::Slot);
             // A device can still refuse a running guest, and must not have said READY by then.
             serving_now = slot.announced();
         }

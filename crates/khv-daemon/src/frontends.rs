@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{fcntl_dupfd_cloexec, retry_on_intr};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use crate::control::settings::Courier;
+use crate::control::courier::Courier;
 use crate::socket::{self, Peer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);

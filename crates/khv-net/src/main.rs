@@ -185,10 +185,8 @@ fn serve(arguments: Arguments) -> Result<()> {
             parse_byte_rate
         };
         let net = net.clone();
-        daemon = daemon.setting(name, move |text| {
-            limit(&net).set_rate(parse(text)?);
-            Ok(())
-        });
+        let apply = move |rate| limit(&net).set_rate(rate);
+        daemon = daemon.limit(name, rate.unwrap_or(0), parse, apply);
     }
     let (plug, counted) = (net.clone(), net.clone());
     daemon

@@ -25,9 +25,8 @@ fn main() -> ExitCode {
         let (shown, changed) = (rng.clone(), rng.clone());
         Daemon::new(daemon, "rng")?
             .stats(move || json!({ "rate": shown.rate() }))
-            .setting("rate", move |text| {
-                changed.set_rate(parse_byte_rate(text)?);
-                Ok(())
+            .limit("rate", rate, parse_byte_rate, move |rate| {
+                changed.set_rate(rate)
             })
             .serve(Arc::new(rng))
     })

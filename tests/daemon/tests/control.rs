@@ -54,7 +54,7 @@ fn each_line_gets_its_own_answer_however_it_was_saved_or_spoilt() {
         ("{\"command\":\"halt\"}\n", Some("no command \"halt\"")),
         (
             "{\"command\":\"set\",\"name\":\"colour\",\"value\":1}\n",
-            Some("there are log-level, paint, try"),
+            Some("there are log-level, paint, paint-coats, try"),
         ),
         (
             "{\"command\":\"set\",\"name\":\"log-level\",\"value\":\"loud\"}\n",

@@ -84,6 +84,28 @@ fn a_frontend_cannot_change_a_running_daemons_settings_through_its_in_flight_are
 }
 
 #[test]
+fn a_limit_looser_than_its_flag_is_restored_only_if_the_daemons_own_file_confirms_it() {
+    for (value, confirmed, restored) in [
+        ("off", true, &["0 coats"][..]),
+        ("off", false, &[]),
+        ("4", false, &[]),
+        ("2", false, &["2 coats"]),
+    ] {
+        let site = Site::new(PROBE);
+        let mut first = site.start(&["--coats", "3"]);
+        let mut guest = tracking(&site);
+        site.set("paint-coats", value).unwrap();
+        assert!(first.terminate().success());
+        if !confirmed {
+            let _ = std::fs::remove_file(site.path("vhost.sock.ctl.limits"));
+        }
+        let second = site.start(&["--coats", "3"]);
+        guest.reconnect(site.path(SOCKET), Base::Used);
+        assert_eq!(coats(second), restored, "{value}");
+    }
+}
+
+#[test]
 fn a_frontend_that_redials_the_moment_its_daemon_is_killed_is_refused() {
     let site = Site::new(PROBE);
     for _ in 0..20 {

@@ -8,8 +8,10 @@
 
 pub(crate) mod answers;
 mod client;
+pub(crate) mod courier;
 pub(crate) mod server;
 pub(crate) mod settings;
+mod witness;
 
 use std::path::{Path, PathBuf};
 

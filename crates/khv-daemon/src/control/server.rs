@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags};
@@ -47,6 +47,7 @@ impl Request {
 }
 
 pub(crate) struct Server {
+    pub(crate) path: PathBuf,
     listener: UnixListener,
     /// The most recently active is last.
     clients: VecDeque<Client>,
@@ -56,6 +57,7 @@ impl Server {
     pub(crate) fn listen(path: &Path) -> Result<Self> {
         let listener = socket::listen_as(path, SocketType::STREAM, 0o600.into())?.into();
         Ok(Self {
+            path: path.into(),
             listener,
             clients: VecDeque::new(),
         })

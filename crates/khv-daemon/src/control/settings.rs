@@ -1,29 +1,57 @@
 //! What `set` can change, and keeping those changes for a successor.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
-use khv_transport::{Notes, Signal};
+use khv_transport::Notes;
 
+use super::witness::Witness;
 use crate::log::{self, LogLevel};
 use crate::program::describe;
 
 type Setter = Box<dyn FnMut(&str) -> Result<()>>;
 
+/// What a successor does about a setting.
+pub(crate) enum Kind {
+    /// Nothing.
+    Action,
+    /// It applies the last value again.
+    Lasting,
+    /// Likewise, but this says which values a frontend must not be able to give itself. Those
+    /// count only if the [`Witness`] has them too.
+    Guarded(Box<dyn Fn(&str) -> bool>),
+}
+
 struct Setting {
     apply: Setter,
-    /// A successor is to apply it again.
-    lasts: bool,
-    /// What it was last set to.
+    kind: Kind,
+    /// What it was last set to, unless it is an action.
     value: Option<String>,
+}
+
+impl Setting {
+    fn needs_witness(&self, value: &str) -> bool {
+        matches!(&self.kind, Kind::Guarded(is_guarded) if is_guarded(value))
+    }
+}
+
+/// Who can write the notes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// Only the root's daemons.
+    Slot,
+    /// The frontend too.
+    Frontend,
 }
 
 pub(crate) struct Settings {
     all: BTreeMap<String, Setting>,
     notes: Option<Notes>,
+    witness: Witness,
+    /// A flag sets a limit, which `set` could loosen.
+    pub(crate) has_limit: bool,
 }
 
 impl Settings {
@@ -31,18 +59,29 @@ impl Settings {
         let mut settings = Self {
             all: BTreeMap::new(),
             notes: None,
+            witness: Witness::default(),
+            has_limit: false,
         };
-        settings.add("log-level", Box::new(set_log_level), true);
+        // A frontend could hide its doings, or flood the log.
+        let kind = Kind::Guarded(Box::new(|_| true));
+        settings.add("log-level", Box::new(set_log_level), kind);
         settings
     }
 
-    pub(crate) fn add(&mut self, name: &str, apply: Setter, lasts: bool) {
+    pub(crate) fn add(&mut self, name: &str, apply: Setter, kind: Kind) {
         let setting = Setting {
             apply,
-            lasts,
+            kind,
             value: None,
         };
         self.all.insert(name.into(), setting);
+    }
+
+    /// Opens the witness beside the `control` socket, if there is a limit to guard.
+    pub(crate) fn call_witness(&mut self, control: &Path) {
+        if self.has_limit {
+            self.witness = Witness::open(control);
+        }
     }
 
     pub(crate) fn names(&self) -> Vec<&str> {
@@ -55,50 +94,59 @@ impl Settings {
             .ok_or_else(|| anyhow!("there is no setting {name:?}; there are {known}"))?;
         (setting.apply)(value).map_err(|cause| cause.context(format!("cannot set {name}")))?;
         tracing::debug!("{name} is now {value:?}");
-        if setting.lasts {
+        if !matches!(setting.kind, Kind::Action) {
             setting.value = Some(value.into());
-            self.notes.iter().for_each(|notes| keep(notes, name, value));
+            self.keep();
         }
         Ok(())
     }
 
-    /// Applies what a predecessor left in `notes`, and keeps changes there from now on.
-    ///
-    /// Only the first notes are read. Later ones come from a frontend that this process has served
-    /// already, which could write there whatever limit it liked.
-    pub(crate) fn recall(&mut self, notes: Notes) {
-        for (name, setting) in self.all.iter_mut().filter(|(_, setting)| setting.lasts) {
-            if self.notes.is_none()
-                && setting.value.is_none()
-                && let Some(value) = notes.get(&note(name))
+    /// Applies what a predecessor left in `notes`, and keeps changes there from now on. Only the
+    /// first notes are read: by the time of any others, this process has the last word.
+    pub(crate) fn recall(&mut self, notes: Notes, source: Source) {
+        let is_first = self.notes.is_none();
+        for (name, setting) in self.all.iter_mut().filter(|(_, it)| it.value.is_none()) {
+            let lasts = !matches!(setting.kind, Kind::Action);
+            let Some(value) = notes.get(&note(name)).filter(|_| is_first && lasts) else {
+                continue;
+            };
+            if source == Source::Frontend
+                && setting.needs_witness(&value)
+                && !self.witness.confirms(name, &value)
             {
-                match (setting.apply)(&value) {
-                    Ok(()) => {
-                        tracing::info!("{name} is {value:?}, as it was set before the restart");
-                        setting.value = Some(value);
-                    }
-                    Err(cause) => tracing::warn!("cannot restore {name}: {}", describe(&cause)),
-                }
-            }
-            match &setting.value {
-                Some(value) => keep(&notes, name, value),
-                None => notes.remove(&note(name)),
+                tracing::warn!("{name} stays as its flag has it: only the frontend says {value:?}");
+            } else if let Err(cause) = (setting.apply)(&value) {
+                tracing::warn!("cannot restore {name}: {}", describe(&cause));
+            } else {
+                tracing::info!("{name} is {value:?}, as it was set before the restart");
+                setting.value = Some(value);
             }
         }
         self.notes = Some(notes);
+        self.keep();
+    }
+
+    fn keep(&mut self) {
+        let Some(notes) = &self.notes else { return };
+        let guarded = self.all.iter().filter_map(|(name, setting)| {
+            let value = setting.value.as_deref()?;
+            setting.needs_witness(value).then_some((&**name, value))
+        });
+        self.witness.record(guarded);
+        for (name, Setting { value, .. }) in &self.all {
+            if !value.as_ref().is_some_and(|it| notes.set(&note(name), it)) {
+                // A successor must not take an older value for the last one.
+                notes.remove(&note(name));
+                if let Some(value) = value {
+                    tracing::warn!("there is no room to keep {name} = {value:?} for a restart");
+                }
+            }
+        }
     }
 }
 
 fn note(name: &str) -> String {
     format!("={name}")
-}
-
-fn keep(notes: &Notes, name: &str, value: &str) {
-    if !notes.set(&note(name), value) {
-        // A successor must not take an older value for the last one.
-        notes.remove(&note(name));
-        tracing::warn!("there is no room to keep {name} = {value:?} for a restart");
-    }
 }
 
 fn set_log_level(text: &str) -> Result<()> {
@@ -107,46 +155,4 @@ fn set_log_level(text: &str) -> Result<()> {
         .map_err(|_| {
             anyhow!("{text:?} is not a level; give off, error, warn, info, debug or trace")
         })
-}
-
-/// Carries a frontend's notes from the serving thread to the main one, where settings are applied.
-#[derive(Clone)]
-pub(crate) struct Courier {
-    parcels: Sender<(Notes, Sender<()>)>,
-    arrived: Signal,
-}
-
-/// The main thread's end of a [`Courier`].
-pub(crate) struct Deliveries {
-    parcels: Receiver<(Notes, Sender<()>)>,
-    pub(crate) arrived: Signal,
-}
-
-impl Courier {
-    pub(crate) fn new() -> io::Result<(Self, Deliveries)> {
-        let (arrived, (sender, parcels)) = (Signal::new()?, mpsc::channel());
-        let courier = Self {
-            parcels: sender,
-            arrived: arrived.clone(),
-        };
-        Ok((courier, Deliveries { parcels, arrived }))
-    }
-
-    /// Returns once the settings have been applied, or the daemon is ending.
-    pub(crate) fn deliver(&self, notes: &Notes) {
-        let (receipt, signed) = mpsc::channel();
-        let _ = self.parcels.send((notes.clone(), receipt));
-        self.arrived.raise();
-        // Dropping the receipt is what signs it.
-        let _ = signed.recv();
-    }
-}
-
-impl Deliveries {
-    pub(crate) fn take(&self, settings: &mut Settings) {
-        self.arrived.take();
-        for (notes, _receipt) in self.parcels.try_iter() {
-            settings.recall(notes);
-        }
-    }
 }

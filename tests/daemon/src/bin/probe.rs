@@ -26,6 +26,8 @@ struct Arguments {
     dial: Option<String>,
     #[arg(long)]
     io_uring: bool,
+    #[arg(long, default_value_t = 0)]
+    coats: u64,
     #[command(flatten)]
     daemon: Flags,
 }
@@ -122,6 +124,14 @@ fn main() -> ExitCode {
                 tracing::info!("painted {colour}");
                 Ok(())
             })
+            .limit(
+                "paint-coats",
+                arguments.coats,
+                khv_units::parse_count_rate,
+                |coats| {
+                    tracing::info!("painted {coats} coats");
+                },
+            )
             .action("try", move |text| {
                 let (what, target) = text.split_once(' ').unwrap_or((text, ""));
                 match what {

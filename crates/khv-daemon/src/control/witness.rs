@@ -1,0 +1,64 @@
+//! The daemon's own record of the limits that `set` has loosened.
+//!
+//! A frontend can write to the in-flight area in which settings are kept, so it could lift its own
+//! limit there. This file, beside the control socket, shows that the operator did.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use crate::socket;
+
+/// With no file it confirms nothing.
+#[derive(Default)]
+pub(super) struct Witness {
+    file: Option<File>,
+    /// What a predecessor wrote.
+    found: String,
+}
+
+impl Witness {
+    pub(super) fn open(control: &Path) -> Self {
+        let path = control.with_added_extension("limits");
+        let open = || {
+            let mut options = File::options();
+            options.read(true).write(true).create(true).mode(0o600);
+            let file = options.custom_flags(libc::O_NOFOLLOW).open(&path)?;
+            let (about, mut found) = (file.metadata()?, String::new());
+            anyhow::ensure!(
+                about.is_file() && about.uid() == rustix::process::geteuid().as_raw(),
+                "it is not a plain file of this user's"
+            );
+            (&file).take(1 << 16).read_to_string(&mut found)?;
+            socket::remove_at_exit_if_empty(&path)?;
+            let file = Some(file);
+            Ok(Self { file, found })
+        };
+        open().unwrap_or_else(|cause| {
+            tracing::warn!("a loosened limit will not outlive a restart: {path:?}: {cause}");
+            Self::default()
+        })
+    }
+
+    pub(super) fn confirms(&self, name: &str, value: &str) -> bool {
+        let wanted = line(name, value);
+        self.found.split_inclusive('\n').any(|it| it == wanted)
+    }
+
+    pub(super) fn record<'a>(&mut self, settings: impl Iterator<Item = (&'a str, &'a str)>) {
+        let text: String = settings.map(|(name, value)| line(name, value)).collect();
+        let write = |file: &mut File| -> io::Result<()> {
+            file.rewind()?;
+            file.write_all(text.as_bytes())?;
+            file.set_len(text.len() as u64)
+        };
+        if let Some(Err(cause)) = self.file.as_mut().map(write) {
+            tracing::warn!("a loosened limit will not outlive a restart: {cause}");
+        }
+    }
+}
+
+fn line(name: &str, value: &str) -> String {
+    format!("{}\n", serde_json::json!([name, value]))
+}
