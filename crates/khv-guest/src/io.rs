@@ -2,7 +2,8 @@
 //!
 //! Offsets are those of [`khv_abi::window`], and a width is 1, 2 or 4 bytes. The firmware itself
 //! answers for the PLIC, and for a slot's QueueNotify, InterruptStatus and InterruptACK. Any other
-//! register of a slot waits for its daemon, for up to 5 seconds.
+//! register of a slot waits for its daemon: up to 5 seconds for the daemon to take the access, and,
+//! unless the guest is sealed, up to 30 in all for a write that it has taken.
 
 use khv_abi::sbi::{SBI_IO_READ, SBI_IO_WRITE};
 
