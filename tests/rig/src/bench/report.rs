@@ -74,8 +74,13 @@ impl CaseReport {
 
     /// The figure that a target bounds, and whether it is within the bounds.
     fn judge(&self, target: &Target) -> (f64, bool) {
-        let figure =
-            self.median(&target.ours) / target.peer.as_ref().map_or(1.0, |peer| self.median(peer));
+        let ours = self.median(&target.ours);
+        let figure = match target.peer.as_ref().map(|peer| self.median(peer)) {
+            // Two idle daemons are level, though both figures are zero.
+            Some(peer) if peer == ours => 1.0,
+            Some(peer) => ours / peer,
+            None => ours,
+        };
         (
             figure,
             target.min.is_none_or(|min| figure >= min)
