@@ -324,6 +324,20 @@ fn assert_speaks_vhost_user(board: &Board, daemon: &str) {
     assert_eq!(Vec::from_iter(reply.split_whitespace()), ["1", "5", "8"]);
 }
 
+/// `khv-blk@vm` must be serving a frontend that keeps an in-flight area.
+fn a_loosened_limit_outlives_a_kill(board: &Board) {
+    let ask = "socat -t 60 - UNIX-CONNECT:/run/khv-blk/vm/control";
+    board.write(
+        "set",
+        "{\"command\":\"set\",\"name\":\"iops\",\"value\":\"9000\"}\n",
+    );
+    board.write("stats", "{\"command\":\"stats\"}\n");
+    assert_eq!(board.sh(&format!("{ask} <set")), "{\"ok\":null}\n");
+    let pid = property(board, "khv-blk@vm", "MainPID");
+    board.sh(&format!("kill -9 {pid}; await test ! -e /proc/{pid}"));
+    board.wait_until(&format!("{ask} <stats | grep -q '\"iops\":9000'"));
+}
+
 #[test]
 #[ignore = "a soak"]
 fn soak_every_other_kind_of_unit_works() {
@@ -334,7 +348,8 @@ fn soak_every_other_kind_of_unit_works() {
          umask 077; truncate -s 8M /var/lib/khv/vm.img; umask 022
          ip link add br0 up type bridge; ip address add 10.9.0.1/24 dev br0
          ip route add default via 10.9.0.254
-         echo BRIDGE=br0 >/etc/khv/khv-net@vm.conf",
+         echo BRIDGE=br0 >/etc/khv/khv-net@vm.conf
+         echo OPTIONS=--iops=5000 >/etc/khv/khv-blk@vm.conf",
     );
     for daemon in ["blk", "net", "vsock", "rng"] {
         assert_speaks_vhost_user(&board, daemon);
@@ -380,6 +395,7 @@ fn soak_every_other_kind_of_unit_works() {
     let units =
         board.sh("systemctl list-units --plain --no-legend 'khv-*@vm.1-*' | sed 's/.service .*//'");
     assert_scores_2_or_lower(&board, &Vec::from_iter(units.lines()));
+    a_loosened_limit_outlives_a_kill(&board);
 
     // An edit takes effect at the next start, and a device that cannot start leaves no guest.
     board.sh("sed -i 's/rt_priority = 5/block_size = 3000/' /etc/khv/vm.1.toml");
