@@ -25,10 +25,19 @@ fn await_io(board: &Board) {
     );
 }
 
+/// Each kernel numbers the CPUs anew, beginning with the hart that it boots on.
+fn inventory_without_cpu_numbers(board: &Board) -> String {
+    let line = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [hart, _cpu, "root"] => format!("{hart} root\n"),
+        _ => format!("{line}\n"),
+    };
+    board.inventory().lines().map(line).collect()
+}
+
 /// `start` starts guest 1 on `1.img`, where it logs `verified` as it goes. The script `stop` ends it.
 fn adopts(stop: &str, start: impl FnOnce(&Board)) {
     let board = Board::builder().harts(5).append("retain_initrd").boot();
-    let empty = board.inventory();
+    let empty = inventory_without_cpu_numbers(&board);
     board.sh("truncate -s 1M 1.img 2.img");
     start(&board);
     board.create_probe(2, "--sealed", "disk,1000000,20");
@@ -63,7 +72,7 @@ fn adopts(stop: &str, start: impl FnOnce(&Board)) {
     board.sh("await 'dd if=/dev/zero of=2.img bs=1M count=1 conv=notrunc 2>/dev/null; khv list | grep -q crash'");
     board.wait_for_log(2, "was lost");
     board.sh("khv destroy 2");
-    assert_eq!(board.inventory(), empty);
+    assert_eq!(inventory_without_cpu_numbers(&board), empty);
     board.probe("--memory 1G --harts 4", "off");
     board.assert_no_kernel_warning();
 }

@@ -24,7 +24,8 @@ fn a_daemon_whose_cpu_is_lent_to_another_guest_serves_on_and_can_be_restarted() 
 
 #[test]
 fn the_oom_killer_takes_a_small_process_before_a_daemon_that_maps_a_large_guest() {
-    let board = Board::shared();
+    // The OOM killer's report has a call trace, which no later test should find.
+    let board = Board::builder().boot();
     board.create_probe(1, "--memory 128M", "ordered,1");
     board.serve(1, "khv-rng --lock-memory");
     let victim = board.sh(
