@@ -32,6 +32,10 @@ struct Setting {
 }
 
 impl Setting {
+    fn lasts(&self) -> bool {
+        !matches!(self.kind, Kind::Action)
+    }
+
     fn needs_witness(&self, value: &str) -> bool {
         matches!(&self.kind, Kind::Guarded(is_guarded) if is_guarded(value))
     }
@@ -94,7 +98,7 @@ impl Settings {
             .ok_or_else(|| anyhow!("there is no setting {name:?}; there are {known}"))?;
         (setting.apply)(value).map_err(|cause| cause.context(format!("cannot set {name}")))?;
         tracing::debug!("{name} is now {value:?}");
-        if !matches!(setting.kind, Kind::Action) {
+        if setting.lasts() {
             setting.value = Some(value.into());
             self.keep();
         }
@@ -104,10 +108,17 @@ impl Settings {
     /// Applies what a predecessor left in `notes`, and keeps changes there from now on. Only the
     /// first notes are read: by the time of any others, this process has the last word.
     pub(crate) fn recall(&mut self, notes: Notes, source: Source) {
-        let is_first = self.notes.is_none();
-        for (name, setting) in self.all.iter_mut().filter(|(_, it)| it.value.is_none()) {
-            let lasts = !matches!(setting.kind, Kind::Action);
-            let Some(value) = notes.get(&note(name)).filter(|_| is_first && lasts) else {
+        if self.notes.is_none() {
+            self.restore(&notes, source);
+        }
+        self.notes = Some(notes);
+        self.keep();
+    }
+
+    fn restore(&mut self, notes: &Notes, source: Source) {
+        let is_due = |setting: &Setting| setting.lasts() && setting.value.is_none();
+        for (name, setting) in self.all.iter_mut().filter(|(_, it)| is_due(it)) {
+            let Some(value) = notes.get(&note(name)) else {
                 continue;
             };
             if source == Source::Frontend
@@ -122,8 +133,6 @@ impl Settings {
                 setting.value = Some(value);
             }
         }
-        self.notes = Some(notes);
-        self.keep();
     }
 
     fn keep(&mut self) {
