@@ -5,10 +5,9 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::socket;
+use crate::{open_own_file, socket};
 
 /// With no file it confirms nothing.
 #[derive(Default)]
@@ -21,15 +20,8 @@ pub(super) struct Witness {
 impl Witness {
     pub(super) fn open(control: &Path) -> Self {
         let path = control.with_added_extension("limits");
-        let open = || {
-            let mut options = File::options();
-            options.read(true).write(true).create(true).mode(0o600);
-            let file = options.custom_flags(libc::O_NOFOLLOW).open(&path)?;
-            let (about, mut found) = (file.metadata()?, String::new());
-            anyhow::ensure!(
-                about.is_file() && about.uid() == rustix::process::geteuid().as_raw(),
-                "it is not a plain file of this user's"
-            );
+        let open = || -> anyhow::Result<Self> {
+            let (file, mut found) = (open_own_file(&path)?, String::new());
             (&file).take(1 << 16).read_to_string(&mut found)?;
             socket::remove_at_exit_if_empty(&path)?;
             let file = Some(file);

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use khv_console::Port;
@@ -38,15 +38,8 @@ fn open(path: &Path, is_new: bool) -> io::Result<File> {
             _ => Err(error),
         })?;
     }
-    let mut options = File::options();
-    options.read(true).write(true).create(true).mode(0o600);
-    options.custom_flags(libc::O_NOFOLLOW);
     loop {
-        let file = options.open(path)?;
-        let found = file.metadata()?;
-        if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
-            return Err(io::Error::other("it is not a plain file of this user's"));
-        }
+        let file = khv_daemon::open_own_file(path)?;
         // A predecessor gives up its sockets before it has served its last reader.
         if file.try_lock().is_err() {
             tracing::info!("waiting for the daemon before this one to let go of {path:?}");
