@@ -11,9 +11,10 @@ test_both_kinds! {
     a_hostile_guest_harms_nobody_and_can_be_stopped,
 }
 
-/// The same kind of board as in `isolation.rs`, so that the two share it.
+/// With high-resolution timers, the root complains on the serial port when the host holds QEMU up.
 fn board(kind: Kind) -> Board {
-    let board = Board::builder().harts(5).cpu("rv64,v=true").shared();
+    let board = Board::builder().harts(5).cpu("rv64,v=true");
+    let board = board.append("highres=off").shared();
     board.with_guests(kind, "300M")
 }
 
@@ -22,6 +23,8 @@ fn harass(board: &Board, seeds: Range<u32>, steps: u32) {
     board.sh("truncate -s 2M victim.img");
     board.wait_for_log(2, "verified");
     let rounds = || board.sh("khv logs 2").matches("verified").count();
+    // Linux may print a line if a CPU is slow to go offline, so that is done beforehand.
+    board.sh("khv harts --pool 2");
     let serial = board.serial_log();
 
     for seed in seeds {
