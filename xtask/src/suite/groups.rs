@@ -18,6 +18,7 @@ use crate::{cross, files};
 /// The board's programs that only some tests use.
 const DAEMONS: &[&str] = &[
     "dice",
+    "khv-attach",
     "khv-balloon",
     "khv-blk",
     "khv-console",
@@ -30,7 +31,7 @@ const DAEMONS: &[&str] = &[
 /// `khv` or the board itself, each with the daemons that it uses. The harness keeps it from running
 /// any other. The modules that are not here always run.
 const BOARD_MODULES: &[(&str, &[&str])] = &[
-    ("attach", &["khv-console", "khv-rng"]),
+    ("attach", &["khv-attach", "khv-console", "khv-rng"]),
     ("balloon", &["khv-balloon", "khv-blk"]),
     ("boards", &["khv-rng"]),
     ("control_loop", &["khv-vsock"]),
