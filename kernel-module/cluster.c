@@ -54,10 +54,13 @@ static unsigned long index_of(struct khv_cluster *cluster, u32 frame)
  */
 u32 khv_frame_take(struct khv_cluster *cluster, u32 wish, u32 offset)
 {
-	unsigned long index = wish ? index_of(cluster, wish) :
-		offset + bitmap_find_next_zero_area(cluster->used, cluster->frames, cluster->lowest_free,
-						    KHV_VM_CHUNK_PAGES, KHV_VM_CHUNK_PAGES - 1);
+	unsigned long index;
 
+	if (wish)
+		index = index_of(cluster, wish);
+	else
+		index = offset + bitmap_find_next_zero_area(cluster->used, cluster->frames, cluster->lowest_free,
+						    KHV_VM_CHUNK_PAGES, KHV_VM_CHUNK_PAGES - 1);
 	if (index < cluster->arena || index >= cluster->frames || test_bit(index, cluster->used)) {
 		index = find_next_zero_bit(cluster->used, cluster->frames, cluster->lowest_free);
 		cluster->lowest_free = index;
@@ -121,8 +124,10 @@ static int gather(struct khv_cluster *cluster, u64 size, struct khv_refusal *ref
 		info.largest_free = 0;
 		khv_memory_info(&info);
 		range.size = min(size, info.largest_free);
-		err = khv_memory_find(&range, false, refusal) ?:
-		      khv_ask(refusal, i, KHV_SBI_PARTITION_ADD, KHV_MAX_GUESTS + cluster->number,
+		err = khv_memory_find(&range, false, refusal);
+		if (err)
+			return err;
+		err = khv_ask(refusal, i, KHV_SBI_PARTITION_ADD, KHV_MAX_GUESTS + cluster->number,
 			      range.base, range.size);
 		if (err)
 			return err;
@@ -215,9 +220,9 @@ int khv_cluster_destroy(struct khv_destroy_cluster *request)
 	return 0;
 }
 
+/* Fills in a list that is all zeros. */
 void khv_clusters_list(struct khv_clusters *list)
 {
-	memset(list, 0, sizeof(*list));
 	for (int i = 0; i < KHV_MAX_CLUSTERS; i++) {
 		struct khv_cluster_info *info = &list->clusters[i];
 		struct khv_cluster *cluster = clusters[i];

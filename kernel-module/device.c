@@ -53,9 +53,11 @@ static int take_over(struct khv_device *lent)
 	device_release_driver(lent->device);
 	if (dev_is_pci(lent->device)) {
 		err = pci_enable_device_mem(to_pci_dev(lent->device));
-		lent->enabled = !err;
+		if (err)
+			return err;
+		lent->enabled = true;
 	}
-	return err ?: khv_dma_stop(lent->device, lent->fence);
+	return khv_dma_stop(lent->device, lent->fence);
 }
 
 static struct resource *registers_of(struct device *device, int index)
@@ -84,8 +86,12 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 		if (!request_mem_region(range.base, range.size, "khv guest"))
 			return khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, 0);
 		lent->claimed[i] = request->ranges[i] = range;
-		err = guest->vm ? khv_vm_add_registers(guest->vm, pages, &request->refusal) : 0;
-		err = err ?: khv_ask(&request->refusal, 0, KHV_SBI_GUEST_ADD_REGISTERS, guest->number,
+		if (khv_is_vm(guest)) {
+			err = khv_vm_add_registers(guest->vm, pages, &request->refusal);
+			if (err)
+				return err;
+		}
+		err = khv_ask(&request->refusal, 0, KHV_SBI_GUEST_ADD_REGISTERS, guest->number,
 				     pages.base, pages.size);
 		if (err)
 			return err;
@@ -93,71 +99,110 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 	return 0;
 }
 
+static int irq_of(struct device *device)
+{
+	if (dev_is_pci(device))
+		return of_irq_parse_and_map_pci(to_pci_dev(device), 0, 0);
+	return platform_get_irq_optional(to_platform_device(device), 0);
+}
+
 static int add_interrupt(struct khv_guest *guest, struct device *device, struct khv_add_device *request)
 {
-	int irq = dev_is_pci(device) ? of_irq_parse_and_map_pci(to_pci_dev(device), 0, 0) :
-				       platform_get_irq_optional(to_platform_device(device), 0);
+	struct khv_refusal *refusal = &request->refusal;
+	struct device_node *controller = NULL;
+	int irq = irq_of(device);
 	struct irq_data *data = irq > 0 ? irq_get_irq_data(irq) : NULL;
-	struct device_node *controller = data && data->domain ? irq_domain_get_of_node(data->domain) : NULL;
 	struct sbiret ret;
+	u32 trigger;
 
 	if (!data)
 		return 0;
+	if (data->domain)
+		controller = irq_domain_get_of_node(data->domain);
 	/* The firmware knows only the controller that is wired to the harts. */
 	if (!of_property_present(controller, "interrupts-extended") ||
 	    of_property_present(controller, "gpio-controller"))
-		return khv_refuse(&request->refusal, KHV_REFUSED_NO_ROUTE, data->hwirq);
+		return khv_refuse(refusal, KHV_REFUSED_NO_ROUTE, data->hwirq);
 	if (irq_has_action(irq))
-		return khv_refuse(&request->refusal, KHV_REFUSED_INTERRUPT_SHARED, data->hwirq);
-	ret = khv_sbi(KHV_SBI_GUEST_ADD_INTERRUPT, guest->number, data->hwirq,
-		      irqd_get_trigger_type(data) ?: IRQ_TYPE_LEVEL_HIGH);
+		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED, data->hwirq);
+
+	trigger = irqd_get_trigger_type(data);
+	if (trigger == IRQ_TYPE_NONE)
+		trigger = IRQ_TYPE_LEVEL_HIGH;
+	ret = khv_sbi(KHV_SBI_GUEST_ADD_INTERRUPT, guest->number, data->hwirq, trigger);
+	if (ret.error && ret.value == KHV_REFUSED_DEVICE_OWNED)
+		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED, data->hwirq);
 	if (ret.error)
-		return khv_refuse(&request->refusal, ret.value == KHV_REFUSED_DEVICE_OWNED ?
-				  KHV_REFUSED_INTERRUPT_SHARED : ret.value, data->hwirq);
+		return khv_refuse(refusal, ret.value, data->hwirq);
 	request->source = ret.value;
 	return 0;
+}
+
+static int hand_over(struct khv_guest *guest, struct khv_device *lent, struct khv_add_device *request)
+{
+	int err;
+
+	memset(request->ranges, 0, sizeof(request->ranges));
+	request->source = 0;
+	err = take_over(lent);
+	if (err)
+		return err;
+	err = add_registers(guest, lent, request);
+	if (err)
+		return err;
+	err = add_interrupt(guest, lent->device, request);
+	if (err)
+		return err;
+	err = khv_dma_enclose(guest, lent->fence, &request->refusal);
+	if (err)
+		return err;
+	if (dev_is_pci(lent->device)) {
+		pci_set_master(to_pci_dev(lent->device));
+		pci_intx(to_pci_dev(lent->device), true);
+	}
+	return 0;
+}
+
+static struct device *find_device(const char *name)
+{
+	struct device *device = bus_find_device_by_name(&platform_bus_type, NULL, name);
+
+	return device ? device : bus_find_device_by_name(&pci_bus_type, NULL, name);
 }
 
 /* What has been done by a failure is undone with the guest, which can no longer be committed. */
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 {
+	struct khv_refusal *refusal = &request->refusal;
+	struct device *device __free(put_device) = NULL;
 	struct khv_device *lent;
-	struct device *device;
 	struct khv_fence fence;
 	u32 owner;
 	int err;
 
 	if (request->flags & ~KHV_DEVICE_NEEDS_FENCE || !memchr(request->name, 0, sizeof(request->name)))
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
+		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
 	if (!guest->creator)
-		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	device = bus_find_device_by_name(&platform_bus_type, NULL, request->name) ?:
-		 bus_find_device_by_name(&pci_bus_type, NULL, request->name);
+		return khv_refuse(refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+	device = find_device(request->name);
 	if (!device)
-		return khv_refuse(&request->refusal, KHV_REFUSED_NO_DEVICE, 0);
+		return khv_refuse(refusal, KHV_REFUSED_NO_DEVICE, 0);
 	owner = owner_of(device);
+	if (owner)
+		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, owner);
 	fence = khv_dma_fence_of(device);
-	err = owner ? khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, owner) : 0;
-	if (!err && fence.kind == KHV_FENCE_NONE && request->flags & KHV_DEVICE_NEEDS_FENCE)
-		err = khv_refuse(&request->refusal, KHV_REFUSED_NO_FENCE, 0);
-	lent = err ? NULL : kzalloc(sizeof(*lent), GFP_KERNEL);
-	if (!lent) {
-		put_device(device);
-		return err ?: -ENOMEM;
-	}
+	if (fence.kind == KHV_FENCE_NONE && request->flags & KHV_DEVICE_NEEDS_FENCE)
+		return khv_refuse(refusal, KHV_REFUSED_NO_FENCE, KHV_NO_FENCE_FOUND);
+	lent = kzalloc(sizeof(*lent), GFP_KERNEL);
+	if (!lent)
+		return -ENOMEM;
 
-	lent->device = device;
+	lent->device = get_device(device);
 	lent->fence = fence;
 	list_add(&lent->link, &guest->devices);
-	memset(request->ranges, 0, sizeof(request->ranges));
-	request->source = 0;
-	err = take_over(lent) ?: add_registers(guest, lent, request) ?: add_interrupt(guest, device, request) ?:
-	      khv_dma_enclose(guest, fence, &request->refusal);
-	if (!err && dev_is_pci(device)) {
-		pci_set_master(to_pci_dev(device));
-		pci_intx(to_pci_dev(device), true);
-	}
-	guest->spoilt |= !!err;
+	err = hand_over(guest, lent, request);
+	if (err)
+		guest->spoilt = true;
 	return err;
 }
 

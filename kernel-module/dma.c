@@ -75,9 +75,21 @@ int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence, struct khv_
 		return 0;
 	guest->records->fences_dma = true;
 	khv_dma_watch();
-	if (fence.kind == KHV_FENCE_IOPMP)
-		return khv_ask(refusal, 0, KHV_SBI_GUEST_ADD_REQUESTER, guest->number, fence.id, 0);
-	return (guest->vm ? khv_vm_pin(guest->vm, refusal) : 0) ?: khv_iommu_attach(guest, fence.id, refusal);
+	if (fence.kind == KHV_FENCE_IOPMP) {
+		int err = khv_ask(refusal, 0, KHV_SBI_GUEST_ADD_REQUESTER, guest->number, fence.id, 0);
+
+		/* Unlike a device with no fence at all, this one is refused to a trusted guest too. */
+		if (refusal->reason == KHV_REFUSED_NO_FENCE)
+			refusal->detail = KHV_NO_FENCE_IN_IOPMP;
+		return err;
+	}
+	if (khv_is_vm(guest)) {
+		int err = khv_vm_pin(guest->vm, refusal);
+
+		if (err)
+			return err;
+	}
+	return khv_iommu_attach(guest, fence.id, refusal);
 }
 
 /* Makes the device drop what its last owner told it to do. */

@@ -45,7 +45,7 @@ static void answer(void)
 
 		for_each_set_bit(index, &pending, KHV_MAX_SLOTS)
 			wake_slot(guest, index);
-		if (pending & KHV_PENDING_PAGES && guest->vm)
+		if (pending & KHV_PENDING_PAGES && khv_is_vm(guest))
 			khv_vm_wants_pages(guest->vm);
 		if (pending & KHV_PENDING_STATE)
 			khv_guest_changed(guest);

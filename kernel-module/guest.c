@@ -4,6 +4,7 @@
 #include "khv.h"
 
 #include <linux/delay.h>
+#include <linux/file.h>
 #include <linux/io.h>
 #include <linux/module.h>
 #include <linux/slab.h>
@@ -14,8 +15,6 @@
 /* How long daemons get to finish and go before their mappings are taken away. */
 #define HANG_UP_GRACE	(2 * HZ)
 
-static_assert(sizeof(struct khv_records) <= KHV_BLOCK_LOG - KHV_BLOCK_RECORDS);
-
 static void reclaim_lingering(struct work_struct *work);
 static DECLARE_DELAYED_WORK(reclaim_work, reclaim_lingering);
 
@@ -23,7 +22,8 @@ static void guest_free(struct kref *ref)
 {
 	struct khv_guest *guest = container_of(ref, struct khv_guest, ref);
 
-	iput(guest->inode);
+	if (guest->anchor)
+		fput(guest->anchor);
 	kfree(guest);
 }
 
@@ -48,6 +48,16 @@ bool khv_guest_is_idle(struct khv_guest *guest)
 	return state != KHV_STATE_RUNNING && state != KHV_STATE_STOPPING;
 }
 
+static bool firmware_has_guest(u32 number)
+{
+	return !khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error;
+}
+
+static void *block_of(u32 number)
+{
+	return phys_to_virt(khv_control + (number - 1) * KHV_BLOCK_SIZE);
+}
+
 static struct khv_guest *guest_alloc(u32 number)
 {
 	struct khv_guest *guest = kzalloc(sizeof(*guest), GFP_KERNEL);
@@ -60,7 +70,7 @@ static struct khv_guest *guest_alloc(u32 number)
 	init_rwsem(&guest->mapping_sem);
 	init_waitqueue_head(&guest->changed);
 	guest->number = number;
-	guest->block = phys_to_virt(khv_control + (number - 1) * KHV_BLOCK_SIZE);
+	guest->block = block_of(number);
 	guest->page = guest->block + KHV_BLOCK_GUEST_PAGE;
 	guest->records = guest->block + KHV_BLOCK_RECORDS;
 	return guest;
@@ -84,7 +94,8 @@ static void leave_firmware(struct khv_guest *guest)
 	khv_harts_release(guest, 0);
 	khv_sbi(KHV_SBI_GUEST_DESTROY, guest->number, 0, 0);
 	khv_sbi(KHV_SBI_PARTITION_CLEAR, guest->number, 0, 0);
-	khv_devices_return(guest);
+	if (KHV_HAS_PASS_THROUGH)
+		khv_devices_return(guest);
 }
 
 static int check_create(struct khv_create *request)
@@ -108,9 +119,11 @@ static int check_create(struct khv_create *request)
 		while (request->guest < KHV_MAX_GUESTS && khv_guests[request->guest]);
 	}
 	existing = khv_guests[request->guest];
-	if (existing)
-		return khv_refuse(refusal, existing->destroyed ? KHV_REFUSED_GUEST_LINGERS :
-				  KHV_REFUSED_GUEST_EXISTS, request->guest);
+	if (existing && existing->destroyed)
+		return khv_refuse(refusal, KHV_REFUSED_GUEST_LINGERS, request->guest);
+	/* The firmware alone has a guest that we failed to adopt, whose block must not be touched. */
+	if (existing || firmware_has_guest(request->guest))
+		return khv_refuse(refusal, KHV_REFUSED_GUEST_EXISTS, request->guest);
 	return 0;
 }
 
@@ -119,10 +132,15 @@ static int take_memory(struct khv_guest *guest, struct khv_create *request)
 	struct khv_range range = { request->memory_base, request->memory_size };
 	int err;
 
-	if (request->cluster)
+	if (request->cluster) {
+		if (!KHV_HAS_VM_GUESTS)
+			return khv_refuse(&request->refusal, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_VM_GUESTS);
 		return khv_vm_create(guest, request);
-	err = khv_memory_find(&range, request->flags & KHV_CREATE_FIXED_BASE, &request->refusal) ?:
-	      khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD, guest->number, range.base,
+	}
+	err = khv_memory_find(&range, request->flags & KHV_CREATE_FIXED_BASE, &request->refusal);
+	if (err)
+		return err;
+	err = khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD, guest->number, range.base,
 		      range.size);
 	if (err)
 		return err;
@@ -137,16 +155,38 @@ static bool free_memory(struct khv_guest *guest)
 	u64 base = guest->records->memory_base, size = guest->records->memory_size;
 
 	if (guest->records->cluster)
-		return !guest->vm || khv_vm_reclaim(guest->vm);
+		return !khv_is_vm(guest) || khv_vm_reclaim(guest->vm);
 	if (khv_memory_referenced(base, size))
 		return false;
 	khv_memory_free(base, size);
 	return true;
 }
 
-int khv_guest_create(struct file *creator, struct khv_create *request)
+/* Makes the firmware's side of a guest. After a failure, leave_firmware undoes it. */
+static int enter_firmware(struct khv_guest *guest, struct khv_create *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
+	struct khv_records *records = guest->records;
+	u32 number = guest->number;
+	u32 partition = records->cluster ? KHV_MAX_GUESTS + records->cluster : number;
+	int err;
+
+	err = khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number, partition, 0);
+	if (err)
+		return err;
+	err = khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts, records->limit_flags);
+	if (err)
+		return err;
+	if (request->flags & KHV_CREATE_SEALED) {
+		err = khv_ask(refusal, 0, KHV_SBI_GUEST_SEAL, number, request->shared_size, 0);
+		if (err)
+			return err;
+	}
+	return khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal);
+}
+
+int khv_guest_create(struct file *creator, struct khv_create *request)
+{
 	struct khv_records *records;
 	struct khv_guest *guest;
 	int err = check_create(request);
@@ -154,9 +194,6 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 
 	if (err)
 		return err;
-	/* One that we failed to adopt. Its block must not be touched. */
-	if (!khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
-		return khv_refuse(refusal, KHV_REFUSED_GUEST_EXISTS, number);
 	guest = guest_alloc(number);
 	if (!guest)
 		return -ENOMEM;
@@ -169,6 +206,7 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	guest->creator = creator;
 	records = guest->records;
 	memset(guest->block, 0, KHV_BLOCK_SIZE);
+	records->version = KHV_RECORDS_VERSION;
 	records->memory_base = request->memory_base;
 	records->memory_size = request->memory_size;
 	records->cluster = request->cluster;
@@ -177,14 +215,9 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	records->max_harts = request->max_harts;
 	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
 
-	err = khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number,
-		      records->cluster ? KHV_MAX_GUESTS + records->cluster : number, 0) ?:
-	      khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts,
-		      records->limit_flags) ?:
-	      (request->flags & KHV_CREATE_SEALED ?
-	       khv_ask(refusal, 0, KHV_SBI_GUEST_SEAL, number, request->shared_size, 0) : 0) ?:
-	      khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal) ?:
-	      guest_publish(guest);
+	err = enter_firmware(guest, request);
+	if (!err)
+		err = guest_publish(guest);
 	if (err) {
 		leave_firmware(guest);
 		free_memory(guest);
@@ -259,12 +292,16 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	guard(mutex)(&guest->mutex);
 	if (!khv_guest_is_idle(guest))
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
-	if (!guest->vm && !guest->records->private_size)
+	if (!khv_is_vm(guest) && !guest->records->private_size)
 		clear_mirror(guest);
 	guard(rwsem_write)(&guest->mapping_sem);
-	err = guest->vm ? khv_vm_aim(guest->vm, &entry, &argument, &request->refusal) :
-			  let_go_of_private(guest, &request->refusal);
-	err = err ?: khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START, guest->number, entry, argument);
+	if (khv_is_vm(guest))
+		err = khv_vm_aim(guest->vm, &entry, &argument, &request->refusal);
+	else
+		err = let_go_of_private(guest, &request->refusal);
+	if (err)
+		return err;
+	err = khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START, guest->number, entry, argument);
 	if (err)
 		return err;
 	guest->records->starts++;
@@ -311,8 +348,9 @@ int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 
 	/* Lower the maximum first and raise it last, so that a refusal can always be undone. */
-	err = set_limit(guest, min(old_max, request->max_harts), &request->refusal) ?:
-	      khv_harts_reserve(guest, request->min_harts, 0, &request->refusal);
+	err = set_limit(guest, min(old_max, request->max_harts), &request->refusal);
+	if (!err)
+		err = khv_harts_reserve(guest, request->min_harts, 0, &request->refusal);
 	if (!err) {
 		khv_harts_release(guest, request->min_harts);
 		guest->records->max_harts = request->max_harts;
@@ -385,6 +423,27 @@ int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request)
 }
 
 /*
+ * Tells why this module cannot manage the guests that an earlier root left, if it cannot. It must
+ * then keep out of the pool altogether, because it cannot tell what those guests use of it.
+ */
+struct khv_refusal khv_guests_check_inherited(void)
+{
+	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
+		struct khv_records *records = block_of(number) + KHV_BLOCK_RECORDS;
+
+		if (!firmware_has_guest(number))
+			continue;
+		/* Version 0 has the same fields as version 1. */
+		if (records->version > KHV_RECORDS_VERSION)
+			return (struct khv_refusal){ KHV_REFUSED_LATER_RECORDS, records->version };
+		/* We could not take the guest's memory away from its devices at its end. */
+		if (records->fences_dma && !KHV_HAS_PASS_THROUGH)
+			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT, KHV_FEATURE_PASS_THROUGH };
+	}
+	return (struct khv_refusal){};
+}
+
+/*
  * Takes over the guests that an earlier root left with the firmware. VM guests' page maps went
  * with that root, so they end here.
  */
@@ -395,14 +454,15 @@ void khv_guests_adopt(void)
 		struct khv_records *records;
 		struct khv_guest *guest;
 
-		if (khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
+		if (!firmware_has_guest(number))
 			continue;
 		guest = guest_alloc(number);
 		if (guest && guest->records->cluster)
 			guest->records->memory_size = 0;
 		if (!guest || guest_publish(guest)) {
 			pr_err("cannot take over guest %u\n", number);
-			kfree(guest);
+			if (guest)
+				khv_guest_put(guest);
 			continue;
 		}
 		records = guest->records;

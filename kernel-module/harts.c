@@ -55,8 +55,10 @@ static struct census census(u32 guest)
 			all.running |= BIT_ULL(hart);
 		if (info.place == KHV_HART_PARKED && !info.reserved_for)
 			all.spare |= BIT_ULL(hart);
-		if (info.place == KHV_HART_ROOT)
-			*(cpu_online(info.cpu) ? &all.online : &all.offline) |= BIT_ULL(hart);
+		if (info.place == KHV_HART_ROOT && cpu_online(info.cpu))
+			all.online |= BIT_ULL(hart);
+		else if (info.place == KHV_HART_ROOT)
+			all.offline |= BIT_ULL(hart);
 	}
 	return all;
 }
@@ -89,7 +91,9 @@ static int online(u32 hart)
 	int err = await_stop(hart);
 
 	cpumask_clear_cpu(cpu_of[hart], &lent_cpus);
-	return err ?: min(add_cpu(cpu_of[hart]), 0);
+	if (err)
+		return err;
+	return min(add_cpu(cpu_of[hart]), 0);
 }
 
 static int lend(u32 hart, u32 to, struct khv_refusal *refusal)
@@ -232,6 +236,32 @@ int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_re
 	return outcome(wanted, refusal);
 }
 
+/*
+ * A hart that was running when its guest released it went to the pool, although the root is owed
+ * it. At the guest's end the pool pays. If another guest has taken the hart meanwhile, that guest
+ * takes over the debt, and pays it at its own end.
+ */
+static void settle_debt(struct khv_guest *guest)
+{
+	u32 *debt = &guest->records->from_root;
+	struct khv_refusal ignored;
+
+	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt, &ignored);
+	khv_for_each_guest(heir) {
+		struct census all;
+
+		if (!*debt || heir == guest || heir->destroyed)
+			continue;
+		all = census(heir->number);
+		while (*debt && heir->records->from_root < hweight64(all.reserved | all.running)) {
+			heir->records->from_root++;
+			--*debt;
+		}
+	}
+	/* A guest may have let go of a borrowed hart between the two looks. */
+	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt, &ignored);
+}
+
 /* Brings the reservation down to keep. The root gets back as many as it gave, the pool the rest. */
 void khv_harts_release(struct khv_guest *guest, u32 keep)
 {
@@ -247,15 +277,19 @@ void khv_harts_release(struct khv_guest *guest, u32 keep)
 
 		if (hweight64(all.reserved) <= keep)
 			break;
-		hart = __ffs64((idle & records->root_ids) ?: idle ?: all.reserved);
+		if (idle & records->root_ids)
+			hart = __ffs64(idle & records->root_ids);
+		else if (idle)
+			hart = __ffs64(idle);
+		else
+			hart = __ffs64(all.reserved);
 		if (!idle || !records->from_root)
 			move(hart, number, KHV_KEEPER_POOL, &ignored);
 		else if (!move(hart, number, KHV_KEEPER_ROOT, &ignored))
 			records->from_root--;
 	}
-	/* Harts that were running when they were released went to the pool instead. */
 	if (!keep)
-		move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, &records->from_root, &ignored);
+		settle_debt(guest);
 }
 
 static int veto_lent(unsigned int cpu)

@@ -157,17 +157,25 @@ bool khv_iommu_is(const struct device_node *candidate)
 	return arena && candidate == node;
 }
 
+static bool map_memory(struct khv_guest *guest, struct khv_stage2 *tables)
+{
+	u64 base = guest->records->memory_base;
+
+	if (khv_is_vm(guest))
+		return khv_vm_map_all(guest->vm, tables);
+	return khv_stage2_map(tables, base, base, guest->records->memory_size);
+}
+
 int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusal)
 {
-	u64 *context = context_of(id), base = guest->records->memory_base;
+	u64 *context = context_of(id);
 
 	if (context && owner_of(context))
 		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, owner_of(context));
 	if (context && !guest->dma_tables) {
 		struct khv_stage2 tables = { take_pages(guest->number, 4), new_table };
 
-		if (tables.root && (guest->vm ? khv_vm_map_all(guest->vm, &tables) :
-				    khv_stage2_map(&tables, base, base, guest->records->memory_size)))
+		if (tables.root && map_memory(guest, &tables))
 			guest->dma_tables = tables.root;
 		else
 			give_tables(guest, 0);

@@ -22,20 +22,15 @@
 
 #include "khv_abi.h"
 
-/* What we know of a guest and the firmware does not. In the control region, to outlast a kexec. */
-struct khv_records {
-	u64 memory_base, memory_size;
-	u64 private_size;	/* not 0 if it is sealed */
-	u64 root_ids;		/* the harts that were taken from the root for this guest */
-	u32 from_root;		/* how many the root is still owed */
-	u64 starts;
-	u32 max_harts, limit_flags;
-	u32 cluster;
-	u32 note_length;
-	bool committed, fences_dma;
-	u8 identities[KHV_MAX_SLOTS][KHV_IDENTITY_SIZE];
-	u8 note[KHV_NOTE_SIZE];
-};
+/*
+ * The build options. Each call into an optional file stands behind a test of its option, so the
+ * compiler drops the call when the file is left out.
+ */
+#define KHV_HAS_VM_GUESTS	IS_ENABLED(CONFIG_KHV_VM_GUESTS)
+#define KHV_HAS_PASS_THROUGH	IS_ENABLED(CONFIG_KHV_PASS_THROUGH)
+
+/* How often a hart or a process that waits for a frame of a full cluster tries again. */
+#define KHV_FRAME_RETRY	(HZ / 100)
 
 struct vm_fault;
 
@@ -74,7 +69,7 @@ struct khv_guest {
 	wait_queue_head_t changed;
 
 	struct rw_semaphore mapping_sem;
-	struct inode *inode;		/* whose address space holds every mapping of the guest */
+	struct file *anchor;		/* its address space holds every mapping of the guest */
 	bool revoked;
 
 	struct miscdevice node;
@@ -119,6 +114,11 @@ static inline struct sbiret khv_sbi(int function, u64 a0, u64 a1, u64 a2)
 	return sbi_ecall(KHV_SBI_EXTENSION, function, a0, a1, a2, 0, 0, 0);
 }
 
+static __always_inline bool khv_is_vm(const struct khv_guest *guest)
+{
+	return KHV_HAS_VM_GUESTS && guest->vm;
+}
+
 static inline struct khv_slot_page *khv_slot_page(struct khv_guest *guest, u32 slot)
 {
 	return guest->block + KHV_BLOCK_SLOTS + slot * KHV_SLOT_SIZE;
@@ -150,7 +150,7 @@ static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function,
 long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mutex *lock,
 	       int (*handle)(struct file *file, unsigned int cmd, void *request));
 
-/* guest.c. All but the first three and the last need khv_mutex. */
+/* guest.c. All but the first three and the last two need khv_mutex. */
 void khv_guest_put(struct khv_guest *guest);
 u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason);
 bool khv_guest_is_idle(struct khv_guest *guest);
@@ -162,6 +162,7 @@ int khv_guest_stop(struct khv_guest *guest, struct khv_stop *request);
 int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request);
 int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request);
 void khv_guests_adopt(void);
+struct khv_refusal khv_guests_check_inherited(void);
 void khv_guests_exit(void);
 
 /* harts.c. Those that move harts need khv_mutex. */

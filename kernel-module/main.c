@@ -13,6 +13,7 @@ DEFINE_MUTEX(khv_mutex);
 /* The module loads even where no guest can run, so that the tools can say why. */
 static struct khv_refusal problem;
 static u32 pmp_entries;
+static u64 firmware_features;
 static struct miscdevice khv_device;
 
 /* How every request about one guest begins. */
@@ -32,6 +33,15 @@ static void describe(struct khv_info *info)
 	khv_memory_info(info);
 	khv_for_each_guest(guest)
 		info->guests |= guest->destroyed ? 0 : BIT(guest->number);
+}
+
+static void list_features(struct khv_features *features)
+{
+	features->bits = firmware_features & ~(u64)(KHV_FEATURE_VM_GUESTS | KHV_FEATURE_PASS_THROUGH);
+	if (KHV_HAS_VM_GUESTS)
+		features->bits |= KHV_FEATURE_VM_GUESTS;
+	if (KHV_HAS_PASS_THROUGH)
+		features->bits |= KHV_FEATURE_PASS_THROUGH;
 }
 
 /* Waits on daemons, so other guests' requests must not wait on it. */
@@ -69,6 +79,8 @@ static int guest_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_STOP:
 		return khv_guest_stop(guest, request);
 	case KHV_IOCTL_ADD_DEVICE:
+		if (!KHV_HAS_PASS_THROUGH)
+			return khv_refuse(request, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_PASS_THROUGH);
 		return khv_device_add(guest, request);
 	case KHV_IOCTL_RESIZE:
 		return khv_guest_resize(guest, request);
@@ -82,8 +94,13 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_INFO:
 		describe(request);
 		return 0;
+	case KHV_IOCTL_FEATURES:
+		list_features(request);
+		return 0;
 	case KHV_IOCTL_CLUSTERS:
-		khv_clusters_list(request);
+		memset(request, 0, sizeof(struct khv_clusters));
+		if (KHV_HAS_VM_GUESTS)
+			khv_clusters_list(request);
 		return 0;
 	case KHV_IOCTL_HARTS:
 		return problem.reason ? -EOPNOTSUPP : khv_harts_list(request);
@@ -97,8 +114,11 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_CREATE:
 		return khv_guest_create(file, request);
 	case KHV_IOCTL_CREATE_CLUSTER:
-		return khv_cluster_create(khv_device.this_device, request);
 	case KHV_IOCTL_DESTROY_CLUSTER:
+		if (!KHV_HAS_VM_GUESTS)
+			return khv_refuse(request, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_VM_GUESTS);
+		if (cmd == KHV_IOCTL_CREATE_CLUSTER)
+			return khv_cluster_create(khv_device.this_device, request);
 		return khv_cluster_destroy(request);
 	case KHV_IOCTL_COMMIT:
 	case KHV_IOCTL_READ_NOTE:
@@ -133,7 +153,9 @@ long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mu
 		return -EINTR;
 	err = handle(file, cmd, request);
 	mutex_unlock(lock);
-	return err != -ENOTTY && copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)) ? -EFAULT : err;
+	if (err != -ENOTTY && copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)))
+		return -EFAULT;
+	return err;
 }
 
 static long board_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
@@ -178,6 +200,9 @@ static struct khv_refusal probe_firmware(void)
 		return (struct khv_refusal){ KHV_REFUSED_CALLER };
 	if (ret.value != KHV_ABI_VERSION)
 		return (struct khv_refusal){ KHV_REFUSED_ABI_VERSION, ret.value };
+	/* Firmware that lacks this call has no optional feature. */
+	ret = khv_sbi(KHV_SBI_FEATURES, 0, 0, 0);
+	firmware_features = ret.error ? 0 : ret.value;
 	ret = khv_sbi(KHV_SBI_PROBE, 0, 0, 0);
 	if (ret.error)
 		return (struct khv_refusal){ ret.value };
@@ -185,28 +210,59 @@ static struct khv_refusal probe_firmware(void)
 	return (struct khv_refusal){};
 }
 
+/* Sets the pool up, unless it returns a reason why no guest can be managed here. */
+static struct khv_refusal probe_board(struct device_node *node)
+{
+	struct khv_refusal refusal = probe_firmware();
+
+	if (refusal.reason)
+		return refusal;
+	if (khv_memory_init(node))
+		return (struct khv_refusal){ KHV_REFUSED_NO_POOL };
+	refusal = khv_guests_check_inherited();
+	if (refusal.reason)
+		khv_memory_exit();
+	return refusal;
+}
+
+/*
+ * An earlier root may have left the IOMMU running on tables in the pool's last grain. A guest that
+ * was given that memory could steer every device's DMA.
+ */
+static void avoid_iommu_tables(void)
+{
+	struct device_node *iommu __free(device_node) = of_find_compatible_node(NULL, NULL, "riscv,iommu");
+
+	if (iommu)
+		khv_memory_claim(khv_memory_last_grain(), KHV_MEMORY_GRAIN, false);
+}
+
 static int start_parts(void)
 {
 	struct device_node *node __free(device_node) = of_find_compatible_node(NULL, NULL, "khv,root");
 	int err;
 
-	problem = probe_firmware();
-	if (!problem.reason && khv_memory_init(node))
-		problem.reason = KHV_REFUSED_NO_POOL;
+	problem = probe_board(node);
 	if (problem.reason) {
 		pr_warn("no guest can run here (reason %llu): run khv doctor\n", problem.reason);
 		return 0;
 	}
 
 	err = khv_harts_init();
-	if (!err) {
-		err = khv_doorbell_init(node);
-		if (!err) {
-			khv_iommu_init();
-			return 0;
-		}
-		khv_harts_exit();
-	}
+	if (err)
+		goto exit_memory;
+	err = khv_doorbell_init(node);
+	if (err)
+		goto exit_harts;
+	if (KHV_HAS_PASS_THROUGH)
+		khv_iommu_init();
+	else
+		avoid_iommu_tables();
+	return 0;
+
+exit_harts:
+	khv_harts_exit();
+exit_memory:
 	khv_memory_exit();
 	return err;
 }
@@ -215,7 +271,8 @@ static void stop_parts(void)
 {
 	if (problem.reason)
 		return;
-	khv_dma_exit();
+	if (KHV_HAS_PASS_THROUGH)
+		khv_dma_exit();
 	khv_doorbell_exit();
 	khv_harts_exit();
 	khv_memory_exit();
@@ -233,7 +290,8 @@ static int __init khv_init(void)
 		stop_parts();
 	} else if (!problem.reason) {
 		khv_guests_adopt();
-		khv_dma_watch();
+		if (KHV_HAS_PASS_THROUGH)
+			khv_dma_watch();
 	}
 	return err;
 }

@@ -3,9 +3,11 @@
 
 #include "khv.h"
 
+#include <linux/anon_inodes.h>
 #include <linux/io.h>
 #include <linux/mm.h>
 #include <linux/module.h>
+#include <linux/sched/signal.h>
 #include <linux/slab.h>
 #include <linux/unaligned.h>
 
@@ -34,14 +36,7 @@ static int node_open(struct inode *inode, struct file *file)
 	own->guest = guest;
 	own->changes_seen = atomic_read(&guest->changes);
 	file->private_data = own;
-
-	/* Through whichever inode the device is opened, one address space has all its mappings. */
-	guard(rwsem_write)(&guest->mapping_sem);
-	if (!guest->inode) {
-		ihold(inode);
-		WRITE_ONCE(guest->inode, inode);
-	}
-	file->f_mapping = guest->inode->i_mapping;
+	file->f_mapping = guest->anchor->f_mapping;
 	return 0;
 }
 
@@ -99,6 +94,17 @@ static int status(struct file *file, struct khv_status *out)
 	return 0;
 }
 
+static int pages_request(struct khv_guest *guest, unsigned int cmd, void *request)
+{
+	if (!khv_is_vm(guest))
+		return khv_refuse(request, KHV_REFUSED_NO_CLUSTER, 0);
+	if (cmd == KHV_IOCTL_USAGE)
+		return khv_vm_usage(guest->vm, request);
+	if (cmd == KHV_IOCTL_ALLOW)
+		return khv_vm_allow(guest->vm, request);
+	return khv_vm_move_pages(guest->vm, request);
+}
+
 static int node_request(struct file *file, unsigned int cmd, void *request)
 {
 	struct khv_guest *guest = guest_of(file);
@@ -107,8 +113,6 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 		return -ENODEV;
 	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_USAGE && !(file->f_mode & FMODE_WRITE))
 		return -EBADF;
-	if (!guest->vm && (cmd == KHV_IOCTL_USAGE || cmd == KHV_IOCTL_ALLOW || cmd == KHV_IOCTL_MOVE_PAGES))
-		return khv_refuse(request, KHV_REFUSED_NO_CLUSTER, 0);
 
 	switch (cmd) {
 	case KHV_IOCTL_STATUS:
@@ -118,11 +122,9 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_BIND:
 		return khv_slot_bind(guest, file, request);
 	case KHV_IOCTL_USAGE:
-		return khv_vm_usage(guest->vm, request);
 	case KHV_IOCTL_ALLOW:
-		return khv_vm_allow(guest->vm, request);
 	case KHV_IOCTL_MOVE_PAGES:
-		return khv_vm_move_pages(guest->vm, request);
+		return pages_request(guest, cmd, request);
 	}
 	return -ENOTTY;
 }
@@ -160,27 +162,37 @@ static phys_addr_t physical(struct khv_guest *guest, u64 offset)
 }
 
 /* Ordinary pages, not raw frames: O_DIRECT and io_uring have to pin them. */
-static vm_fault_t node_fault(struct vm_fault *vmf)
+static int insert_pages(struct vm_fault *vmf)
 {
 	struct khv_guest *guest = guest_of(vmf->vma->vm_file);
 	unsigned long count = min_t(unsigned long, FAULT_AHEAD, PFN_DOWN(vmf->vma->vm_end - vmf->address));
+	u64 offset = PFN_PHYS(vmf->pgoff);
 	struct page *pages[FAULT_AHEAD];
-	int err;
 
 	/* Inserted under the lock, so that none appears after the mappings are revoked. */
 	guard(rwsem_read)(&guest->mapping_sem);
-	if (guest->revoked ||
-	    (PFN_PHYS(vmf->pgoff) < guest->records->private_size && !khv_guest_is_idle(guest)))
-		return VM_FAULT_SIGBUS;
-	if (guest->vm && PFN_PHYS(vmf->pgoff) < KHV_MAP_GUEST_PAGE) {
-		err = khv_vm_insert(guest->vm, vmf, pages, count);
-	} else {
-		for (unsigned long i = 0; i < count; i++)
-			pages[i] = pfn_to_page(PHYS_PFN(physical(guest, PFN_PHYS(vmf->pgoff + i))));
-		err = vm_insert_pages(vmf->vma, vmf->address, pages, &count);
+	if (guest->revoked || (offset < guest->records->private_size && !khv_guest_is_idle(guest)))
+		return -EFAULT;
+	if (khv_is_vm(guest) && offset < KHV_MAP_GUEST_PAGE)
+		return khv_vm_insert(guest->vm, vmf, pages, count);
+	for (unsigned long i = 0; i < count; i++)
+		pages[i] = pfn_to_page(PHYS_PFN(physical(guest, offset + PFN_PHYS(i))));
+	return vm_insert_pages(vmf->vma, vmf->address, pages, &count);
+}
+
+static vm_fault_t node_fault(struct vm_fault *vmf)
+{
+	int err = insert_pages(vmf);
+
+	/* The cluster has no frame for the page yet. The access faults again after a pause. */
+	if (err == -EAGAIN && !fatal_signal_pending(current)) {
+		schedule_timeout_killable(KHV_FRAME_RETRY);
+		return VM_FAULT_NOPAGE;
 	}
 	/* Insertion stops at the first page that is mapped already. */
-	return !err || err == -EBUSY ? VM_FAULT_NOPAGE : vmf_error(err);
+	if (!err || err == -EBUSY)
+		return VM_FAULT_NOPAGE;
+	return vmf_error(err);
 }
 
 static const struct vm_operations_struct node_vm_ops = {
@@ -229,8 +241,22 @@ static const struct file_operations node_fops = {
 	.mmap		= node_mmap,
 };
 
+static const struct file_operations anchor_fops = {
+	.owner = THIS_MODULE,
+};
+
 int khv_node_register(struct khv_guest *guest)
 {
+	/*
+	 * All mappings of the guest must be in one address space, so that they can be revoked. That
+	 * of a device node will not do: there can be many nodes, and the file system of any one of
+	 * them can be unmounted while the guest lives. So the guest has an inode of its own.
+	 */
+	struct file *anchor = anon_inode_create_getfile("[khv-guest]", &anchor_fops, NULL, O_RDWR, NULL);
+
+	if (IS_ERR(anchor))
+		return PTR_ERR(anchor);
+	guest->anchor = anchor;
 	snprintf(guest->name, sizeof(guest->name), "khv%hhu", (u8)guest->number);
 	guest->node = (struct miscdevice){
 		.minor	= MISC_DYNAMIC_MINOR,
@@ -243,18 +269,15 @@ int khv_node_register(struct khv_guest *guest)
 
 bool khv_node_mapped(struct khv_guest *guest)
 {
-	struct inode *inode = READ_ONCE(guest->inode);
-
-	return inode && mapping_mapped(inode->i_mapping);
+	return mapping_mapped(guest->anchor->f_mapping);
 }
 
 /* A size of 0 means all that follows. */
 void khv_node_unmap(struct khv_guest *guest, u64 offset, u64 size)
 {
-	struct inode *inode = READ_ONCE(guest->inode);
-
-	if (inode)
-		unmap_mapping_range(inode->i_mapping, offset, size, 1);
+	/* A guest whose creation failed has none. */
+	if (guest->anchor)
+		unmap_mapping_range(guest->anchor->f_mapping, offset, size, 1);
 }
 
 void khv_node_revoke(struct khv_guest *guest)

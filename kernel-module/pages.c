@@ -46,15 +46,16 @@ static bool back(struct khv_vm *vm, u32 page)
 	return true;
 }
 
-/* Backs a lazy page, and the rest of its chunk. If there is no frame for it, it becomes a hole. */
-static void touch(struct khv_vm *vm, u32 page)
+/* Backs a lazy page, and the rest of its chunk. False if the page stays lazy for want of a frame. */
+static bool touch(struct khv_vm *vm, u32 page)
 {
 	u32 first = round_down(page, CHUNK);
 
 	if (vm->map[page] != KHV_VM_PAGE_LAZY)
-		return;
+		return true;
 	if (!back(vm, page))
-		set_entry(vm, page, KHV_VM_PAGE_HOLE);
+		return false;
+	vm->waiting = false;
 	for (u32 at = page; at < first + CHUNK; at++) {
 		if (vm->map[at] == KHV_VM_PAGE_LAZY)
 			back(vm, at);
@@ -63,6 +64,14 @@ static void touch(struct khv_vm *vm, u32 page)
 		if (vm->map[at] == KHV_VM_PAGE_LAZY)
 			back(vm, at);
 	}
+	return true;
+}
+
+static void report_wait(struct khv_vm *vm)
+{
+	if (!vm->waiting)
+		pr_info_ratelimited("guest %u waits for memory: its cluster has none left\n", vm->guest->number);
+	vm->waiting = true;
 }
 
 /* Once the allowance covers the lazy pages, they are backed, and the guest needs the root no more. */
@@ -74,24 +83,33 @@ static void back_lazy_if_covered(struct khv_vm *vm)
 
 void khv_vm_serve_wants(struct work_struct *work)
 {
-	struct khv_vm *vm = container_of(work, struct khv_vm, want);
+	struct khv_vm *vm = container_of(to_delayed_work(work), struct khv_vm, want);
+	bool served = true;
 
 	guard(mutex)(&vm->cluster->mutex);
 	for (u32 hart = 0; hart < vm->layout.hart_count; hart++) {
 		/* The doorbell orders this after the store in await_frame. */
 		u64 page = READ_ONCE(vm->shared->harts[hart].wanted) - 1;
 
-		if (page < vm->pages)
-			touch(vm, page);
+		if (page < vm->pages && !touch(vm, page))
+			served = false;
+	}
+	/* The hart waits in the hypervisor until some guest of the cluster has freed a frame. */
+	if (!served && !khv_guest_is_idle(vm->guest)) {
+		report_wait(vm);
+		queue_delayed_work(system_highpri_wq, &vm->want, KHV_FRAME_RETRY);
 	}
 }
 
 void khv_vm_wants_pages(struct khv_vm *vm)
 {
-	queue_work(system_highpri_wq, &vm->want);
+	mod_delayed_work(system_highpri_wq, &vm->want, 0);
 }
 
-/* Maps up to count pages from this one into a process, with the dummy page for holes. */
+/*
+ * Maps up to count pages from this one into a process, with the dummy page for holes. Returns
+ * -EAGAIN if the process has to wait for a frame.
+ */
 int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count)
 {
 	u32 *entries = vm->map + vmf->pgoff;
@@ -100,8 +118,18 @@ int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, 
 	/* Held to the end: a page that changes is unmapped afterwards, and must be found mapped. */
 	guard(mutex)(&vm->cluster->mutex);
 	/* Reading alone, as for a core file, costs the cluster no frame. */
-	if (vmf->vma->vm_flags & VM_WRITE)
-		touch(vm, vmf->pgoff);
+	if (vmf->vma->vm_flags & VM_WRITE && !touch(vm, vmf->pgoff)) {
+		if (!khv_guest_is_idle(vm->guest)) {
+			report_wait(vm);
+			return -EAGAIN;
+		}
+		/*
+		 * A stopped guest's daemons must be able to finish, and a loader must not hang. So the
+		 * write is dropped, and the guest cannot start until it has been prepared again.
+		 */
+		set_entry(vm, vmf->pgoff, KHV_VM_PAGE_HOLE);
+		vm->lost_writes = true;
+	}
 	for (; n < count && has_frame(entries[n]); n++)
 		pages[n] = pfn_to_page(entries[n]);
 	if (!n)
@@ -252,6 +280,7 @@ bool khv_vm_strip(struct khv_vm *vm)
 void khv_vm_make_lazy(struct khv_vm *vm)
 {
 	guard(mutex)(&vm->cluster->mutex);
+	vm->lost_writes = false;
 	for (u32 page = 0; page < vm->pages; page++)
 		set_entry(vm, page, KHV_VM_PAGE_LAZY);
 	back_lazy_if_covered(vm);
@@ -260,7 +289,7 @@ void khv_vm_make_lazy(struct khv_vm *vm)
 /* A guest boots with an empty balloon, so one that has holes starts over. */
 void khv_vm_prepare(struct khv_vm *vm)
 {
-	if (!vm->holes)
+	if (!vm->holes && !vm->lost_writes)
 		return;
 	khv_vm_strip(vm);
 	khv_vm_make_lazy(vm);

@@ -231,7 +231,7 @@ static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
 		if (!guest->slots[i].holder && has_device(guest, i))
 			empty(guest, i);
 	}
-	if (guest->vm)
+	if (khv_is_vm(guest))
 		khv_vm_prepare(guest->vm);
 	*refusal = (struct khv_refusal){};
 	return 0;

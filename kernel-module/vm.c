@@ -18,7 +18,10 @@ static void *next_device_table(struct khv_stage2 *stage2)
 {
 	struct device_tables *tables = container_of(stage2, struct device_tables, stage2);
 
-	return tables->next == tables->end ? NULL : (tables->next += PAGE_SIZE) - PAGE_SIZE;
+	if (tables->next == tables->end)
+		return NULL;
+	tables->next += PAGE_SIZE;
+	return tables->next - PAGE_SIZE;
 }
 
 /*
@@ -90,6 +93,9 @@ int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal 
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, *entry);
 
 	guard(mutex)(&vm->cluster->mutex);
+	if (vm->lost_writes)
+		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL, PFN_PHYS(vm->cluster->unpromised));
+	vm->waiting = false;
 	memset(vm->tables, 0, vm->tables_size);
 	if (!map_registers(vm))
 		return -ENOMEM;
@@ -149,7 +155,7 @@ static int reserve(struct khv_vm *vm, u32 allowance, struct khv_refusal *refusal
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 {
 	struct khv_cluster *cluster = khv_cluster(request->cluster);
-	u64 at_first = request->min_memory ?: request->memory_size;
+	u64 at_first = request->min_memory ? request->min_memory : request->memory_size;
 	struct khv_vm *vm;
 	int err;
 
@@ -163,7 +169,7 @@ int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 	if (!vm)
 		return -ENOMEM;
 
-	INIT_WORK(&vm->want, khv_vm_serve_wants);
+	INIT_DELAYED_WORK(&vm->want, khv_vm_serve_wants);
 	vm->guest = guest;
 	vm->cluster = cluster;
 	vm->pages = vm->holes = PFN_DOWN(request->memory_size);
@@ -171,8 +177,10 @@ int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 	vm->map = kvcalloc(vm->pages, sizeof(u32), GFP_KERNEL);
 	vm->leaving = kvcalloc(vm->pages, sizeof(u32), GFP_KERNEL);
 	vm->dummy = alloc_page(GFP_KERNEL | __GFP_ZERO);
-	err = vm->map && vm->leaving && vm->dummy ? 0 : -ENOMEM;
-	err = err ?: reserve(vm, PFN_DOWN(at_first), &request->refusal);
+	if (vm->map && vm->leaving && vm->dummy)
+		err = reserve(vm, PFN_DOWN(at_first), &request->refusal);
+	else
+		err = -ENOMEM;
 	if (err) {
 		vm_free(vm);
 		return err;
@@ -188,7 +196,7 @@ bool khv_vm_reclaim(struct khv_vm *vm)
 {
 	bool done;
 
-	cancel_work_sync(&vm->want);
+	cancel_delayed_work_sync(&vm->want);
 	done = khv_vm_strip(vm);
 	scoped_guard(mutex, &vm->cluster->mutex) {
 		vm->minimum = 0;

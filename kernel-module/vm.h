@@ -27,7 +27,9 @@ struct khv_vm {
 	/* Frames of pages that were given up. They count as held until nothing can reach them. */
 	u32 *leaving, leaving_count;
 	struct page *dummy;
-	struct work_struct want;
+	struct delayed_work want;
+	bool waiting;	/* the last page that was touched got no frame */
+	bool lost_writes;	/* a process wrote to a page that got none, while the guest did not run */
 
 	struct khv_range registers[KHV_MAX_RANGES];
 	u32 register_count;

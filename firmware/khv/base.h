@@ -31,18 +31,17 @@ typedef uint64_t u64;
 #define khv_set_bits(p, bits)	__atomic_fetch_or(p, bits, __ATOMIC_SEQ_CST)
 
 /* The lowest set bit's number, by de Bruijn's sequence: the firmware links no libgcc. */
-static inline u32 khv_lowest(u32 bits)
+static inline u32 khv_lowest(u64 bits)
 {
-	static const u8 position[32] = {
-		0,  1,	28, 2,	29, 14, 24, 3, 30, 22, 20, 15, 25, 17, 4,  8,
-		31, 27, 13, 23, 21, 19, 16, 7, 26, 12, 18, 6,  11, 5,  10, 9,
+	static const u8 position[64] = {
+		0, 1, 48, 2, 57, 49, 28, 3, 61, 58, 50, 42, 38, 29, 17, 4, 62, 55, 59, 36, 53, 51, 43, 22, 45, 39, 33, 30, 24, 18, 12, 5, 63, 47, 56, 27, 60, 41, 37, 16, 54, 35, 52, 21, 44, 32, 23, 11, 46, 26, 40, 15, 34, 20, 31, 10, 25, 14, 19, 9, 13, 8, 7, 6,
 	};
 
-	return position[(bits & -bits) * 0x077cb531u >> 27];
+	return position[(bits & -bits) * 0x03f79d71b4cb0a89ULL >> 58];
 }
 
 #define khv_for_each_bit(i, bits) \
-	for (u32 rest_ = (bits), i; rest_ && (i = khv_lowest(rest_), true); rest_ &= rest_ - 1)
+	for (u64 rest_ = (bits), i; rest_ && (i = khv_lowest(rest_), true); rest_ &= rest_ - 1)
 
 /* A ticket lock, so that a guest which keeps taking one cannot starve the root. */
 struct khv_lock {

@@ -61,7 +61,7 @@ static u32 source_of(struct khv_guest *guest, u32 irq)
 u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source)
 {
 	struct khv_route route = { .irq = irq };
-	u32 free = ~guest->routed & -KHV_BIT(KHV_SOURCE_DEVICES);
+	u64 free = ~guest->routed & -KHV_BIT(KHV_SOURCE_DEVICES);
 
 	if (irq - 1 >= 1023 || !free)
 		return KHV_REFUSED_ARGUMENT;
@@ -119,7 +119,7 @@ void khv_routes_renew(struct khv_hart *self)
 /* An interrupt stays masked at the board's controller until the guest has completed it. */
 void khv_routes_rearm(struct khv_guest *guest)
 {
-	u32 completed = guest->masked & ~(guest->plic.claimed | guest->plic.edge);
+	u64 completed = guest->masked & ~(guest->plic.claimed | guest->plic.edge);
 
 	khv_for_each_bit(source, completed)
 		khv_machine_unmask_irq(route_of(guest, source)->irq, guest->target);

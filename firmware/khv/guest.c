@@ -80,7 +80,8 @@ void khv_guest_stopped(struct khv_guest *guest)
 		if (khv_peek(&khv_slot_page(guest, slot)->kind) != KHV_SLOT_EMPTY)
 			khv_slot_reset(guest, slot);
 	}
-	set_state(guest, KHV_STATE_STOPPED, guest->stop_reason ?: KHV_STOP_POWER_OFF);
+	/* Without a reason, the guest has stopped its last hart. */
+	set_state(guest, KHV_STATE_STOPPED, guest->stop_reason ? guest->stop_reason : KHV_STOP_POWER_OFF);
 	khv_ring(guest, KHV_PENDING_STATE);
 }
 

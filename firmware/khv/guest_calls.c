@@ -73,7 +73,9 @@ bool khv_root_may_call(u64 extension, u64 function, const u64 *args)
 
 static u32 hart_mask(u64 mask, u64 base)
 {
-	return base == -1ULL ? -1u : base < KHV_MAX_GUEST_HARTS ? mask << base : 0;
+	if (base == -1ULL)
+		return -1u;
+	return base < KHV_MAX_GUEST_HARTS ? mask << base : 0;
 }
 
 static long fence_call(struct khv_hart *self, u64 function, const u64 *args)
@@ -123,8 +125,12 @@ static long reset_call(struct khv_hart *self, u32 type, u32 reason)
 {
 	if (type > RESET_WARM || reason > REASON_FAILURE)
 		return KHV_INVALID_PARAM;
-	khv_guest_end(self, type == RESET_WARM || reason == REASON_FAILURE ? KHV_STOP_CRASH :
-			    type == RESET_COLD ? KHV_STOP_REBOOT : KHV_STOP_POWER_OFF);
+	if (type == RESET_WARM || reason == REASON_FAILURE)
+		khv_guest_end(self, KHV_STOP_CRASH);
+	else if (type == RESET_COLD)
+		khv_guest_end(self, KHV_STOP_REBOOT);
+	else
+		khv_guest_end(self, KHV_STOP_POWER_OFF);
 	return 0;
 }
 
@@ -145,34 +151,61 @@ static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
 	return 0;
 }
 
-static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *value)
+/* False unless the call reads or writes a register that exists. */
+static bool window_call(struct khv_hart *self, u64 function, const u64 *args, struct khv_result *result)
 {
+	bool write = function == KHV_SBI_IO_WRITE;
 	u32 data = args[2];
 
-	if (function == KHV_SBI_VERSION) {
+	if (!write && function != KHV_SBI_IO_READ)
+		return false;
+	if (!khv_window_access(self, args[0], args[1], write, &data))
+		return false;
+	*result = (struct khv_result){ 0, write ? 0 : data };
+	return true;
+}
+
+static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *value)
+{
+	switch (function) {
+	case KHV_SBI_VERSION:
 		*value = KHV_ABI_VERSION;
 		return 0;
-	}
-	if (function == KHV_SBI_WANT_PAGES && khv_is_vm(self->runs)) {
+	case KHV_SBI_FEATURES:
+		*value = KHV_FIRMWARE_FEATURES;
+		return 0;
+	case KHV_SBI_IO_READ:
+	case KHV_SBI_IO_WRITE:
+		/* window_call found no such register. */
+		return KHV_INVALID_ADDRESS;
+	case KHV_SBI_OWN_DIGEST:
+		return khv_digest(self->runs, args[0], value) ? KHV_INVALID_PARAM : 0;
+	case KHV_SBI_WANT_PAGES:
+		if (!khv_is_vm(self->runs))
+			break;
 		khv_ring(self->runs, KHV_PENDING_PAGES);
 		return 0;
+	case KHV_SBI_PROBE ... KHV_SBI_COLLECT_DMA_FAULT:
+	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
+	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_ADD_REQUESTER:
+		break;
+	default:
+		return KHV_NOT_SUPPORTED;
 	}
-	if (function == KHV_SBI_OWN_DIGEST)
-		return khv_digest(self->runs, args[0], value) ? KHV_INVALID_PARAM : 0;
-	if (function != KHV_SBI_IO_READ && function != KHV_SBI_IO_WRITE) {
-		*value = KHV_REFUSED_CALLER;
-		return KHV_DENIED;
-	}
-	if (!khv_window_access(self, args[0], args[1], function == KHV_SBI_IO_WRITE, &data))
-		return KHV_INVALID_ADDRESS;
-	*value = function == KHV_SBI_IO_READ ? data : 0;
-	return 0;
+	/* The function exists, but is not for this caller. */
+	*value = KHV_REFUSED_CALLER;
+	return KHV_DENIED;
 }
 
 enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
 				const u64 *args, struct khv_result *result)
 {
 	*result = (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
+
+	/* An access to the device window is counted there, as a trap. */
+	if (extension == KHV_SBI_EXTENSION && window_call(self, function, args, result))
+		return KHV_ANSWERED;
+	khv_count(&self->runs->page->calls);
 
 	switch (extension) {
 	case EXT_BASE:

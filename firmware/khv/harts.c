@@ -72,8 +72,10 @@ static struct khv_hart *find_parked(const struct khv_guest *reserved_for)
 /* Runs the guest's hart "index" on one of its reserved harts, or else on a spare one. */
 bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 {
-	struct khv_hart *hart = find_parked(guest) ?: find_parked(NULL);
+	struct khv_hart *hart = find_parked(guest);
 
+	if (!hart)
+		hart = find_parked(NULL);
 	if (!hart || khv_harts_running(guest) >= guest->max_harts)
 		return false;
 

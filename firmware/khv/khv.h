@@ -21,6 +21,9 @@
 #define KHV_INVALID_ADDRESS	-5
 #define KHV_ALREADY_AVAILABLE	-6
 
+/* What this firmware answers to KHV_SBI_FEATURES. */
+#define KHV_FIRMWARE_FEATURES (KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC)
+
 struct khv_result {
 	long error;
 	u64 value;
@@ -80,7 +83,7 @@ struct khv_guest {
 
 	struct khv_partition devices;	/* the registers that it owns */
 	struct khv_route routes[KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES];
-	u32 routed, masked;		/* sets of sources */
+	u64 routed, masked;		/* sets of sources */
 	struct khv_hart *target;	/* the hart that takes them */
 
 	u64 private_size;		/* not 0 if it is sealed */

@@ -42,9 +42,10 @@ bool khv_mirror_find(struct khv_guest *guest, u64 address, u64 *offset)
 	return true;
 }
 
-static void show(const struct khv_guest *guest, u32 offset, u32 value)
+/* Updates two adjacent registers. The first is the low half of the value. */
+static void show(const struct khv_guest *guest, u32 offset, u64 value)
 {
-	u32 *word = (u32 *)(base_of(guest) + offset);
+	u64 *word = (u64 *)(base_of(guest) + offset);
 
 	if (khv_peek(word) == value)
 		return;
@@ -57,7 +58,8 @@ static void show(const struct khv_guest *guest, u32 offset, u32 value)
 /* Needs the guest's lock. */
 void khv_mirror_show(const struct khv_guest *guest, u32 context)
 {
+	u64 claim = khv_plic_offer(&guest->plic, context);
+
 	show(guest, PLIC_ENABLE(context), guest->plic.enabled[context]);
-	show(guest, PLIC_THRESHOLD(context), guest->plic.threshold[context]);
-	show(guest, PLIC_CLAIM(context), khv_plic_offer(&guest->plic, context));
+	show(guest, PLIC_THRESHOLD(context), guest->plic.threshold[context] | claim << 32);
 }

@@ -5,7 +5,7 @@
 
 #define PRIORITY_MASK 7
 
-static u32 pending(const struct khv_plic *plic)
+static u64 pending(const struct khv_plic *plic)
 {
 	return (plic->level | plic->edge) & ~plic->claimed;
 }
@@ -42,7 +42,7 @@ void khv_plic_edge(struct khv_plic *plic, u32 source)
 }
 
 /* Hardware ignores this for a disabled source, which then stays claimed for ever. */
-static void complete(struct khv_plic *plic, u32 bit)
+static void complete(struct khv_plic *plic, u64 bit)
 {
 	/* A claim that we did not see took the first edge. A later one may have come after it. */
 	if (plic->mirrored && !(plic->claimed & bit)) {
@@ -54,8 +54,22 @@ static void complete(struct khv_plic *plic, u32 bit)
 
 u32 khv_plic_context(u32 offset)
 {
-	return offset < PLIC_THRESHOLD(0) ? (offset - (u32)PLIC_ENABLE(0)) / PLIC_ENABLE_STRIDE :
-					    (offset - (u32)PLIC_THRESHOLD(0)) / PLIC_CONTEXT_STRIDE;
+	if (offset < PLIC_THRESHOLD(0))
+		return (offset - (u32)PLIC_ENABLE(0)) / PLIC_ENABLE_STRIDE;
+	return (offset - (u32)PLIC_THRESHOLD(0)) / PLIC_CONTEXT_STRIDE;
+}
+
+/* A set of sources takes two registers. This is the first source in the one at this offset. */
+static u32 first_source(u32 offset)
+{
+	return (offset & 4) * 8;
+}
+
+static void write_enables(u64 *enabled, u32 offset, u64 value)
+{
+	*enabled &= ~(0xffffffffULL << first_source(offset));
+	/* There is no source 0. */
+	*enabled |= (value << first_source(offset)) & ~1ULL;
 }
 
 u32 khv_plic_read(struct khv_plic *plic, u32 offset)
@@ -65,7 +79,9 @@ u32 khv_plic_read(struct khv_plic *plic, u32 offset)
 	if (context >= KHV_MAX_GUEST_HARTS) {
 		if (offset / 4 <= KHV_SOURCE_LAST)
 			return plic->priority[offset / 4];
-		return offset == PLIC_PENDING ? pending(plic) : 0;
+		if ((offset & ~4) == PLIC_PENDING)
+			return pending(plic) >> first_source(offset);
+		return 0;
 	}
 	if (offset == PLIC_CLAIM(context)) {
 		source = khv_plic_offer(plic, context);
@@ -74,8 +90,8 @@ u32 khv_plic_read(struct khv_plic *plic, u32 offset)
 		plic->again &= ~KHV_BIT(source);
 		return source;
 	}
-	if (offset == PLIC_ENABLE(context))
-		return plic->enabled[context];
+	if ((offset & ~4) == PLIC_ENABLE(context))
+		return plic->enabled[context] >> first_source(offset);
 	return offset == PLIC_THRESHOLD(context) ? plic->threshold[context] : 0;
 }
 
@@ -88,8 +104,8 @@ void khv_plic_write(struct khv_plic *plic, u32 offset, u32 value)
 			plic->priority[offset / 4] = value & PRIORITY_MASK;
 	} else if (offset == PLIC_CLAIM(context) && value <= KHV_SOURCE_LAST) {
 		complete(plic, KHV_BIT(value));
-	} else if (offset == PLIC_ENABLE(context)) {
-		plic->enabled[context] = value & ~1;
+	} else if ((offset & ~4) == PLIC_ENABLE(context)) {
+		write_enables(&plic->enabled[context], offset, value);
 	} else if (offset == PLIC_THRESHOLD(context)) {
 		plic->threshold[context] = value & PRIORITY_MASK;
 	}

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* A guest's interrupt controller: a PLIC with sources 1 to 31, and a context for each hart. */
+/* A guest's interrupt controller: a PLIC with sources 1 to 63, and a context for each hart. */
 
 #ifndef KHV_PLIC_H
 #define KHV_PLIC_H
@@ -15,12 +15,12 @@
 #define PLIC_CLAIM(context)	(PLIC_THRESHOLD(context) + 4)
 
 struct khv_plic {
-	u32 level;	/* sources whose line is high */
-	u32 edge;	/* sources with an edge that nobody has claimed */
-	u32 again;	/* those of them that have had another since */
-	u32 claimed;
+	u64 level;	/* sources whose line is high */
+	u64 edge;	/* sources with an edge that nobody has claimed */
+	u64 again;	/* those of them that have had another since */
+	u64 claimed;
 	bool mirrored;	/* claims may be read from the mirror, unseen */
-	u32 enabled[KHV_MAX_GUEST_HARTS];
+	u64 enabled[KHV_MAX_GUEST_HARTS];
 	u8 threshold[KHV_MAX_GUEST_HARTS];
 	u8 priority[KHV_SOURCE_LAST + 1];
 };

@@ -167,28 +167,33 @@ static u64 locked_call(u64 function, const u64 *args, u64 *value)
 
 struct khv_result khv_root_call(u64 function, const u64 *args)
 {
-	u64 refusal, value = 0;
+	u64 refusal = khv.problem, value = 0;
 
 	switch (function) {
 	case KHV_SBI_VERSION:
 		return (struct khv_result){ 0, KHV_ABI_VERSION };
+	case KHV_SBI_FEATURES:
+		return (struct khv_result){ 0, KHV_FIRMWARE_FEATURES };
 	case KHV_SBI_PROBE:
-		refusal = khv.problem;
 		value = khv.pmp_entries;
 		break;
 	case KHV_SBI_GUEST_INJECT:
-		refusal = khv.problem ?: inject(args);
+		if (!refusal)
+			refusal = inject(args);
 		break;
 	case KHV_SBI_HART_MOVE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
 	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_ADD_REQUESTER:
-		refusal = khv.problem ?: locked_call(function, args, &value);
+		if (!refusal)
+			refusal = locked_call(function, args, &value);
 		break;
 	case KHV_SBI_IO_READ ... KHV_SBI_OWN_DIGEST:
 		return (struct khv_result){ KHV_DENIED, KHV_REFUSED_CALLER };
 	default:
 		return (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
 	}
-	return refusal ? (struct khv_result){ KHV_FAILED, refusal } : (struct khv_result){ 0, value };
+	if (refusal)
+		return (struct khv_result){ KHV_FAILED, refusal };
+	return (struct khv_result){ 0, value };
 }

@@ -59,6 +59,12 @@ static bool call(struct khv_hart *self, struct sbi_trap_regs *regs)
 	return true;
 }
 
+static bool is_at_trap_handler(const struct sbi_trap_regs *regs)
+{
+	return !sbi_regs_from_virt(regs) && sbi_mstatus_prev_mode(regs->mstatus) == PRV_S &&
+	       regs->mepc == (csr_read(CSR_STVEC) & ~3UL);
+}
+
 /* The guest cannot fetch its own trap handler, and would fault for ever. */
 static void crash(struct khv_hart *self)
 {
@@ -76,27 +82,26 @@ bool khv_trap(struct sbi_trap_context *context)
 	struct khv_hart *self = guest_hart();
 	struct sbi_trap_regs *regs = &context->regs;
 	struct sbi_trap_info *trap = &context->trap;
+	bool load_or_store = trap->cause == CAUSE_LOAD_ACCESS || trap->cause == CAUSE_STORE_ACCESS;
 
 	if (sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
 		return false;
 	if (!self)
 		return khv_root_trap(context);
 
-	switch (trap->cause) {
-	case CAUSE_SUPERVISOR_ECALL:
+	if (trap->cause == CAUSE_SUPERVISOR_ECALL)
 		return call(self, regs);
-	case CAUSE_LOAD_ACCESS:
-	case CAUSE_STORE_ACCESS:
-		/* An address of the guest's own virtual machines is not ours to translate. */
-		if (trap->gva || sbi_regs_from_virt(regs) ||
-		    !khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP), trap->tval,
-				      trap->tinst))
-			sbi_trap_redirect(regs, trap);
+	/* An address of the guest's own virtual machines is not ours to translate. */
+	if (load_or_store && !trap->gva && !sbi_regs_from_virt(regs) &&
+	    khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP), trap->tval, trap->tinst))
 		return true;
-	case CAUSE_FETCH_ACCESS:
-		if (sbi_regs_from_virt(regs) || sbi_mstatus_prev_mode(regs->mstatus) != PRV_S ||
-		    regs->mepc != (csr_read(CSR_STVEC) & ~3UL))
-			return false;
+
+	khv_count(&self->runs->page->emulations);
+	if (load_or_store) {
+		sbi_trap_redirect(regs, trap);
+		return true;
+	}
+	if (trap->cause == CAUSE_FETCH_ACCESS && is_at_trap_handler(regs)) {
 		crash(self);
 		return true;
 	}

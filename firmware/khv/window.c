@@ -17,7 +17,7 @@
 /* Needs the guest's lock. */
 static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
 {
-	u32 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
+	u64 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
 
 	/* Pairs with the acquire in virtio_access, which takes no lock. */
 	khv_release(&guest->slots[slot].interrupt_status, bits);

@@ -353,3 +353,58 @@ TEST(a_mirror_is_read_only_and_not_for_a_sealed_guest_or_a_full_pmp)
 	khv_mirror_plan(guest, &plan);
 	EQUAL(plan.count, 0);
 }
+
+TEST(the_last_source_is_delivered_from_the_window_and_from_the_mirror)
+{
+	begin_mirrored(1);
+	put(PRIORITY(KHV_SOURCE_LAST), 2);
+	put(ENABLE(0) + 4, 1u << 31);
+	EQUAL(get(ENABLE(0)), 6);
+	EQUAL(get(ENABLE(0) + 4), 1u << 31);
+	EQUAL(shown(ENABLE(0) + 4), 1u << 31);
+	EQUAL(get(ENABLE(0) + 8), 0);
+
+	khv_inject(self->runs, KHV_SOURCE_LAST, 0);
+	CHECK(line());
+	EQUAL(get(PLIC_PENDING), 0);
+	EQUAL(get(PLIC_PENDING + 4), 1u << 31);
+	EQUAL(shown(CLAIM), KHV_SOURCE_LAST);
+	EQUAL(get(CLAIM), KHV_SOURCE_LAST);
+	put(CLAIM, KHV_SOURCE_LAST);
+	CHECK(!line() && !shown(CLAIM));
+}
+
+TEST(a_guests_devices_can_take_every_source_up_to_the_last)
+{
+	struct khv_guest *guest = create(1, 1);
+	u32 last_irq = KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES;
+
+	for (u32 irq = 1; irq <= last_irq; irq++)
+		EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, irq, 4), 0);
+	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, last_irq + 1, 4), KHV_REFUSED_ARGUMENT);
+	EQUAL(root(KHV_SBI_GUEST_START, 1, memory_of(1), 0), 0);
+	self = guest->harts[0];
+	put(PRIORITY(KHV_SOURCE_LAST), 1);
+	put(ENABLE(0) + 4, -1u);
+
+	CHECK(khv_device_interrupt(self, last_irq));
+	CHECK(line());
+	EQUAL(get(CLAIM), KHV_SOURCE_LAST);
+	CHECK(mock.irqs[last_irq].masked);
+	put(CLAIM, KHV_SOURCE_LAST);
+	CHECK(!mock.irqs[last_irq].masked && !line());
+}
+
+TEST(a_call_is_counted_once_as_a_trap_if_it_reaches_the_window_and_else_as_a_call)
+{
+	struct khv_guest_page *counts;
+
+	self = run(1, 1);
+	counts = self->runs->page;
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, PRIORITY(1), 4, 0).error, 0);
+	CHECK(counts->traps == 1 && counts->calls == 0);
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, KHV_WINDOW_SIZE, 4, 0).error, KHV_INVALID_ADDRESS);
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_OWN_DIGEST + 1, 0, 0, 0).error, KHV_NOT_SUPPORTED);
+	EQUAL(call(self, IPI, 0, 0, 0, 0).error, 0);
+	CHECK(counts->traps == 1 && counts->calls == 3);
+}

@@ -137,12 +137,23 @@ impl Kernel {
 
     /// Builds the module `name` from a folder of the checkout. It can include KHV's C header.
     pub fn module(&self, workspace: &Workspace, folder: &str, name: &str) -> Result<PathBuf> {
+        self.module_with(workspace, folder, name, &[])
+    }
+
+    /// The same with build options, such as `KHV_VM_GUESTS=n`.
+    pub fn module_with(
+        &self,
+        workspace: &Workspace,
+        folder: &str,
+        name: &str,
+        options: &[&str],
+    ) -> Result<PathBuf> {
         let source = workspace::path(folder);
         let header = firmware::abi_header(workspace)?.join(HEADER);
         let entry = cache::entry(
             "module",
-            (self, fingerprint(&header)?, fingerprint(&source)?),
-            |dir| compile_module(&self.headers(), &source, &header, name, dir),
+            (self, fingerprint(&header)?, fingerprint(&source)?, options),
+            |dir| compile_with(&self.headers(), &source, &header, name, options, dir),
         )?;
         Ok(entry.join(name))
     }
@@ -156,6 +167,17 @@ pub(crate) fn compile_module(
     name: &str,
     into: &Path,
 ) -> Result<()> {
+    compile_with(kernel_headers, source, header, name, &[], into)
+}
+
+fn compile_with(
+    kernel_headers: &Path,
+    source: &Path,
+    header: &Path,
+    name: &str,
+    options: &[&str],
+    into: &Path,
+) -> Result<()> {
     let build = tempfile::tempdir()?;
     files::overlay(source, build.path())?;
     files::copy(header, &build.path().join(HEADER))?;
@@ -164,6 +186,7 @@ pub(crate) fn compile_module(
         .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
         // Debian's headers ask for the very version of gcc that built their kernel.
         .args(["CC=riscv64-linux-gnu-gcc", "modules"])
+        .args(options)
         .capture()?;
     tool("riscv64-linux-gnu-strip")
         .arg("--strip-debug")

@@ -27,14 +27,15 @@ impl Plic {
 
     /// Lets a source raise the hart's external interrupt. Of priorities 1 to 7, the highest goes first.
     pub fn enable(self, source: u32, priority: u32) {
-        let bit = bit(source);
+        let (register, bit) = self.enable_bit(source);
         write(4 * source, priority);
-        write(self.enable, read(self.enable) | bit);
+        write(register, read(register) | bit);
     }
 
     /// Undoes [`enable`](Self::enable).
     pub fn disable(self, source: u32) {
-        write(self.enable, read(self.enable) & !bit(source));
+        let (register, bit) = self.enable_bit(source);
+        write(register, read(register) & !bit);
     }
 
     /// Takes the most urgent source that is pending. It stays silent until it is completed.
@@ -46,14 +47,15 @@ impl Plic {
     pub fn complete(self, source: u32) {
         write(self.claim, source);
     }
-}
 
-fn bit(source: u32) -> u32 {
-    assert!(
-        (1..=SOURCE_LAST).contains(&source),
-        "the PLIC has sources 1 to {SOURCE_LAST}, not {source}"
-    );
-    1 << source
+    /// The register that enables a source for this hart, and the source's bit in it.
+    fn enable_bit(self, source: u32) -> (u32, u32) {
+        assert!(
+            (1..=SOURCE_LAST).contains(&source),
+            "the PLIC has sources 1 to {SOURCE_LAST}, not {source}"
+        );
+        (self.enable + source / 32 * 4, 1 << (source % 32))
+    }
 }
 
 fn read(register: u32) -> u32 {

@@ -27,6 +27,12 @@ module_param(private_size, ulong, 0);
 module_param(device, ulong, 0);
 module_param(reset, ulong, 0);
 
+/* With these it only stores one word, as a module of another release would have. */
+static unsigned long poke;
+static unsigned int poke_value;
+module_param(poke, ulong, 0);
+module_param(poke_value, uint, 0);
+
 static void report(const char *what, bool done)
 {
 	pr_info("%s: %s\n", what, done ? "done" : "refused");
@@ -155,8 +161,13 @@ static void flood_its_hart(void)
 
 static int __init intruder_init(void)
 {
-	int err = try_loads_and_stores();
+	int err;
 
+	if (poke) {
+		*(u32 *)phys_to_virt(poke) = poke_value;
+		return 0;
+	}
+	err = try_loads_and_stores();
 	if (err)
 		return err;
 	try_firmware_accesses();

@@ -1,4 +1,5 @@
-//! Each basic step between two marks, for `tests/board/benches/paper/steps.rs`.
+//! What a guest's work costs in traps and exits, and each basic step between two marks, for
+//! `tests/board/benches/paper/steps.rs`.
 
 use core::arch::asm;
 use core::sync::atomic::AtomicUsize;
@@ -7,7 +8,8 @@ use core::sync::atomic::Ordering::SeqCst;
 use khv_abi::window::SOURCE_SLOTS;
 
 use crate::attempt::{
-    EXTERNAL_INTERRUPT, SOFTWARE_INTERRUPT, await_interrupt, pending_interrupts, time,
+    EXTERNAL_INTERRUPT, SOFTWARE_INTERRUPT, TIMER_INTERRUPT, await_interrupt, load,
+    pending_interrupts, time,
 };
 use crate::devices::{
     INTERRUPT_ACK, INTERRUPT_STATUS, PLIC_CLAIM, QUEUE_NOTIFY, Ring, SLOT_0, STATUS, Window,
@@ -61,6 +63,22 @@ fn device_interrupt(window: Window, (clock, source): (usize, u32)) {
         clock.write(0x1c, 1);
         window.write(PLIC_CLAIM, source);
     }
+}
+
+/// Spins through this many ticks of its own timer (Sstc), a millisecond apart.
+pub fn compute(machine: &Machine, ticks: usize) {
+    for _ in 0..ticks {
+        let due = time() + machine.ticks_per_second / 1000;
+        // SAFETY: sets stimecmp, whose interrupt is not enabled.
+        unsafe { asm!("csrw 0x14d, {}", in(reg) due) };
+        while pending_interrupts() & TIMER_INTERRUPT == 0 {}
+    }
+}
+
+/// Makes SBI calls, and loads from nowhere, whose faults the firmware hands back.
+pub fn enter_firmware(calls: usize, faults: usize) {
+    (0..calls).for_each(|_| _ = sbi::call(sbi::BASE, 0, &[]));
+    (0..faults).for_each(|_| assert!(load(0).is_err()));
 }
 
 pub fn run(machine: &Machine, repeats: usize) {

@@ -2,8 +2,10 @@
 
 use core::sync::atomic::{AtomicU32, Ordering, fence};
 
-use khv_abi::window::{SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_SLOT_SIZE, WINDOW_SLOTS};
-use khv_guest::io;
+use khv_abi::window::{
+    SOURCE_LAST, SOURCE_POWER_BUTTON, SOURCE_SLOTS, WINDOW_SLOT_SIZE, WINDOW_SLOTS,
+};
+use khv_guest::{Plic, io};
 
 use crate::attempt::{EXTERNAL_INTERRUPT, await_interrupt, load, pending_interrupts, store};
 use crate::sbi;
@@ -45,7 +47,7 @@ impl Window {
 
     pub fn listen(self, source: u32) {
         self.write(4 * source as usize, 1);
-        self.write(PLIC_ENABLE, 1 << source);
+        self.write(PLIC_ENABLE + source as usize / 32 * 4, 1 << (source % 32));
     }
 
     /// Resets slot 0, and brings it up with one queue of [`RING_SIZE`] at `ring`.
@@ -143,6 +145,18 @@ pub fn alarms(machine: &Machine, count: usize, period: usize) {
         window.write(PLIC_CLAIM, source);
         say!("alarm {alarm}");
     }
+}
+
+/// Sets the first and the last source up with khv-guest's driver, and reads the registers back.
+pub fn last_source(machine: &Machine) {
+    let (window, plic) = (Window::At(machine.window), Plic::of_hart(0));
+    let enables = || [window.read(PLIC_ENABLE), window.read(PLIC_ENABLE + 4)];
+    plic.enable(1, 1);
+    plic.enable(SOURCE_LAST, 5);
+    assert_eq!(window.read(4 * SOURCE_LAST as usize), 5);
+    assert_eq!(enables(), [2, 1 << 31]);
+    plic.disable(SOURCE_LAST);
+    assert_eq!(enables(), [2, 0]);
 }
 
 /// Reports the interrupts that are pending, and the device in each slot that has one.

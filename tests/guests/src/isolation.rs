@@ -1,5 +1,8 @@
 //! Reaching for what is not the guest's.
 
+use khv_abi::sbi::{SBI_FEATURES, SBI_IO_READ, SBI_OWN_DIGEST, SBI_PROBE};
+use khv_abi::{FEATURE_CALL_COUNT, FEATURE_WIDE_PLIC};
+
 use crate::attempt::{execute, load, store};
 use crate::sbi::{self, call};
 use crate::start::Machine;
@@ -49,7 +52,7 @@ pub fn calls(machine: &Machine) {
         (0..16).for_each(|function| refuse(extension, function, &[]));
     }
     // The root's calls, on this guest and on another.
-    for function in 1..khv_abi::sbi::SBI_IO_READ as usize {
+    for function in SBI_FEATURES as usize + 1..SBI_IO_READ as usize {
         (1..=2).for_each(|guest| refuse(sbi::KHV, function, &[guest, 1, 1]));
     }
     // Functions of allowed extensions that write memory, or are not defined.
@@ -63,6 +66,12 @@ pub fn calls(machine: &Machine) {
     refuse(sbi::CONSOLE, 0, &[2, machine.memory.end - 1]);
     refuse(sbi::CONSOLE, 0, &[1, own, 1]);
     say!("refused {refused} calls");
+
+    // A guest can tell a function that is not for it from one that this firmware lacks.
+    assert_eq!(call(sbi::KHV, SBI_PROBE as usize, &[]).0, -4);
+    assert_eq!(call(sbi::KHV, SBI_OWN_DIGEST as usize + 1, &[]).0, -2);
+    let features = (FEATURE_CALL_COUNT | FEATURE_WIDE_PLIC) as usize;
+    assert_eq!(call(sbi::KHV, SBI_FEATURES as usize, &[]), (0, features));
 
     use sbi::{BASE, CONSOLE, HSM, IPI, KHV, PMU, RESET, RFENCE, TIME};
     for extension in [BASE, TIME, IPI, RFENCE, HSM, RESET, CONSOLE, PMU, KHV] {

@@ -4,7 +4,7 @@ use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use khv_abi::sbi::{SBI_IO_READ, SBI_IO_WRITE, SBI_WANT_PAGES};
-use khv_abi::vm::{VM_MEMORY_BASE, VM_PAGE_SIZE, VM_WINDOW_BASE};
+use khv_abi::vm::VM_WINDOW_BASE;
 use khv_abi::window::WINDOW_SIZE;
 use khv_hypervisor::decode::{Access, Kind};
 use khv_hypervisor::gstage::Backing;
@@ -52,6 +52,7 @@ fn map(vcpu: &Vcpu, page: usize) -> bool {
     true
 }
 
+/// Waits for as long as the cluster has no frame. The firmware can still stop the hart meanwhile.
 fn await_frame(vcpu: &Vcpu, page: usize) {
     vcpu.step_aside();
     // The doorbell orders this before the module's load in `serve_wants`.
@@ -61,13 +62,6 @@ fn await_frame(vcpu: &Vcpu, page: usize) {
         spin_loop();
     }
     vcpu.shared.wanted.store(0, Relaxed);
-    if vcpu.vm.gstage.backing(page) == Backing::Hole {
-        let address = VM_MEMORY_BASE + page as u64 * VM_PAGE_SIZE;
-        sbi::crash(
-            "the cluster has no memory left for this guest's page at",
-            address,
-        );
-    }
 }
 
 /// The instruction at the guest's `pc`, and its length.
