@@ -128,14 +128,58 @@ fn assert_scores_2_or_lower(board: &Board, units: &[&str]) {
 }
 
 #[test]
-fn getting_started_works_on_a_board_with_debian() {
+fn getting_started_works_on_debian_and_its_units_reload_and_clean_up() {
     let board = debian(&[]);
     let _journal = Journal(&board);
     getting_started_leads_to_a_shell(&board);
+    a_reload_adds_a_disk_and_refuses_a_mistake(&board);
     board.sh("systemctl stop khv-guest@sample; test ! -e /dev/khv1");
+    assert_eq!(access(&board, "sample"), "644\n");
+    assert_eq!(access(&board, "extra"), "600\n");
+    a_disk_for_qemu_is_open_only_while_it_is_served(&board);
     let note = board.sh("debugfs -R 'cat root/note' /var/lib/khv/sample.img");
     assert_eq!(note, "kept-2\n");
     board.assert_no_kernel_warning();
+}
+
+/// An image's mode, and then its entries for named users and groups and their mask.
+fn access(board: &Board, image: &str) -> String {
+    board.sh(&format!(
+        "cd /var/lib/khv; stat -c %a {image}.img
+         getfacl --omit-header {image}.img | sed -nE '/^(mask|[a-z]+:[^:])/p'"
+    ))
+}
+
+/// What [`access`] gives for an image of mode 600 while a daemon may write to it.
+const OPEN: &str = "660\ngroup:khv:rw-\nmask::rw-\n";
+
+fn a_reload_adds_a_disk_and_refuses_a_mistake(board: &Board) {
+    let supervisor = property(board, "khv-guest@sample", "MainPID");
+    board.sh("umask 077; truncate -s 1M /var/lib/khv/extra.img
+         sed -i -E 's|^disk = (.*)|disk = [\\1, \"/var/lib/khv/extra.img\"]|' /etc/khv/sample.toml
+         systemctl reload khv-guest@sample");
+    assert_eq!(access(board, "extra"), OPEN);
+    let screen = in_sample(board, "khv-rescan; cat /sys/block/vdb/size");
+    assert!(screen.contains("2048\r\n"), "{screen}");
+
+    board.sh("echo 'no_such_key = 1' >>/etc/khv/sample.toml");
+    assert_eq!(board.try_sh("systemctl reload khv-guest@sample").status, 1);
+    board.wait_until("journalctl -u khv-guest@sample | grep -q no_such_key");
+    assert_eq!(property(board, "khv-guest@sample", "MainPID"), supervisor);
+}
+
+fn a_disk_for_qemu_is_open_only_while_it_is_served(board: &Board) {
+    let serve = || {
+        assert_speaks_vhost_user(board, "blk");
+        let served = access(board, "vm");
+        board.sh("systemctl stop khv-blk@vm.socket khv-blk@vm.service");
+        [served, access(board, "vm")]
+    };
+    board.sh("umask 077; truncate -s 1M /var/lib/khv/vm.img");
+    assert_eq!(serve(), [OPEN, "600\n"]);
+    // An administrator's own entry stays.
+    board.sh("setfacl --modify=group:khv:rw /var/lib/khv/vm.img");
+    assert_eq!(serve(), [OPEN, OPEN]);
 }
 
 #[test]
