@@ -48,10 +48,8 @@ enum Step {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Step>)| {
-    let settings = Settings {
-        stats_interval: Some(Duration::from_nanos(1)),
-        ..Settings::default()
-    };
+    let mut settings = Settings::default();
+    settings.stats_interval = Some(Duration::from_nanos(1));
     let balloon = Balloon::new(Some(1 << 30), settings).unwrap();
     let mut driver = Driver::new(Arc::new(balloon.clone()), input.0.into());
     let spare = Driver::BUFFERS_END..GuestMemory::END;

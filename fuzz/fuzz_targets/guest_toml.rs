@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use arbitrary::Arbitrary;
-use khv::config::{Config, DEVICES, GUEST_KEYS};
+use khv::config::{Config, RunOptions};
 use khv_fuzz::Number;
+use khv_options::KINDS;
 
 #[rustfmt::skip]
 const WORDS: [&str; 28] = [
@@ -69,14 +70,14 @@ fn assignment(key: &str, value: Value) -> Vec<u8> {
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Line>)| {
     let mut text = b"kernel = \"Image\"\n".repeat(input.0.into());
-    let mut keys = GUEST_KEYS.to_vec();
-    let kind = |number: u8| &DEVICES[usize::from(number) % DEVICES.len()];
+    let mut keys = RunOptions::keys().all();
+    let kind = |number: u8| &KINDS[usize::from(number) % KINDS.len()];
     for line in input.1 {
         text.extend(match line {
-            Line::Key(key, value) => assignment(keys[usize::from(key) % keys.len()], value),
+            Line::Key(key, value) => assignment(&keys[usize::from(key) % keys.len()].name, value),
             Line::Device(number, value) => assignment(kind(number).table, value),
             Line::Table(number, many) => {
-                keys = kind(number).keys().map(|key| key.name).collect();
+                keys = kind(number).keys().all();
                 let [open, close] = ["[", "]"].map(|it| it.repeat(1 + usize::from(many)));
                 format!("{open}{}{close}", kind(number).table).into()
             }

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use arbitrary::Arbitrary;
 use flate2::{Compression, write::GzEncoder};
 use khv::Boot;
-use khv::image::{Images, TREE_SIZE};
+use khv::boot::image::{Images, TREE_SIZE};
 use khv_fuzz::{Length, Number};
 use rustix::fs::{MemfdFlags, memfd_create};
 

@@ -153,7 +153,7 @@ fn check(used: &Used) -> Option<[u8; HEADER]> {
 
 fn run(refused: u8, steps: Vec<Step>, dir: PathBuf, listeners: &[OwnedFd]) {
     let mut config = Config::new(GUEST as u32, dir.join("g"));
-    config.peers.insert(PEER as u32, dir.join("p"));
+    config.peer.push((PEER as u32, dir.join("p")));
     (config.max_connections, config.buffer_size) = (6, 128 << 10);
     let mut vsock = Vsock::new(config).unwrap();
     for listener in &listeners[..2] {

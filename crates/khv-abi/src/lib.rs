@@ -7,13 +7,26 @@
 
 pub mod ioctl;
 pub mod pages;
+pub mod records;
 pub mod refusal;
 pub mod sbi;
 pub mod vm;
 pub mod window;
 
-/// Firmware, module and tools work together when they report the same version.
+/// Changes only when something is taken away or gets another meaning. What is added gets a
+/// `FEATURE_` bit, so that firmware, module and tools of different releases work together.
 pub const ABI_VERSION: u32 = 1;
+
+/// The module can make clusters and VM guests.
+pub const FEATURE_VM_GUESTS: u64 = 1;
+/// The module can give a guest the root's devices.
+pub const FEATURE_PASS_THROUGH: u64 = 2;
+/// The firmware counts `GuestPage::calls`.
+pub const FEATURE_CALL_COUNT: u64 = 4;
+/// A guest's PLIC has sources up to `SOURCE_LAST`, not only to `SOURCE_LAST_NARROW`.
+pub const FEATURE_WIDE_PLIC: u64 = 8;
+/// The features of a module that does not know the `Features` request.
+pub const FEATURES_UNASKED: u64 = 3;
 
 /// Guests are numbered from 1 to this.
 pub const MAX_GUESTS: u32 = 16;

@@ -11,7 +11,7 @@ pub const CONTROL_SIZE: u64 = 0x140_0000;
 pub const BLOCK_SIZE: u64 = 0x10_0000;
 /// Offset in a block of the [`GuestPage`].
 pub const BLOCK_GUEST_PAGE: u64 = 0;
-/// Offset in a block of the module's own records, which end where the log begins.
+/// Offset in a block of the module's [`Records`](crate::records::Records), which end where the log begins.
 pub const BLOCK_RECORDS: u64 = 0x1000;
 /// Offset in a block of the log ring.
 pub const BLOCK_LOG: u64 = 0x4_0000;
@@ -66,6 +66,11 @@ pub struct GuestPage {
     pub dma_faults: AtomicU64,
     /// The address of the last.
     pub dma_fault_address: AtomicU64,
+    /// With `FEATURE_CALL_COUNT`: SBI calls that reached the firmware, but for those in `traps`.
+    pub calls: AtomicU64,
+    /// With `FEATURE_CALL_COUNT`: other exceptions that the firmware took for the guest, such as
+    /// misaligned accesses and instructions that the hart lacks.
+    pub emulations: AtomicU64,
 }
 
 /// Bit of `GuestPage::pending`: the guest has stopped.

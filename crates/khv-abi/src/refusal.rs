@@ -1,7 +1,7 @@
 //! Why the firmware or the module refused a request.
 //!
 //! A refused SBI call returns one of these as its value, and a refused ioctl leaves one in its
-//! [`Refusal`]. Either way nothing has changed.
+//! [`Refusal`]. Nothing has changed then, except where the request's own description says so.
 
 /// Filled in by the module when an ioctl fails.
 #[repr(C)]
@@ -91,7 +91,16 @@ pub const REFUSED_PAGES_PINNED: u64 = 37;
 pub const REFUSED_NO_SEALING: u64 = 38;
 /// No IOMMU or IOPMP can confine the device's DMA to this guest.
 pub const REFUSED_NO_FENCE: u64 = 39;
+/// Detail of [`REFUSED_NO_FENCE`]: the device has no fence. A trusted guest could own it.
+pub const NO_FENCE_FOUND: u64 = 0;
+/// Detail of [`REFUSED_NO_FENCE`]: the device is behind an IOPMP, which cannot open this guest's
+/// memory to it. Trusting the guest does not help.
+pub const NO_FENCE_IN_IOPMP: u64 = 1;
 /// The IOMMU's tables, or the IOPMP's domains, are all in use.
 pub const REFUSED_FENCE_FULL: u64 = 40;
 /// A VM guest cannot both own a device that does DMA and do without some of its pages.
 pub const REFUSED_NOT_PINNED: u64 = 41;
+/// The module was built without the feature whose `FEATURE_` bit is the detail.
+pub const REFUSED_NOT_BUILT: u64 = 42;
+/// A later module made a guest that still exists. The detail is the version of its records.
+pub const REFUSED_LATER_RECORDS: u64 = 43;

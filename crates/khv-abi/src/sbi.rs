@@ -5,6 +5,8 @@ pub const SBI_EXTENSION: u32 = 0x084B_4856;
 
 /// Anyone: `version() -> ABI_VERSION`.
 pub const SBI_VERSION: u32 = 0x00;
+/// Anyone: `features() -> FEATURE_ bits`. Firmware that lacks this call has none.
+pub const SBI_FEATURES: u32 = 0x01;
 
 /// Root: `probe() -> PMP entries that a partition can use`. Fails if no guest can be run.
 pub const SBI_PROBE: u32 = 0x10;

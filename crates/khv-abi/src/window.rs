@@ -17,7 +17,9 @@ pub const WINDOW_SLOT_SIZE: u32 = 0x1000;
 pub const WINDOW_SPARE_HARTS: u32 = 0x31_0000;
 
 /// The PLIC's highest source (`riscv,ndev`).
-pub const SOURCE_LAST: u32 = 31;
+pub const SOURCE_LAST: u32 = 63;
+/// The highest source under firmware without `FEATURE_WIDE_PLIC`.
+pub const SOURCE_LAST_NARROW: u32 = 31;
 /// Slot N interrupts on this source plus N.
 pub const SOURCE_SLOTS: u32 = 1;
 /// The power button: one edge each time the root asks the guest to stop.

@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, Mode, OFlags};
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::Mode;
 
 use crate::{Error, Header, Problem};
 
@@ -131,13 +132,13 @@ fn same(file: &File, other: &Metadata) -> bool {
 /// Fails if a link has been put into the path since it was resolved. `openat2` would do this in
 /// one call, but systemd's `RestrictSUIDSGID` refuses that to the units.
 fn open_without_links(real: &Path) -> io::Result<File> {
-    let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NOCTTY;
-    let as_folder = flags | OFlags::PATH | OFlags::DIRECTORY;
+    let flags = OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NOCTTY;
+    let as_folder = flags | OFlag::O_PATH | OFlag::O_DIRECTORY;
     let mut parts = real.strip_prefix("/").unwrap_or(real).iter();
     let name = parts.next_back().unwrap_or_default();
-    let mut folder = fs::open("/", as_folder, Mode::empty())?;
+    let mut folder = open("/", as_folder, Mode::empty())?;
     for part in parts {
-        folder = fs::openat(&folder, part, as_folder, Mode::empty())?;
+        folder = openat(&folder, part, as_folder, Mode::empty())?;
     }
-    Ok(fs::openat(&folder, name, flags | OFlags::RDONLY, Mode::empty())?.into())
+    Ok(openat(&folder, name, flags | OFlag::O_RDONLY, Mode::empty())?.into())
 }

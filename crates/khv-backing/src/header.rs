@@ -8,12 +8,17 @@ const BACKING_FORMAT: u32 = 0xe279_2aca;
 pub struct Header(Vec<u8>);
 
 impl Header {
+    /// Whether a file that starts with `bytes` says that it is a qcow2 image.
+    pub fn starts(bytes: &[u8]) -> bool {
+        bytes.starts_with(MAGIC)
+    }
+
     /// Gives `None` for what is no qcow2 image. `read` fills a zeroed buffer from the file's start.
     pub fn read<E>(mut read: impl FnMut(&mut [u8]) -> Result<(), E>) -> Result<Option<Self>, E> {
         let mut header = Self(vec![0; 512]);
         read(&mut header.0)?;
         match header.number(20, 4) {
-            Some(cluster_bits @ 9..=21) if header.0.starts_with(MAGIC) => {
+            Some(cluster_bits @ 9..=21) if Self::starts(&header.0) => {
                 header.0.resize(1 << cluster_bits, 0);
                 read(&mut header.0).map(|()| Some(header))
             }

@@ -1,4 +1,5 @@
-//! The backing files that a qcow2 image names, followed only where the user allows.
+//! What is read of a disk image before it is served: the [`Signature`] of its format, and the backing
+//! files that it names.
 //!
 //! Whoever made an image chose the names in its header, and a guest can read whatever they lead to.
 //! So [`follow`] opens a file only if the user has named it, or a folder that holds it. `khv-blk`
@@ -7,7 +8,11 @@
 mod chain;
 mod error;
 mod header;
+mod signature;
+mod storage;
 
 pub use chain::{Layer, MAX_DEPTH, follow};
 pub use error::{Error, Problem, shell_word};
 pub use header::Header;
+pub use signature::{FirstSector, RAW_ATTRIBUTE, Signature, recognize};
+pub use storage::is_in_memory;

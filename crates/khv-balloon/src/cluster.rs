@@ -23,7 +23,8 @@ impl Cluster {
         let mut status = Status::default();
         ioctl::call(slot, &mut status)?;
         if status.cluster == 0 {
-            return Err(Error::BareMetal);
+            return Err(Error::new(crate::ErrorKind::Unsupported, "this is a bare-metal guest, whose memory is one range that it cannot lend")
+.remedy("make it a VM guest: khv cluster create NAME --memory SIZE, then khv create --cluster NAME"));
         }
         let first = status.memory_base / PAGE;
         Ok(Self {

@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use khv_options::library::balloon::check_auto;
 use khv_transport::slot::Slot;
 use khv_transport::{Activation, Device, Handler, Signal};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use crate::cluster::Cluster;
 use crate::handler::Mover;
 use crate::steering::Steering;
 use crate::{Error, Goal, PAGE, Settings, Statistics};
-
-const DEVICE_ID: u32 = 5;
 
 const F_MUST_TELL_HOST: u64 = 1 << 0;
 pub(crate) const F_STATS_VQ: u64 = 1 << 1;
@@ -92,14 +92,16 @@ impl Balloon {
     /// size of the guest in bytes.
     pub fn new(memory: Option<u64>, settings: Settings) -> Result<Self, Error> {
         if let Some(bytes) = memory.filter(|bytes| !(1..=1 << 32).contains(&(bytes / PAGE))) {
-            return Err(Error::Memory(bytes));
+            return Err(Error::invalid(format!(
+                "a balloon cannot steer a guest of {}",
+                khv_units::Size(bytes)
+            ))
+            .remedy("give from 4K to 16T"));
         }
         let changed = Signal::new()?;
         let steering = Steering::for_vmm(memory.map(|bytes| bytes / PAGE), changed.clone());
         let balloon = Self::build(None, steering, &settings, changed);
-        settings
-            .goal
-            .map_or(Ok(()), |goal| balloon.set_goal(goal))?;
+        Goal::first(&settings).map_or(Ok(()), |goal| balloon.set_goal(goal))?;
         Ok(balloon)
     }
 
@@ -108,7 +110,7 @@ impl Balloon {
     /// If the slot's last balloon had the same first goal, its latest goal holds instead.
     pub fn for_guest(slot: &Slot, settings: Settings) -> Result<Self, Error> {
         let cluster = Arc::new(Cluster::of(slot)?);
-        check(settings.goal, settings.stats_interval)?;
+        check_auto(settings.auto, settings.stats_interval)?;
         let changed = Signal::new()?;
         let steering =
             Steering::for_guest(cluster.clone(), slot.keepsake(), &settings, changed.clone())?;
@@ -122,7 +124,7 @@ impl Balloon {
         changed: Signal,
     ) -> Self {
         let mut features = F_MUST_TELL_HOST | F_STATS_VQ;
-        let elastic = cluster.is_none() || settings.goal == Some(Goal::Auto);
+        let elastic = cluster.is_none() || settings.auto;
         if settings.deflate_on_oom.unwrap_or(elastic) {
             features |= F_DEFLATE_ON_OOM;
         }
@@ -142,7 +144,7 @@ impl Balloon {
 
     /// Gives the guest a new goal, and does not wait for it to get there.
     pub fn set_goal(&self, goal: Goal) -> Result<(), Error> {
-        check(Some(goal), self.0.stats_interval)?;
+        check_auto(goal == Goal::Auto, self.0.stats_interval)?;
         match goal {
             Goal::Size(bytes) => self.0.steering().set_size(bytes),
             Goal::Auto => self.0.steering().set_auto(),
@@ -176,13 +178,6 @@ impl Balloon {
     }
 }
 
-fn check(goal: Option<Goal>, stats_interval: Option<Duration>) -> Result<(), Error> {
-    match (goal, stats_interval) {
-        (Some(Goal::Auto), Some(Duration::ZERO)) => Err(Error::NoStatistics),
-        _ => Ok(()),
-    }
-}
-
 impl Shared {
     pub fn steering(&self) -> MutexGuard<'_, Steering> {
         self.steering.lock().unwrap_or_else(PoisonError::into_inner)
@@ -201,7 +196,7 @@ impl Shared {
 
 impl Device for Balloon {
     fn id(&self) -> u32 {
-        DEVICE_ID
+        VIRTIO_ID_BALLOON
     }
 
     fn features(&self) -> u64 {
@@ -238,9 +233,8 @@ impl Device for Balloon {
     }
 
     fn reset(&self) {
-        self.0.steering().actual = 0;
-        // The handler may not have got to it. This fails only for a guest that is gone.
-        let _ = self.0.steering().release(0);
+        // This fails only for a guest that is gone.
+        let _ = self.0.steering().reset();
         *self.0.statistics() = None;
         self.0.counters.waiting.store(false, Relaxed);
     }

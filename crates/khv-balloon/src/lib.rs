@@ -17,19 +17,19 @@
 
 mod cluster;
 mod device;
-mod error;
+mod goal;
 mod handler;
 mod policy;
 mod punch;
 mod runs;
-mod settings;
 mod statistics;
 mod steering;
 
 pub use device::{Balloon, Status};
-pub use error::Error;
+pub use goal::Goal;
+pub use khv_client::{Error, ErrorKind};
+pub use khv_options::library::balloon::Settings;
 pub use runs::MOST_PAGES;
-pub use settings::{Goal, Settings};
 pub use statistics::Statistics;
 
 /// The protocol's page, whatever size the guest's and the host's are.

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Once;
 
 use khv_transport::{Chain, Memory};
-use rustix::io::Errno;
-use rustix::mm::{Advice, madvise};
+use nix::errno::Errno;
+use nix::sys::mman::{MmapAdvise, madvise};
 
 use crate::PAGE;
 
@@ -41,18 +41,23 @@ pub(crate) fn reported(report: &Chain) {
 ///
 /// The range must be mapped, and nothing may rely on its contents.
 unsafe fn discard(start: *mut u8, length: usize) {
-    // SAFETY: reads a constant. rustix would ask the kernel, by a call that the sandbox refuses.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let page = khv_client::sys::page_size();
     let skipped = start.addr().next_multiple_of(page) - start.addr();
     let length = length.saturating_sub(skipped) / page * page;
     if length == 0 {
         return;
     }
     // SAFETY: this is a part of the caller's range.
-    let advise = |advice| unsafe { madvise(start.add(skipped).cast(), length, advice) };
+    let advise = |advice| unsafe {
+        madvise(
+            std::ptr::NonNull::new_unchecked(start.add(skipped).cast()),
+            length,
+            advice,
+        )
+    };
     // The first punches a hole in a shared mapping's file. The second is for private memory.
-    let result = match advise(Advice::LinuxRemove) {
-        Err(Errno::INVAL | Errno::ACCESS) => advise(Advice::LinuxDontNeed),
+    let result = match advise(MmapAdvise::MADV_REMOVE) {
+        Err(Errno::EINVAL | Errno::EACCES) => advise(MmapAdvise::MADV_DONTNEED),
         result => result,
     };
     if let Err(error) = result {

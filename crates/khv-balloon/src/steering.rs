@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use khv_options::library::balloon::check_size;
 use khv_transport::Signal;
 use khv_transport::slot::Keepsake;
+use khv_units::Size;
 
 use crate::cluster::Cluster;
 use crate::policy::{Observation, Policy};
@@ -72,7 +74,7 @@ impl Steering {
             keepsake: Some(keepsake.clone()),
             ..Self::for_vmm(Some(maximum), changed)
         };
-        let first_goal = match settings.goal {
+        let first_goal = match Goal::first(settings) {
             None => 0,
             Some(Goal::Size(bytes)) => bytes.div_ceil(PAGE),
             Some(Goal::Auto) => AUTO,
@@ -81,10 +83,10 @@ impl Steering {
         if kept != 0 && keepsake[FIRST_GOAL].load(SeqCst) == first_goal {
             this.auto = kept & AUTO != 0;
             this.approach(kept & !AUTO)?;
-        } else if let Some(Goal::Size(bytes)) = settings.goal {
+        } else if let Some(Goal::Size(bytes)) = Goal::first(settings) {
             this.set_size(bytes)?;
         } else {
-            this.auto = settings.goal.is_some();
+            this.auto = settings.auto;
             let booting = this.auto && usage.lazy != 0;
             this.approach(
                 this.target
@@ -106,24 +108,26 @@ impl Steering {
     }
 
     pub fn set_auto(&mut self) -> Result<(), Error> {
-        self.cluster.as_ref().ok_or(Error::NoCluster)?;
+        self.cluster.as_ref().ok_or(
+            Error::invalid("only a guest of a cluster can be sized automatically")
+                .remedy("give a size"),
+        )?;
         self.auto = true;
         Ok(self.announce(self.target)?)
     }
 
     /// Sets exactly this size, or changes nothing.
     pub fn set_size(&mut self, bytes: u64) -> Result<(), Error> {
-        let (pages, maximum) = (
-            bytes.div_ceil(PAGE),
-            self.maximum.ok_or(Error::UnknownMemory)?,
-        );
-        if pages > maximum {
-            return Err(Error::AboveMaximum(bytes, maximum * PAGE));
-        } else if pages < self.minimum {
-            return Err(Error::BelowMinimum(bytes, self.minimum * PAGE));
-        } else if pages == 0 {
-            return Err(Error::Nothing);
-        }
+        let unknown = || {
+            Error::invalid("the size of the guest's memory is not known")
+                .remedy("start khv-balloon with --memory SIZE")
+        };
+        check_size(
+            bytes,
+            self.minimum * PAGE,
+            self.maximum.ok_or_else(unknown)? * PAGE,
+        )?;
+        let pages = bytes.div_ceil(PAGE);
         // Asking alone could back lazy pages, which cannot be undone.
         let room = self.room()?;
         let granted = if pages <= room {
@@ -133,10 +137,26 @@ impl Steering {
         };
         if granted < pages {
             self.release(0)?;
-            return Err(Error::ClusterFull(bytes, granted * PAGE));
+            let problem = format!(
+                "the cluster cannot back {}: it has {} for this guest",
+                Size(bytes),
+                Size(granted * PAGE)
+            );
+            return Err(Error::new(crate::ErrorKind::NoMemory, problem)
+                .remedy("ask for less, or first shrink another guest with `khv balloon`"));
         }
         self.auto = false;
         Ok(self.announce(pages)?)
+    }
+
+    /// The device was reset, so the balloon is empty, and the guest may be about to boot again.
+    pub fn reset(&mut self) -> io::Result<()> {
+        self.actual = 0;
+        if self.auto && self.target < self.policy.at_boot() {
+            return self.approach(self.policy.at_boot());
+        }
+        // The handler may not have got to it.
+        self.release(0).map(drop)
     }
 
     /// The guest has written `actual`.

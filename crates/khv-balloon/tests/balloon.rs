@@ -4,7 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use khv_balloon::MOST_PAGES;
-use khv_daemon::{Value, control, json};
+use khv_client::control;
+use khv_daemon::{Value, json};
 use khv_rig::{Base, Buffer, DEADLINE, Daemon, Frontend, Memory, Options, wait_until};
 
 const MUST_TELL_HOST: u64 = 1 << 0;
@@ -31,7 +32,7 @@ fn connect(balloon: &Daemon, device_features: u64, queues: usize) -> Frontend {
 }
 
 fn figures(balloon: &Daemon) -> Value {
-    control::stats(&balloon.socket).unwrap()["device"].take()
+    control::stats(&balloon.socket).unwrap().device.take()
 }
 
 fn set_size(balloon: &Daemon, size: &str) -> Result<(), String> {

@@ -3,72 +3,57 @@
 use std::marker::PhantomData;
 use std::{io, ptr};
 
-use libc::iovec;
+use khv_transport::Span;
+use nix::libc::iovec;
 
 /// A range of the byte stream that a list of I/O vectors describes.
 ///
 /// No Rust reference to the bytes is ever made, since the guest shares them.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffers<'a> {
-    head: iovec,
-    rest: &'a [iovec],
-    len: usize,
+    span: Span<'a>,
     memory: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Buffers<'a> {
     /// # Safety
     ///
-    /// Every vector must be valid for reads and writes during `'a`.
+    /// Every vector must be valid for reads and writes during `'a`. None may be empty.
     pub unsafe fn new(vectors: &'a [iovec]) -> Self {
+        let span = Span::new(vectors, vectors.iter().map(|vector| vector.iov_len).sum());
         Self {
-            head: iovec {
-                iov_base: ptr::null_mut(),
-                iov_len: 0,
-            },
-            rest: vectors,
-            len: vectors.iter().map(|vector| vector.iov_len).sum(),
+            span,
             memory: PhantomData,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.span.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.span.is_empty()
     }
 
     /// The first `len` bytes.
-    pub fn take(mut self, len: usize) -> Self {
-        self.len = self.len.min(len);
-        self
+    pub fn take(self, len: usize) -> Self {
+        Self {
+            span: self.span.limit(len),
+            ..self
+        }
     }
 
     /// All but the first `len` bytes.
-    pub fn skip(mut self, len: usize) -> Self {
-        let mut left = len.min(self.len);
-        self.len -= left;
-        while left > self.head.iov_len {
-            left -= self.head.iov_len;
-            (self.head, self.rest) = (self.rest[0], &self.rest[1..]);
+    pub fn skip(self, len: usize) -> Self {
+        Self {
+            span: self.span.skip(len),
+            ..self
         }
-        self.head.iov_base = self.head.iov_base.wrapping_byte_add(left);
-        self.head.iov_len -= left;
-        self
     }
 
     /// The contiguous pieces, none of them empty.
     pub fn pieces(self) -> impl Iterator<Item = iovec> + 'a {
-        std::iter::once(self.head)
-            .chain(self.rest.iter().copied())
-            .filter(|piece| piece.iov_len > 0)
-            .scan(self.len, |left, mut piece| {
-                piece.iov_len = piece.iov_len.min(*left);
-                *left -= piece.iov_len;
-                (piece.iov_len > 0).then_some(piece)
-            })
+        self.span.pieces()
     }
 
     /// Fills the stream from `source`.
@@ -121,7 +106,7 @@ impl<'a> Buffers<'a> {
     pub fn transfer(self, mut call: impl FnMut(&[iovec], usize) -> isize) -> io::Result<usize> {
         let mut window = [const { std::mem::MaybeUninit::<iovec>::uninit() }; 256];
         let mut done = 0;
-        while done < self.len {
+        while done < self.len() {
             let pieces = window.iter_mut().zip(self.skip(done).pieces());
             let count = pieces.fold(0, |count, (slot, piece)| {
                 slot.write(piece);
@@ -149,9 +134,7 @@ impl<'a> From<&'a mut [u8]> for Buffers<'a> {
             iov_len: bytes.len(),
         };
         Self {
-            head,
-            rest: &[],
-            len: head.iov_len,
+            span: Span::single(head),
             memory: PhantomData,
         }
     }

@@ -1,7 +1,6 @@
 //! What a disk has done.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use khv_transport::Counter;
 
 use crate::engine::{Action, Command};
 
@@ -29,17 +28,6 @@ pub struct Counts {
     pub throttled: u64,
     /// Requests that wait at this moment for room on the storage.
     pub held: u64,
-}
-
-/// A counter that only the thread that serves its queue writes.
-#[derive(Debug, Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    pub fn add(&self, amount: u64) {
-        self.0
-            .store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
-    }
 }
 
 /// One queue's counters, on cache lines of their own.
@@ -76,7 +64,7 @@ impl Counters {
         let sum = |counter: fn(&Self) -> &Counter| {
             queues
                 .clone()
-                .map(|queue| counter(queue).0.load(Relaxed))
+                .map(|queue| counter(queue).get())
                 .fold(0, u64::wrapping_add)
         };
         Counts {

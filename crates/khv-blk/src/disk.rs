@@ -19,7 +19,7 @@ use crate::readers::Turn;
 use crate::recall::{Fingerprint, Promise};
 use crate::request::Rules;
 use crate::serial::Serial;
-use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, foreign};
+use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, error, foreign};
 
 /// A virtio block device on an image. Clones are the same disk; dropping the last closes it.
 ///
@@ -63,10 +63,9 @@ impl Disk {
         let path = path.as_ref();
         let start = Instant::now();
         let image = Arc::new(ImageFile::open_disk(path, config)?);
-        let config = &Config {
-            read_only: !image.is_writable(),
-            ..config.clone()
-        };
+        let mut config = config.clone();
+        config.read_only = !image.is_writable();
+        let config = &config;
         let lock_now = config.read_only || !config.migratable;
         if lock_now {
             // Opening a block device has waited for the same holder.
@@ -100,7 +99,7 @@ impl Disk {
             physical_block_size: (config.physical_block_size)
                 .unwrap_or_else(|| image.physical_block_size().max(config.block_size)),
             allocation_unit,
-            config_changed: Signal::new().map_err(Error::io("serve", path))?,
+            config_changed: Signal::new().map_err(error::io("serve", path))?,
             limits: Limits::default(),
             lease: Mutex::default(),
             turn: Turn::default(),
@@ -131,9 +130,10 @@ impl Disk {
     /// if another process serves that guest a disk with it.
     pub fn reserve_serial(&self, slot: impl AsFd) -> Result<(), Error> {
         match &self.0.config.serial {
-            Some(serial) if !self.0.serial.reserve(slot.as_fd()) => Err(Error::Setting(format!(
-                "another disk of this guest has the serial {serial:?}\n  give another --serial"
-            ))),
+            Some(serial) if !self.0.serial.reserve(slot.as_fd()) => Err(Error::invalid(format!(
+                "another disk of this guest has the serial {serial:?}"
+            ))
+            .remedy("give another --serial")),
             _ => Ok(()),
         }
     }
@@ -178,7 +178,7 @@ impl Disk {
         // A qcow2 image grows only through us, and its lock belongs to the queues.
         match self.format() {
             Format::Raw => self.0.refresh(),
-            Format::Qcow2 => Ok(()),
+            _ => Ok(()),
         }
     }
 
@@ -211,7 +211,7 @@ impl Disk {
         } else {
             return Ok(());
         };
-        Err(Error::Setting(format!(
+        Err(Error::invalid(format!(
             "cannot resize {} to {}: {reason}",
             image.path().display(),
             Size(size)
@@ -235,7 +235,7 @@ impl Disk {
                 Some(mut qcow2) => qcow2.grow(size),
                 None => disk.image.set_len(size),
             };
-            grown.map_err(Error::io("resize", disk.image.path()))
+            grown.map_err(error::io("resize", disk.image.path()))
         });
         disk.release(false);
         grown?;
@@ -277,7 +277,7 @@ impl Shared {
             None => self
                 .image
                 .len()
-                .map_err(Error::io("measure", self.image.path()))?,
+                .map_err(error::io("measure", self.image.path()))?,
         };
         Ok(len.min(i64::MAX as u64))
     }

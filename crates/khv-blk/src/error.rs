@@ -1,80 +1,50 @@
 //! Why a disk cannot be opened or changed.
 
+use std::fmt::Display;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// Why a disk cannot be opened or changed. Each message names the cause and the remedy.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The system refused an operation on the image.
-    #[error("cannot {action} {}: {cause}{}", path.display(), remedy(cause))]
-    Io {
-        /// What was being done.
-        action: &'static str,
-        /// The image, or one of its backing files.
-        path: PathBuf,
-        /// The system's reason.
-        cause: io::Error,
-    },
-    /// Another process uses the image.
-    #[error(
-        "cannot lock {}: another process {holder}\n  stop it (`fuser {}` names it); \
-         for the target of a live migration, add --migratable",
-        path.display(), path.display()
-    )]
-    Locked {
-        /// The image, or one of its backing files.
-        path: PathBuf,
-        /// What the other process does with it.
-        holder: &'static str,
-    },
-    /// The image cannot be served as it is.
-    #[error("cannot serve {}: {reason}\n  {remedy}", path.display())]
-    Image {
-        /// The image, or one of its backing files.
-        path: PathBuf,
-        /// What is wrong with it.
-        reason: String,
-        /// What to do about it.
-        remedy: String,
-    },
-    /// A setting is out of range, or contradicts another.
-    #[error("{0}")]
-    Setting(String),
-}
+use khv_client::{Error, ErrorKind};
 
-impl Error {
-    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::Io {
-            action,
-            path: path.into(),
-            cause,
-        }
-    }
-
-    pub(crate) fn image(path: &Path, reason: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::Image {
-            path: path.into(),
-            reason: reason.into(),
-            remedy: remedy.into(),
-        }
+/// The system refused an operation on the image, or on one of its backing files.
+pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| {
+        let remedy = remedy(&cause);
+        let error = Error::from(cause).context(format!("cannot {action} {}", path.display()));
+        remedy.into_iter().fold(error, Error::remedy)
     }
 }
 
-fn remedy(cause: &io::Error) -> &'static str {
-    match cause.kind() {
+/// The image cannot be served as it is.
+pub(crate) fn image(path: &Path, reason: impl Display, remedy: impl Display) -> Error {
+    Error::invalid(format!("cannot serve {}: {reason}", path.display())).remedy(remedy)
+}
+
+/// Another process uses the image. `holder` is what it does with it.
+pub(crate) fn locked(path: &Path, holder: &str) -> Error {
+    let word = khv_backing::shell_word(path);
+    Error::new(
+        ErrorKind::Busy,
+        format!("cannot lock {}: another process {holder}", path.display()),
+    )
+    .remedy(format!(
+        "stop it (`fuser {word}` names it); for the target of a live migration, add --migratable"
+    ))
+}
+
+fn remedy(cause: &io::Error) -> Option<&'static str> {
+    Some(match cause.kind() {
         io::ErrorKind::NotFound => {
-            "\n  check the path, or create an empty disk with `truncate -s SIZE FILE`"
+            "check the path, or create an empty disk with `truncate -s SIZE FILE`"
         }
         io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
-            "\n  give this user access to it; with --read-only, reading is enough"
+            "give this user access to it; with --read-only, reading is enough"
         }
         io::ErrorKind::ResourceBusy => {
-            "\n  it or one of its partitions is mounted, is swap, or is held by md, LVM or another \
+            "it or one of its partitions is mounted, is swap, or is held by md, LVM or another \
              program; release it (`lsblk` shows what uses it), or add --read-only"
         }
-        io::ErrorKind::StorageFull => "\n  make room on its file system",
-        _ => "",
-    }
+        io::ErrorKind::StorageFull => "make room on its file system",
+        _ => return None,
+    })
 }

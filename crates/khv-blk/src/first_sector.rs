@@ -6,6 +6,7 @@
 use crate::SECTOR_SIZE;
 use crate::buffers::Buffers;
 use crate::engine::Task;
+use nix::libc;
 
 const LEN: usize = SECTOR_SIZE as usize;
 

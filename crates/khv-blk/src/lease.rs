@@ -7,10 +7,11 @@
 use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::fs::{Advice, fadvise};
+use khv_client::ErrorKind;
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use crate::Error;
 use crate::disk::Shared;
+use crate::{Error, error};
 
 #[derive(Debug, Default)]
 pub(crate) struct Lease {
@@ -32,10 +33,10 @@ impl Shared {
     pub fn take_over(&self, lease: &mut Lease) -> Result<(), Error> {
         let forget = self.config.forget_failed_flush && !lease.ever_held;
         let loaded = self.flushes.load(forget);
-        loaded.map_err(Error::io("forget the failed flush of", self.image.path()))?;
+        loaded.map_err(error::io("forget the failed flush of", self.image.path()))?;
         if let Some(mut qcow2) = self.store.qcow2() {
             let measured = self.image.forget_length();
-            measured.map_err(Error::io("measure", self.image.path()))?;
+            measured.map_err(error::io("measure", self.image.path()))?;
             qcow2.take_over()?;
         }
         self.refresh()?;
@@ -48,7 +49,12 @@ impl Shared {
         if !lease.held {
             self.image.lock(Duration::ZERO)?;
             // On shared storage, another host may have written what this one has cached.
-            let _ = fadvise(self.image.file(), 0, None, Advice::DontNeed);
+            let _ = posix_fadvise(
+                self.image.file(),
+                0,
+                0,
+                PosixFadviseAdvice::POSIX_FADV_DONTNEED,
+            );
             self.take_over(lease).inspect_err(|_| self.image.unlock())?;
         }
         lease.users += 1;
@@ -59,12 +65,9 @@ impl Shared {
     pub fn try_acquire(&self) -> Result<bool, Error> {
         let mut lease = self.lease();
         match self.acquire(&mut lease) {
-            Err(Error::Locked { path, holder }) => {
+            Err(error) if error.kind() == ErrorKind::Busy => {
                 if !std::mem::replace(&mut lease.complained, true) {
-                    tracing::warn!(
-                        "requests wait for {}: another process {holder}",
-                        path.display()
-                    );
+                    tracing::warn!("requests wait: {}", error.message());
                 }
                 Ok(false)
             }
@@ -96,9 +99,10 @@ impl Shared {
     pub fn close(&self) -> Result<(), Error> {
         let mut lease = self.lease();
         if lease.users > 0 {
-            return Err(Error::Setting(
-                "cannot close a disk whose queues run: stop them".into(),
-            ));
+            return Err(
+                Error::new(ErrorKind::State, "cannot close a disk whose queues run")
+                    .remedy("stop them"),
+            );
         }
         // The guest's next flush may go to a copy or an overlay, and would miss these writes.
         let flushed = match lease.held && !self.config.read_only {
@@ -108,7 +112,7 @@ impl Shared {
         // An io_uring would hold the lock for some milliseconds after we close the file.
         self.image.unlock();
         lease.held = false;
-        flushed.map_err(Error::io("flush", self.image.path()))
+        flushed.map_err(error::io("flush", self.image.path()))
     }
 }
 

@@ -24,7 +24,6 @@
 mod buffers;
 mod cache;
 mod claims;
-mod config;
 mod counters;
 mod device;
 mod disk;
@@ -45,10 +44,10 @@ mod room;
 mod serial;
 mod understudy;
 
-pub use config::{Config, Engine, Format};
 pub use counters::Counts;
 pub use disk::Disk;
-pub use error::Error;
+pub use khv_client::{Error, ErrorKind};
+pub use khv_options::library::disk::{Config, Engine, Format};
 
 /// The unit of every position and size in the virtio protocol, whatever the block size.
 const SECTOR_SIZE: u64 = 512;

@@ -10,10 +10,11 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use khv_transport::Memory;
+use khv_units::hash;
+use nix::libc;
 
 use crate::disk::Shared;
 use crate::image::lock_call;
-use crate::recall::hash;
 
 /// The bytes from here on are for this. Those before are QEMU's, and a block device's holder's.
 const FIRST_BYTE: i64 = 1024;

@@ -6,19 +6,14 @@ use std::io;
 
 use khv_transport::{History, Notes};
 use khv_units::Size;
+use khv_units::hash;
 
 use crate::disk::Shared;
 use crate::image::ImageFile;
-use crate::{Error, Format, SECTOR_SIZE};
+use crate::{Error, Format, SECTOR_SIZE, error};
 
 const IMAGE_NOTE: &str = "image";
 const SIZE_NOTE: &str = "size";
-
-/// FNV-1a, which every build computes alike. The standard library's hash may change with Rust.
-pub(crate) fn hash(bytes: &[u8]) -> u64 {
-    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
-}
 
 /// Tells an image with its backing files from any other.
 #[derive(Debug)]
@@ -36,14 +31,14 @@ impl Fingerprint {
         backing: impl Iterator<Item = &'a ImageFile>,
     ) -> Result<Self, Error> {
         let identify =
-            |file: &ImageFile| file.identity().map_err(Error::io("examine", file.path()));
+            |file: &ImageFile| file.identity().map_err(error::io("examine", file.path()));
         let top = identify(image)?;
         let (mut lasting, mut of_this_boot) =
             (format!("{format} {}", top.lasting), top.of_this_boot);
         for file in backing {
             let identity = identify(file)?;
             // A backing file may be shorter than its overlay, so a lost end would read as zeros.
-            let len = file.len().map_err(Error::io("measure", file.path()))?;
+            let len = file.len().map_err(error::io("measure", file.path()))?;
             lasting += &format!(" {} {len}", identity.lasting);
             of_this_boot += &format!(" {}", identity.of_this_boot);
         }
@@ -100,7 +95,7 @@ impl Shared {
         let in_use = history == History::Running;
         let replaced = (notes.get(IMAGE_NOTE)).is_some_and(|note| !self.fingerprint.matches(&note));
         if replaced && in_use && !self.config.switch_image {
-            return Err(io::Error::other(Error::image(
+            return Err(io::Error::other(error::image(
                 self.image.path(),
                 "the running guest was using another file or format, or other backing files",
                 "put those back, or stop the guest first; if this is an exact copy of its disk, \

@@ -10,7 +10,6 @@ use crate::SECTOR_SIZE;
 use crate::engine::{Action, Command};
 
 pub(crate) const HEADER_LEN: usize = 16;
-pub(crate) const SERIAL_LEN: usize = VIRTIO_BLK_ID_BYTES as usize;
 /// The most that one discard or write-zeroes request may cover: 1 GiB.
 pub(crate) const MAX_RANGE_SECTORS: u32 = 1 << 21;
 const RANGE_LEN: usize = 16;

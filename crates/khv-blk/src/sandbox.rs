@@ -2,6 +2,7 @@
 
 use khv_blk::{Disk, Engine};
 use khv_daemon::Sandbox;
+use nix::libc;
 
 pub(crate) fn sandbox(disk: &Disk) -> Sandbox {
     const IORING_REGISTER_FILES_UPDATE: u32 = 6;

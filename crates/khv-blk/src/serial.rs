@@ -10,11 +10,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use khv_options::library::disk::SERIAL_LEN;
 use khv_transport::{Memory, Notes};
+use khv_units::hash;
+use nix::libc;
 
 use crate::image::lock_call;
-use crate::recall::hash;
-use crate::request::SERIAL_LEN;
 
 const NOTE: &str = "serial-number";
 

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use khv_options::library::console::MAX_NAMED_PORTS;
 use khv_transport::{
     Activation, Device, Handler, History, Interest, Notes, Queue, Signal, Wake, Watched,
 };
@@ -11,12 +12,9 @@ use khv_transport::{
 use crate::multiport::Multiport;
 use crate::{Port, WindowSize};
 
-const DEVICE_ID: u32 = 3;
+const DEVICE_ID: u32 = virtio_bindings::virtio_ids::VIRTIO_ID_CONSOLE;
 const F_SIZE: u64 = 1 << 0;
 const F_MULTIPORT: u64 = 1 << 1;
-
-/// With the console's and the control queues, this many fill the 32 queues of a KHV slot.
-const MAX_NAMED_PORTS: usize = 14;
 
 /// A virtio console. Clones are the same device.
 #[derive(Clone, Debug)]

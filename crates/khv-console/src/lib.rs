@@ -20,12 +20,11 @@
 mod console;
 mod multiport;
 mod port;
-mod size;
 mod spool;
 mod store;
 mod uart;
 
 pub use console::Console;
+pub use khv_options::library::console::WindowSize;
 pub use port::{Port, Totals, Waiting};
-pub use size::WindowSize;
 pub use uart::Uart;

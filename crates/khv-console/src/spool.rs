@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{FallocateFlags, fallocate};
+use nix::fcntl::{FallocateFlags, fallocate};
 
 const MAGIC: [u8; 8] = *b"KHVPORT1";
 const HEADER: u64 = 24;
@@ -69,8 +69,8 @@ impl Spool {
         self.record(&self.bytes)?;
         if let length @ 1.. = (self.bytes.start / STEP * STEP).saturating_sub(freed) {
             // A file system without holes gets the space back when the queue is next empty.
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.file, punch, freed, length);
+            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _ = fallocate(&self.file, punch, freed as i64, length as i64);
         }
         Ok(())
     }

@@ -1,16 +1,19 @@
 //! A daemon's life: take a slot or a socket, close the sandbox, serve, and leave.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use khv_client::{Error, ErrorKind, paths, sys};
+use khv_options::{Flags, Resource};
 use khv_transport::slot::{Forwarder, Registers, Slot};
-use khv_transport::{Device, Ended, Options, Signal};
+use khv_transport::{Device, Ended, Options, Poll, Signal};
 use khv_units::ParseError;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::Resource;
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use serde_json::Value;
 
 use crate::control::answers::Answers;
@@ -18,9 +21,10 @@ use crate::control::courier::Courier;
 use crate::control::server::Server;
 use crate::control::settings::{Kind, Source};
 use crate::frontends::Frontends;
-use crate::socket::{self, Peer};
+use crate::sandbox::{Dialer, Sandbox};
+use crate::socket;
 use crate::systemd::{self, Notifier};
-use crate::{Flags, Sandbox, control, log, program, realtime, signals};
+use crate::{log, realtime, report, signals};
 
 /// How long I/O in flight may hold up an exit.
 const GRACE: Duration = Duration::from_secs(10);
@@ -50,12 +54,17 @@ impl Daemon {
     /// two devices of one guest may share one, unless each is given `--slot`.
     pub fn new(flags: Flags, identity: &str) -> Result<Self> {
         log::set_level(flags.log_level);
-        realtime::raise_limit(Resource::Nofile);
+        realtime::raise_limit(RLIMIT_NOFILE);
         // The kernel counts the guest's pages against the daemon, though killing it frees none of
         // them. Without CAP_SYS_RESOURCE this fails, and the choice stays with whoever started us.
         let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
         let options = Options {
-            poll: flags.poll.unwrap_or_default(),
+            poll: match flags.poll {
+                None => Poll::default(),
+                Some(Duration::ZERO) => Poll::Off,
+                Some(Duration::MAX) => Poll::Always,
+                Some(time) => Poll::Adaptive(time),
+            },
             on_worker_start: Some(realtime::worker_hook(flags.cpu.clone(), flags.rt_priority)?),
             ..Options::default()
         };
@@ -73,6 +82,23 @@ impl Daemon {
             sandbox: Sandbox::new(),
             tasks: Vec::new(),
         })
+    }
+
+    /// Like [`new`](Self::new), for one of KHV's own devices. It checks the options first.
+    pub fn for_options(options: &dyn khv_options::Options) -> Result<Self> {
+        options.check()?;
+        Ok(Self::new(options.flags().clone(), &options.identity())?.using(options))
+    }
+
+    /// Tells `khv check` what this daemon uses, so that it gives the same to no other.
+    pub fn using(mut self, options: &dyn khv_options::Options) -> Self {
+        let resources = self.guest().and_then(|_| options.resources().ok());
+        self.answers.claims = resources
+            .iter()
+            .flatten()
+            .filter_map(Resource::claim)
+            .collect();
+        self
     }
 
     /// With `--guest`, the guest's number and the slot that this daemon holds.
@@ -172,7 +198,7 @@ impl Daemon {
     ) -> Result<()> {
         self.run(move |way, options, stop, _| {
             let Way::Guest(_, slot) = way else {
-                bail!("{refusal}\n  give --guest");
+                bail!(Error::invalid(refusal).remedy("give --guest"));
             };
             if let Some(start) = &options.on_worker_start {
                 start(0)?;
@@ -193,8 +219,8 @@ impl Daemon {
             self.answers.settings.call_witness(&control.path);
         }
         if self.flags.sandbox {
-            if let Way::VhostUser(Frontends::Client(peer, _)) = self.way {
-                self.sandbox.peer = Some(peer);
+            if let Way::VhostUser(Frontends::Client(dialer, _)) = &self.way {
+                self.sandbox = self.sandbox.dial(dialer);
             }
             self.sandbox.close(&self.flags)?;
         }
@@ -220,15 +246,16 @@ impl Daemon {
         })?;
 
         loop {
-            let mut fds = vec![
-                PollFd::new(&ending, PollFlags::IN),
-                PollFd::new(&done, PollFlags::IN),
-                PollFd::new(&deliveries.arrived, PollFlags::IN),
-                PollFd::new(&serving_now, PollFlags::IN),
+            let own = [
+                ending.as_fd(),
+                done.as_fd(),
+                deliveries.arrived.as_fd(),
+                serving_now.as_fd(),
             ];
+            let mut fds = Vec::from(own.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
             fds.extend(self.control.iter().flat_map(Server::interests));
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            sys::poll(&mut fds, None)?;
+            let ready: Vec<_> = fds.iter().map(|fd| !sys::happened(fd).is_empty()).collect();
             if ready[3] && serving_now.take() {
                 notifier.take().into_iter().for_each(Notifier::ready);
             }
@@ -248,9 +275,11 @@ impl Daemon {
         stop.raise();
         drop(deliveries);
         if !done.wait(Some(GRACE)) {
-            fail(&anyhow!(
-                "gave up on I/O that has not ended in {GRACE:?}\n  check the storage"
-            ));
+            let error = Error::new(
+                ErrorKind::TimedOut,
+                format!("gave up on I/O that has not ended in {GRACE:?}"),
+            );
+            fail(&error.remedy("check the storage").into());
         }
         serving.join().expect("a panic aborts the process")
     }
@@ -268,7 +297,7 @@ fn spawn<T: Send + 'static>(
 
 /// Ends the daemon while other threads still run.
 fn fail(error: &anyhow::Error) -> ! {
-    program::complain(&program::describe(error));
+    report::complain(error);
     signals::exit(1)
 }
 
@@ -276,14 +305,14 @@ fn open(flags: &Flags, identity: &str) -> Result<(Way, Option<Server>)> {
     let (way, control) = if let Some(guest) = flags.guest()? {
         let slot = Slot::open(guest, flags.slot, identity)?;
         // If this fails, so does listening there, with a better message.
-        let _ = std::fs::create_dir_all(crate::run_dir(guest));
-        let control = open_control(flags, Some(control::slot_path(guest, slot.number())));
+        let _ = std::fs::create_dir_all(paths::run_dir(guest));
+        let control = open_control(flags, Some(paths::control_socket(guest, slot.number())));
         (Way::Guest(guest, slot), control)
     } else if let Some(path) = &flags.socket_path {
         // Whoever sees the main socket can count on the control socket.
-        let control = open_control(flags, Some(control::beside(path)));
+        let control = open_control(flags, Some(paths::control_socket_beside(path)));
         let frontends = match flags.client {
-            true => Frontends::Client(Peer::new(path)?, path.clone()),
+            true => Frontends::Client(Dialer::new([path])?, path.clone()),
             false => Frontends::Listener(socket::listen(path)?),
         };
         (Way::VhostUser(frontends), control)
@@ -291,19 +320,24 @@ fn open(flags: &Flags, identity: &str) -> Result<(Way, Option<Server>)> {
         let fd = flags
             .fd
             .map_or_else(systemd::activated, |fd| Ok(Some(fd)))?;
-        let fd = fd.context("there is nobody to serve\n  give --guest N, or --socket-path PATH")?;
+        let fd = fd.ok_or(
+            Error::invalid("there is nobody to serve")
+                .remedy("give --guest N, or --socket-path PATH"),
+        )?;
         let frontends = Frontends::inherit(fd)?;
         let control = open_control(
             flags,
-            frontends.listening_path().as_deref().map(control::beside),
+            frontends
+                .listening_path()
+                .as_deref()
+                .map(paths::control_socket_beside),
         );
         (Way::VhostUser(frontends), control)
     };
 
     match control {
         Err(error) if flags.control.is_none() => {
-            let error = error.to_string();
-            let cause = error.lines().next().unwrap_or_default();
+            let cause = error.message();
             tracing::warn!("serving with no control socket: {cause}; --control gives another path");
             Ok((way, None))
         }
@@ -311,7 +345,7 @@ fn open(flags: &Flags, identity: &str) -> Result<(Way, Option<Server>)> {
     }
 }
 
-fn open_control(flags: &Flags, default: Option<PathBuf>) -> Result<Option<Server>> {
+fn open_control(flags: &Flags, default: Option<PathBuf>) -> khv_client::Result<Option<Server>> {
     let path = flags
         .control
         .clone()

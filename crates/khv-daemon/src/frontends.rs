@@ -1,19 +1,22 @@
 //! Where vhost-user frontends come from.
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use khv_client::{Error, sys};
 use khv_transport::{Device, Ended, Options, Signal, vhost_user};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{fcntl_dupfd_cloexec, retry_on_intr};
-use rustix::net::{AddressFamily, SocketType, sockopt};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::socket::{SockType, UnixAddr, getpeername, getsockname, getsockopt, sockopt};
 
 use crate::control::courier::Courier;
-use crate::socket::{self, Peer};
+use crate::sandbox::Dialer;
+use crate::socket;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -25,7 +28,10 @@ pub fn inherited(number: RawFd) -> Result<OwnedFd> {
     unsafe {
         if libc::fcntl(number, libc::F_GETFD) != 0 {
             bail!(
-                "descriptor {number} was not passed to this process\n  pass it without close-on-exec"
+                Error::invalid(format!(
+                    "descriptor {number} was not passed to this process"
+                ))
+                .remedy("pass it without close-on-exec")
             );
         }
         libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
@@ -43,27 +49,31 @@ pub(crate) enum Frontends {
     /// This one only.
     Connected(UnixStream),
     /// Whichever listens at this path, again and again.
-    Client(Peer, PathBuf),
+    Client(Dialer, PathBuf),
 }
 
 impl Frontends {
     /// Takes over a socket that this process was started with.
     pub(crate) fn inherit(number: RawFd) -> Result<Self> {
         let fd = inherited(number)?;
-        if sockopt::socket_domain(&fd) != Ok(AddressFamily::UNIX)
-            || sockopt::socket_type(&fd) != Ok(SocketType::STREAM)
+        if getsockname::<UnixAddr>(fd.as_raw_fd()).is_err()
+            || getsockopt(&fd, sockopt::SockType) != Ok(SockType::Stream)
         {
             bail!(
-                "descriptor {number} is not a Unix stream socket\n  pass one, or give --socket-path"
+                Error::invalid(format!("descriptor {number} is not a Unix stream socket"))
+                    .remedy("pass one, or give --socket-path")
             );
         }
-        let listens = sockopt::socket_acceptconn(&fd)?;
-        if !listens && rustix::net::getpeername(&fd).is_err() {
+        let listens = getsockopt(&fd, sockopt::AcceptConn)?;
+        if !listens && getpeername::<UnixAddr>(fd.as_raw_fd()).is_err() {
             bail!(
-                "descriptor {number} neither listens nor is connected\n  pass a socket that does"
+                Error::invalid(format!(
+                    "descriptor {number} neither listens nor is connected"
+                ))
+                .remedy("pass a socket that does")
             );
         }
-        rustix::io::ioctl_fionbio(&fd, listens)?;
+        sys::set_nonblocking(&fd, listens)?;
         Ok(if listens {
             Self::Listener(fd.into())
         } else {
@@ -117,7 +127,12 @@ impl Frontends {
     /// down, so the listener gets one above the stream's.
     fn close_before(&self, stream: &UnixStream) -> Option<OwnedFd> {
         match self {
-            Self::Listener(listener) => fcntl_dupfd_cloexec(listener, stream.as_raw_fd()).ok(),
+            Self::Listener(listener) => {
+                let duplicate =
+                    fcntl(listener, FcntlArg::F_DUPFD_CLOEXEC(stream.as_raw_fd())).ok()?;
+                // SAFETY: the descriptor is new.
+                Some(unsafe { OwnedFd::from_raw_fd(duplicate) })
+            }
             _ => None,
         }
     }
@@ -130,18 +145,21 @@ impl Frontends {
                 Self::Connected(_) => break,
                 Self::Listener(listener) => {
                     let mut fds = [
-                        PollFd::new(listener, PollFlags::IN),
-                        PollFd::new(stop, PollFlags::IN),
+                        PollFd::new(listener.as_fd(), PollFlags::POLLIN),
+                        PollFd::new(stop.as_fd(), PollFlags::POLLIN),
                     ];
-                    retry_on_intr(|| poll(&mut fds, None))?;
-                    if fds[0].revents().contains(PollFlags::HUP) {
-                        bail!("the listening socket was shut down\n  start the daemon again");
+                    sys::poll(&mut fds, None)?;
+                    if sys::happened(&fds[0]).contains(PollFlags::POLLHUP) {
+                        bail!(
+                            Error::invalid("the listening socket was shut down")
+                                .remedy("start the daemon again")
+                        );
                     }
                     if let Some(stream) = socket::accept(listener) {
                         return Ok(Some(stream));
                     }
                 }
-                Self::Client(peer, path) => match peer.connect() {
+                Self::Client(dialer, path) => match dialer.try_stream(path) {
                     Ok(stream) => return Ok(Some(stream)),
                     Err(error) => {
                         if pause == FIRST_RETRY {

@@ -24,37 +24,31 @@
 //!
 //! [`Daemon::serve`] closes the [`Sandbox`]. Open every file and start every child process before
 //! it, and start no thread. `examples/dice.rs` is a whole daemon.
+//!
+//! [`Error`] can hold any error of yours. If that is a [`khv_client::Error`], or was caused by one,
+//! its remedy is printed on a line of its own.
 
-pub mod control;
+mod control;
 mod daemon;
-mod flags;
 mod frontends;
+mod frozen;
 mod log;
 mod own_file;
 mod program;
 mod realtime;
+mod report;
 mod sandbox;
 mod signals;
 mod socket;
 mod systemd;
 
-use std::path::{Path, PathBuf};
-
 pub use anyhow::{Error, Result, anyhow, bail};
 pub use daemon::Daemon;
-pub use flags::Flags;
 pub use frontends::inherited;
+pub use khv_options::Flags;
 pub use own_file::open_own_file;
 pub use program::main;
 pub use sandbox::{Dialer, Sandbox};
 pub use serde_json::{Value, json};
 pub use signals::is_told_to_exit;
 pub use socket::{accept, link, listen, listen_seqpacket, remove_at_exit_if_empty};
-pub use systemd::notify_ready;
-
-const RUN_DIR: &str = "/run/khv";
-
-/// The folder of a guest's sockets.
-pub fn run_dir(guest: u32) -> PathBuf {
-    Path::new(RUN_DIR).join(guest.to_string())
-}

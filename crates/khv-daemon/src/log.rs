@@ -4,13 +4,16 @@
 //! call site has a budget, and a line that standard error has no room for is dropped.
 
 use std::fmt::{self, Write};
+use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-use clap::ValueEnum;
+use khv_client::sys;
+use khv_options::LogLevel;
 use khv_units::TokenBucket;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use nix::poll::PollFlags;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -24,18 +27,6 @@ const LONGEST_LINE: usize = 4096;
 
 static PROGRAM: OnceLock<String> = OnceLock::new();
 static LEVEL: AtomicU8 = AtomicU8::new(LogLevel::Info as u8);
-
-/// How much to log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum LogLevel {
-    Off,
-    Error,
-    #[value(alias = "warning")]
-    Warn,
-    Info,
-    Debug,
-    Trace,
-}
 
 /// The name that starts each line.
 pub(crate) fn program() -> &'static str {
@@ -110,12 +101,14 @@ impl Subscriber for Log {
         let site = self.site(event.metadata());
         // Whoever asks for debug or trace lines wants them all.
         let limited = *event.metadata().level() <= Level::INFO;
-        if (limited && site.budget.take(1).is_err()) || !stderr_has_room() {
+        let has_room =
+            || !sys::poll_one(io::stderr(), PollFlags::POLLOUT, Some(Duration::ZERO)).is_empty();
+        if (limited && site.budget.take(1).is_err()) || !has_room() {
             site.dropped.fetch_add(1, Relaxed);
             return;
         }
         let line = format_line(event, site.dropped.swap(0, Relaxed));
-        let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+        let _ = nix::unistd::write(io::stderr(), line.as_bytes());
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
@@ -125,14 +118,6 @@ impl Subscriber for Log {
     fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
-}
-
-fn stderr_has_room() -> bool {
-    let mut stderr = [PollFd::from_borrowed_fd(
-        rustix::stdio::stderr(),
-        PollFlags::OUT,
-    )];
-    poll(&mut stderr, Some(&Timespec::default())) == Ok(1)
 }
 
 fn format_line(event: &Event<'_>, dropped: u64) -> String {
@@ -154,13 +139,11 @@ fn format_line(event: &Event<'_>, dropped: u64) -> String {
     }
 
     // A guest's text must not forge a line or drive the terminal.
-    let mut line = format!("{}: {label}", program());
-    for c in message.chars().chain(fields.chars()) {
-        match c.is_control() {
-            true => line.extend(c.escape_default()),
-            false => line.push(c),
-        }
-    }
+    let mut line = format!(
+        "{}: {label}{}",
+        program(),
+        khv_units::escape(&(message + &fields), &[])
+    );
     line.truncate(line.floor_char_boundary(LONGEST_LINE - 1));
     line + "\n"
 }

@@ -10,9 +10,9 @@ use std::path::Path;
 pub fn open_own_file(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     options.read(true).write(true).create(true).mode(0o600);
-    let file = options.custom_flags(libc::O_NOFOLLOW).open(path)?;
+    let file = options.custom_flags(nix::libc::O_NOFOLLOW).open(path)?;
     let found = file.metadata()?;
-    if !found.is_file() || found.uid() != rustix::process::geteuid().as_raw() {
+    if !found.is_file() || found.uid() != nix::unistd::geteuid().as_raw() {
         return Err(io::Error::other("it is not a plain file of this user's"));
     }
     Ok(file)

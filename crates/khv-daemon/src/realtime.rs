@@ -1,70 +1,43 @@
 //! `--cpu`, `--rt-priority` and `--lock-memory`.
 
 use std::io;
-use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use khv_client::sys::{CapabilitySet, capabilities};
+use khv_client::{Error, Result};
 use khv_transport::WorkerHook;
-use rustix::mm::{MlockAllFlags, mlockall};
-use rustix::process::{Resource, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity, sched_setaffinity};
+use nix::libc;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::mman::{MlockAllFlags, mlockall};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
 
-/// A list of CPUs that is not empty.
-#[derive(Clone, Debug)]
-pub(crate) struct Cpus(Vec<usize>);
-
-impl FromStr for Cpus {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let number = |text: &str| {
-            let cpu = text
-                .trim()
-                .parse::<usize>()
-                .ok()
-                .filter(|&cpu| cpu < CpuSet::MAX_CPU);
-            cpu.ok_or_else(|| anyhow!("{text:?} is not a CPU's number; write it like 2 or 2-3,6"))
-        };
-        let mut cpus = Vec::new();
-        for part in text.split(',') {
-            let (first, last) = part.split_once('-').unwrap_or((part, part));
-            let range = number(first)?..=number(last)?;
-            ensure!(
-                !range.is_empty(),
-                "{part:?} counts down; put the lower CPU first"
-            );
-            cpus.extend(range);
-        }
-        Ok(Self(cpus))
-    }
-}
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// What each worker does first. It is tried here, so that a wrong flag is refused at the start.
-pub(crate) fn worker_hook(cpus: Option<Cpus>, priority: Option<u8>) -> Result<WorkerHook> {
-    if let Some(Cpus(cpus)) = &cpus {
-        let before = sched_getaffinity(None)?;
+pub(crate) fn worker_hook(cpus: Option<Box<[usize]>>, priority: Option<u8>) -> Result<WorkerHook> {
+    if let Some(cpus) = &cpus {
+        let before = sched_getaffinity(THIS_THREAD)?;
         // A restart must not fail because one of the CPUs has been lent to a guest since.
         for &cpu in cpus.iter().filter(|&&cpu| !is_offline(cpu)) {
             pin(cpu).map_err(|_| {
-                anyhow!(
-                    "cannot run on CPU {cpu}: it is absent, or outside this process's cpuset\n  \
-                     give --cpu one that `lscpu -e` shows as online"
-                )
+                Error::invalid(format!(
+                    "cannot run on CPU {cpu}: it is absent, or outside this process's cpuset"
+                ))
+                .remedy("give --cpu one that `lscpu -e` shows as online")
             })?;
         }
-        sched_setaffinity(None, &before)?;
+        sched_setaffinity(THIS_THREAD, &before)?;
     }
     if let Some(priority) = priority {
         try_priority(priority).map_err(|cause| {
-            anyhow!(
-                "cannot take real-time priority {priority}: {cause}\n  \
-                 run with CAP_SYS_NICE, or raise `ulimit -r` (LimitRTPRIO= in a unit)"
-            )
+            Error::from(cause)
+                .context(format!("cannot take real-time priority {priority}"))
+                .remedy("run with CAP_SYS_NICE, or raise `ulimit -r` (LimitRTPRIO= in a unit)")
         })?;
     }
     Ok(Arc::new(move |worker| {
-        if let Some(Cpus(cpus)) = &cpus {
+        if let Some(cpus) = &cpus {
             let cpu = cpus[worker % cpus.len()];
             if pin(cpu).is_err() {
                 tracing::warn!(
@@ -85,8 +58,8 @@ fn is_offline(cpu: usize) -> bool {
 
 fn pin(cpu: usize) -> io::Result<()> {
     let mut set = CpuSet::new();
-    set.set(cpu);
-    Ok(sched_setaffinity(None, &set)?)
+    set.set(cpu)?;
+    Ok(sched_setaffinity(THIS_THREAD, &set)?)
 }
 
 fn try_priority(priority: u8) -> io::Result<()> {
@@ -112,11 +85,15 @@ fn schedule(policy: i32, sched_priority: i32) -> io::Result<()> {
 pub(crate) fn lock_memory() -> Result<()> {
     const REMEDY: &str = "run with CAP_IPC_LOCK, or raise `ulimit -l` (LimitMEMLOCK= in a unit)";
 
-    let limit = raise_limit(Resource::Memlock);
-    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE)
-        .map_err(|cause| anyhow!("cannot lock memory: {cause}\n  {REMEDY}"))?;
+    let limit = raise_limit(Resource::RLIMIT_MEMLOCK);
+    mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE).map_err(|cause| {
+        Error::from(cause)
+            .context("cannot lock memory")
+            .remedy(REMEDY)
+    })?;
     if let Some(limit) = limit.map(khv_units::Size)
-        && !capabilities(None)?
+        && !capabilities(None)
+            .map_err(io::Error::from)?
             .effective
             .contains(CapabilitySet::IPC_LOCK)
     {
@@ -127,9 +104,8 @@ pub(crate) fn lock_memory() -> Result<()> {
 
 /// Raises a soft limit to the hard one, and returns that.
 pub(crate) fn raise_limit(resource: Resource) -> Option<u64> {
-    let mut limit = getrlimit(resource);
-    limit.current = limit.maximum;
+    let (_, most) = getrlimit(resource).ok()?;
     // The old limit is still a working one.
-    let _ = setrlimit(resource, limit);
-    limit.maximum
+    let _ = setrlimit(resource, most, most);
+    (most != RLIM_INFINITY).then_some(most)
 }

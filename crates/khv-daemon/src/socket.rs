@@ -11,15 +11,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use rustix::fs::{AtFlags, CWD, Mode, statat};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use khv_client::ErrorKind::{Busy, Exhausted, Exists, NotFound};
+use khv_client::{Context, Error, Result, paths};
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::socket::{self as net, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::sys::stat::{Mode, fchmod, lstat};
+use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use crate::sandbox::frozen::freeze;
-
-/// `sun_path` holds this much before its closing NUL.
-const LONGEST_PATH: usize = 107;
+use crate::frozen::freeze;
 
 /// The sockets that this process made. Signal handlers read it, so it has no lock.
 static MADE: [OnceLock<SocketFile>; 64] = [const { OnceLock::new() }; 64];
@@ -56,26 +56,20 @@ pub(crate) fn remove_all() {
 
 /// Removes the files of [`remove_at_exit_if_empty`] that are. Safe in a signal handler.
 pub(crate) fn remove_empty() {
-    let size = |path| statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW).map(|stat| stat.st_size);
+    let size = |path| lstat(path).map(|stat| stat.st_size);
     remove(|file| file.only_if_empty && size(file.path) == Ok(0));
 }
 
 fn remove(is_due: impl Fn(&SocketFile) -> bool) {
     for file in made().filter(|file| is_due(file) && identity(file.path) == Ok(file.identity)) {
         if !file.removed.swap(true, Ordering::Relaxed) {
-            let _ = rustix::fs::unlinkat(CWD, file.path, AtFlags::empty());
+            let _ = unlinkat(AT_FDCWD, file.path, UnlinkatFlags::NoRemoveDir);
         }
     }
 }
 
 fn identity(path: &CStr) -> Result<(u64, u64), Errno> {
-    statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW).map(|stat| (stat.st_dev, stat.st_ino))
-}
-
-pub(crate) fn folder(path: &Path) -> &Path {
-    path.parent()
-        .filter(|parent| !parent.as_os_str().is_empty())
-        .unwrap_or(Path::new("."))
+    lstat(path).map(|stat| (stat.st_dev, stat.st_ino))
 }
 
 /// Listens at `path`, which is removed when the daemon exits. Call it before serving.
@@ -83,16 +77,16 @@ pub(crate) fn folder(path: &Path) -> &Path {
 /// A socket that a dead process left there is replaced. A live one, or any other file, is refused.
 /// The umask decides who may connect. The listener does not block.
 pub fn listen(path: &Path) -> Result<UnixListener> {
-    listen_as(path, SocketType::STREAM, 0o777.into()).map(Into::into)
+    listen_as(path, SockType::Stream, 0o777).map(Into::into)
 }
 
 /// Like [`listen`], for `SOCK_SEQPACKET`.
 pub fn listen_seqpacket(path: &Path) -> Result<OwnedFd> {
-    listen_as(path, SocketType::SEQPACKET, 0o777.into())
+    listen_as(path, SockType::SeqPacket, 0o777)
 }
 
-pub(crate) fn listen_as(path: &Path, kind: SocketType, mode: Mode) -> Result<OwnedFd> {
-    bind(path, kind, mode).map_err(|cause| anyhow!("cannot listen at {path:?}: {cause}"))
+pub(crate) fn listen_as(path: &Path, kind: SockType, mode: u32) -> Result<OwnedFd> {
+    bind(path, kind, mode).context(|| format!("cannot listen at {path:?}"))
 }
 
 /// Makes `path` a symbolic link to `target`, in place of any link there, until the daemon exits.
@@ -104,7 +98,11 @@ pub fn link(target: &Path, path: &Path) -> Result<()> {
         std::os::unix::fs::symlink(target, path)?;
         remove_at_exit(path, false)
     };
-    link().map_err(|cause| anyhow!("cannot make the link {path:?}: {cause}\n  choose another path"))
+    link().map_err(|cause| {
+        cause
+            .context(format!("cannot make the link {path:?}"))
+            .remedy("choose another path")
+    })
 }
 
 /// Removes the file at `path` when the daemon exits, unless it holds something for a successor.
@@ -113,7 +111,8 @@ pub fn remove_at_exit_if_empty(path: &Path) -> Result<()> {
 }
 
 fn remove_at_exit(path: &Path, only_if_empty: bool) -> Result<()> {
-    let path = CStr::from_bytes_with_nul(freeze(&[path.as_os_str().as_bytes(), b"\0"].concat())?)?;
+    let path = CStr::from_bytes_with_nul(freeze(&[path.as_os_str().as_bytes(), b"\0"].concat())?)
+        .map_err(Error::invalid)?;
     let identity = identity(path)?;
     let file = || SocketFile {
         path,
@@ -123,76 +122,81 @@ fn remove_at_exit(path: &Path, only_if_empty: bool) -> Result<()> {
     };
     if !MADE.iter().any(|entry| entry.set(file()).is_ok()) {
         if !only_if_empty {
-            rustix::fs::unlink(path)?;
+            nix::unistd::unlink(path)?;
         }
-        bail!("a daemon can have {} sockets and links at most", MADE.len());
+        return Err(Error::new(
+            Exhausted,
+            format!("a daemon can have {} sockets and links at most", MADE.len()),
+        ));
     }
     Ok(())
 }
 
-fn bind(path: &Path, kind: SocketType, mode: Mode) -> Result<OwnedFd> {
-    let address = address(path)?;
+fn bind(path: &Path, kind: SockType, mode: u32) -> Result<OwnedFd> {
+    paths::check_socket(path, 0)?;
+    let address = UnixAddr::new(path)?;
     let socket = unix_socket(kind)?;
     // The file takes its mode from the socket, so nobody can connect in between.
-    rustix::fs::fchmod(&socket, mode)?;
+    fchmod(&socket, Mode::from_bits_truncate(mode))?;
 
-    let mut bound = net::bind(&socket, &address);
-    if bound == Err(Errno::ADDRINUSE) {
+    let mut bound = net::bind(socket.as_raw_fd(), &address);
+    if bound == Err(Errno::EADDRINUSE) {
         remove_stale(path, &address)?;
-        bound = net::bind(&socket, &address);
+        bound = net::bind(socket.as_raw_fd(), &address);
     }
     match bound {
         Ok(()) => remove_at_exit(path, false)?,
-        Err(Errno::NOENT) => bail!("there is no folder {:?}\n  make it first", folder(path)),
-        Err(cause) => bail!("{cause}\n  choose a folder that this user can write to"),
+        Err(Errno::ENOENT) => {
+            return Err(Error::new(
+                NotFound,
+                format!("there is no folder {:?}", paths::folder(path)),
+            )
+            .remedy("make it first"));
+        }
+        Err(cause) => {
+            return Err(Error::from(cause).remedy("choose a folder that this user can write to"));
+        }
     }
-    net::listen(&socket, libc::SOMAXCONN)?;
+    net::listen(&socket, Backlog::MAXCONN)?;
     Ok(socket)
 }
 
-fn remove_stale(path: &Path, address: &SocketAddrUnix) -> Result<()> {
+fn remove_stale(path: &Path, address: &UnixAddr) -> Result<()> {
     if path
         .symlink_metadata()
         .is_ok_and(|file| !file.file_type().is_socket())
     {
-        bail!("it exists, and is not a socket\n  remove it, or choose another path");
+        return Err(Error::new(Exists, "it exists, and is not a socket")
+            .remedy("remove it, or choose another path"));
     }
     // `kill` returns before its victim has gone, so an owner gets a moment to vanish.
     for _ in 0..25 {
         // A live stream socket refuses a datagram for its type, so its owner never sees this probe.
-        match net::connect(unix_socket(SocketType::DGRAM)?, address) {
-            Ok(()) | Err(Errno::PROTOTYPE | Errno::PERM) => {}
-            Err(Errno::NOENT) => return Ok(()),
-            Err(Errno::CONNREFUSED) => {
+        match net::connect(unix_socket(SockType::Datagram)?.as_raw_fd(), address) {
+            Ok(()) | Err(Errno::EPROTOTYPE | Errno::EPERM) => {}
+            Err(Errno::ENOENT) => return Ok(()),
+            Err(Errno::ECONNREFUSED) => {
                 return std::fs::remove_file(path).map_err(|cause| {
-                    anyhow!(
-                        "the stale socket there cannot be removed: {cause}\n  choose another path"
-                    )
+                    Error::from(cause)
+                        .context("the stale socket there cannot be removed")
+                        .remedy("choose another path")
                 });
             }
             Err(cause) => {
-                bail!("the socket there cannot be probed: {cause}\n  choose another path")
+                return Err(Error::from(cause)
+                    .context("the socket there cannot be probed")
+                    .remedy("choose another path"));
             }
         }
         std::thread::sleep(Duration::from_millis(10));
     }
-    bail!("a running process has a socket there\n  stop it, or choose another path")
+    Err(Error::new(Busy, "a running process has a socket there")
+        .remedy("stop it, or choose another path"))
 }
 
-fn address(path: &Path) -> Result<SocketAddrUnix> {
-    match path.as_os_str().len() {
-        0 => bail!("the path is empty"),
-        1..=LONGEST_PATH => Ok(SocketAddrUnix::new(path)?),
-        length => bail!(
-            "the path has {length} bytes, and a socket's can have {LONGEST_PATH}\n  \
-             give a shorter or a relative one"
-        ),
-    }
-}
-
-fn unix_socket(kind: SocketType) -> io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(net::socket_with(AddressFamily::UNIX, kind, flags, None)?)
+fn unix_socket(kind: SockType) -> io::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    Ok(net::socket(AddressFamily::Unix, kind, flags, None)?)
 }
 
 /// Takes a connection that waits at a listener from [`listen`], if there is one.
@@ -212,42 +216,4 @@ pub fn accept(listener: &UnixListener) -> Option<UnixStream> {
         .inspect_err(complain)
         .ok()
         .map(|(stream, _)| stream)
-}
-
-/// Connects, or fails at once if the listener's queue is full. The stream that it returns blocks.
-pub(crate) fn connect(path: &Path) -> io::Result<UnixStream> {
-    let stream = UnixStream::from(unix_socket(SocketType::STREAM)?);
-    net::connect(&stream, &SocketAddrUnix::new(path)?)?;
-    stream.set_nonblocking(false)?;
-    Ok(stream)
-}
-
-/// Someone else's socket, as a frozen `sockaddr_un`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Peer(&'static [u8]);
-
-impl Peer {
-    pub(crate) fn new(path: &Path) -> Result<Self> {
-        address(path).map_err(|cause| anyhow!("cannot connect to {path:?}: {cause}"))?;
-        let family = (libc::AF_UNIX as libc::sa_family_t).to_ne_bytes();
-        let mut bytes = [&family, path.as_os_str().as_bytes()].concat();
-        bytes.resize(size_of::<libc::sockaddr_un>(), 0);
-        Ok(Self(freeze(&bytes)?))
-    }
-
-    pub(crate) fn address(self) -> *const u8 {
-        self.0.as_ptr()
-    }
-
-    /// Like [`connect`], but passes the kernel the frozen address.
-    pub(crate) fn connect(self) -> io::Result<UnixStream> {
-        let stream = UnixStream::from(unix_socket(SocketType::STREAM)?);
-        let length = self.0.len() as libc::socklen_t;
-        // SAFETY: the bytes are a whole `sockaddr_un`, at the start of a page.
-        if unsafe { libc::connect(stream.as_raw_fd(), self.address().cast(), length) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        stream.set_nonblocking(false)?;
-        Ok(stream)
-    }
 }

@@ -33,10 +33,15 @@ impl Guest {
         let switches = (0..khv_abi::MAX_GUEST_HARTS)
             .map(|cpu| PathBuf::from(format!("/sys/devices/system/cpu/cpu{cpu}/online")));
         let switches: Vec<_> = switches.filter(|switch| switch.exists()).collect();
-        let first = switches.first().context(
-            "no CPU here can go offline\n  the guest's kernel needs CONFIG_HOTPLUG_CPU, and the \
-             board more than two harts",
-        )?;
+        let first = switches.first().ok_or_else(|| {
+            khv_client::Error::new(
+                khv_client::ErrorKind::Unsupported,
+                "no CPU here can go offline",
+            )
+            .remedy(
+                "the guest's kernel needs CONFIG_HOTPLUG_CPU, and the board more than two harts",
+            )
+        })?;
         File::options()
             .write(true)
             .open(first)

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{CommandFactory, Parser, value_parser};
+use clap::{Parser, value_parser};
 use guest::Guest;
 use khv_hartd::load::Reading;
 use khv_hartd::policy::{Move, Policy, Settings};
@@ -56,8 +56,7 @@ trait System {
 }
 
 fn main() -> ExitCode {
-    khv_manual::write_if_asked(Arguments::command);
-    let Err(error) = run(Arguments::parse());
+    let Err(error) = run(khv_manual::parse());
     say(format_args!("{error:#}"));
     ExitCode::FAILURE
 }

@@ -5,10 +5,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 
-use rustix::fs::OFlags;
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use memmap2::{MmapOptions, MmapRaw};
 
-pub struct SpareHarts(*const u32);
+pub struct SpareHarts(MmapRaw);
 
 impl SpareHarts {
     /// None if the tree lists no such register, or /dev/mem does not reach it.
@@ -23,25 +22,18 @@ impl SpareHarts {
         let address = u64::from_be_bytes(*fs::read(node.join("reg")).ok()?.first_chunk()?);
         let memory = File::options()
             .read(true)
-            .custom_flags(OFlags::SYNC.bits() as i32)
+            .custom_flags(nix::libc::O_SYNC)
             .open("/dev/mem")
             .ok()?;
-        // SAFETY: a new mapping overlaps nothing. The call fails unless the address starts a page.
-        let page = unsafe {
-            mmap(
-                std::ptr::null_mut(),
-                4,
-                ProtFlags::READ,
-                MapFlags::SHARED,
-                memory,
-                address,
-            )
-        };
-        Some(Self(page.ok()?.cast()))
+        let page = MmapOptions::new()
+            .offset(address)
+            .len(4)
+            .map_raw_read_only(&memory);
+        page.ok().filter(|_| address.is_multiple_of(4)).map(Self)
     }
 
     pub fn read(&self) -> u32 {
-        // SAFETY: the register is aligned, and is never unmapped.
-        unsafe { self.0.read_volatile() }
+        // SAFETY: the register is aligned, and is mapped.
+        unsafe { self.0.as_ptr().cast::<u32>().read_volatile() }
     }
 }

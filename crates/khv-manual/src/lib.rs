@@ -1,18 +1,36 @@
-//! `PROGRAM --write-manuals DIR`: man pages and shell completions, from the program's own flags.
+//! Parses the command line of each of KHV's programs.
 //!
-//! `DIR` is laid out like `/usr/share`, so it can be that or `~/.local/share`.
+//! `PROGRAM --write-manuals DIR` writes man pages and shell completions, from the program's own
+//! flags. `DIR` is laid out like `/usr/share`, so it can be that or `~/.local/share`.
 
 use std::io::{self, Write};
 use std::path::Path;
 use std::{env, fs, process};
 
-use clap::Command;
+use clap::{Command, Parser};
 use clap_complete::Shell;
+use khv_client::Error;
 
 const FLAG: &str = "--write-manuals";
 
+/// Like [`Parser::parse`], but it knows `--write-manuals`, and quotes a wrong argument as text.
+pub fn parse<P: Parser>() -> P {
+    write_if_asked(P::command);
+    P::try_parse().unwrap_or_else(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        let text = khv_units::escape(&error.render().to_string(), &['\n']);
+        let _ = match text.strip_prefix("error: ") {
+            Some(text) => write!(io::stderr(), "{}: {text}", P::command().get_name()),
+            None => write!(io::stderr(), "{text}"),
+        };
+        process::exit(2)
+    })
+}
+
 /// If the command line asks for the manuals of `command`, writes them and exits.
-pub fn write_if_asked(command: impl FnOnce() -> Command) {
+fn write_if_asked(command: impl FnOnce() -> Command) {
     let mut arguments = env::args_os().skip(1);
     if arguments.next().is_none_or(|first| first != FLAG) {
         return;
@@ -24,12 +42,14 @@ pub fn write_if_asked(command: impl FnOnce() -> Command) {
             Ok(()) => process::exit(0),
             Err(error) => (
                 1,
-                format!("cannot write into {folder:?}: {error}\n  choose another folder"),
+                Error::from(error)
+                    .context(format!("cannot write into {folder:?}"))
+                    .remedy("choose another folder"),
             ),
         },
         _ => (
             2,
-            format!("{FLAG} takes one folder\n  such as ~/.local/share"),
+            Error::invalid(format!("{FLAG} takes one folder")).remedy("such as ~/.local/share"),
         ),
     };
     let _ = writeln!(io::stderr(), "{name}: {complaint}");

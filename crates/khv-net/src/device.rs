@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use khv_options::library::net::{check_mtu, check_pairs};
 use khv_transport::slot::Keepsake;
 use khv_transport::{Activation, Device, Handler, Signal};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -15,7 +16,7 @@ use crate::control::Control;
 use crate::header::{Offloads, bit};
 use crate::pair::Pair;
 use crate::state::State;
-use crate::{Error, MAX_PAIRS, Mac, Result, Traffic, Wire};
+use crate::{MAX_PAIRS, Mac, Result, Traffic, Wire, error};
 
 /// A virtio network device. Each pair of queues has a worker, and so has the control queue.
 #[derive(Debug)]
@@ -34,10 +35,10 @@ impl Net {
     /// A device on `wire`. With an `mtu`, the guest is told it, and gets no longer frame.
     /// With none it is told that of the tap or its bridge, whichever is lower.
     pub fn new(wire: Wire, mac: Mac, mtu: Option<u16>) -> Result<Self> {
-        crate::wire::check_mtu(mtu)?;
+        check_mtu(mtu)?;
         let pairs = wire.pairs();
         let state = State::new(wire, mtu).map_err(|error| {
-            Error::cannot("make an eventfd", error, "raise the limit on open files")
+            error::cannot("make an eventfd", error, "raise the limit on open files")
         })?;
         Ok(Self {
             state: Arc::new(state),
@@ -55,7 +56,7 @@ impl Net {
     /// The configuration space names only `announced` of them, because Linux sets up every pair
     /// that it finds there, and fills it with buffers.
     pub fn with_spare_pairs(self, announced: u16) -> Result<Self> {
-        crate::wire::check_pairs(announced.into())?;
+        check_pairs(announced.into())?;
         Ok(Self {
             pairs: MAX_PAIRS,
             announced,

@@ -17,7 +17,6 @@ mod control;
 mod device;
 mod error;
 mod header;
-mod mac;
 mod pair;
 mod receive;
 mod shortage;
@@ -27,7 +26,7 @@ mod transmit;
 mod wire;
 
 pub use device::Net;
-pub use error::{Error, Result};
-pub use mac::Mac;
+pub use khv_client::{Error, ErrorKind, Result};
+pub use khv_options::library::net::{MAX_PAIRS, Mac};
 pub use traffic::Traffic;
-pub use wire::{IOCTLS, MAX_PAIRS, TapOptions, Wire};
+pub use wire::{IOCTLS, TapOptions, Wire};

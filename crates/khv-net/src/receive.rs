@@ -11,6 +11,7 @@ use std::io::{self, ErrorKind, Write};
 use std::time::Instant;
 
 use khv_transport::{Chain, Interest, Queue, Wake};
+use nix::libc;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use crate::header::{FRAMING, MAX_FRAME, bit, header_len};

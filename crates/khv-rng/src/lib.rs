@@ -15,10 +15,7 @@ use std::time::Instant;
 
 use khv_transport::{Activation, Device, Handler, Queue, Wake};
 use khv_units::TokenBucket;
-use rustix::io::retry_on_intr;
-use rustix::rand::{GetRandomFlags, getrandom};
-
-const DEVICE_ID: u32 = 4;
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 /// The most that one request gets. The specification lets a device fill part of a buffer.
 pub const LARGEST_REQUEST: usize = 4096;
@@ -50,7 +47,7 @@ impl Rng {
 
 impl Device for Rng {
     fn id(&self) -> u32 {
-        DEVICE_ID
+        VIRTIO_ID_RNG
     }
 
     fn handler(&self, _: &Activation) -> io::Result<Box<dyn Handler>> {
@@ -81,7 +78,7 @@ impl Handler for Filler {
                 burst => burst.min(LARGEST_REQUEST as u64) as usize,
             };
             let random = &mut self.random[..chain.writer().len().min(most)];
-            let count = retry_on_intr(|| getrandom(&mut *random, GetRandomFlags::empty()))?;
+            let count = khv_client::sys::random(random)?;
             let written = chain.writer().write(&random[..count])?;
             self.limit.charge(written as u64);
             queue.complete(chain, written as u32);

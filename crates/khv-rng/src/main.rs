@@ -3,29 +3,18 @@
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use khv_daemon::{Daemon, Flags, json};
+use khv_daemon::{Daemon, json};
+use khv_options::rng::Options;
 use khv_rng::Rng;
 use khv_units::parse_byte_rate;
 
-/// Gives a guest random bytes, as a virtio entropy device
-#[derive(clap::Parser)]
-#[command(name = "khv-rng", version)]
-struct Arguments {
-    /// Most bytes a second, such as 64K, or off
-    #[arg(long, default_value = "1M", value_parser = parse_byte_rate)]
-    rate: u64,
-
-    #[command(flatten)]
-    daemon: Flags,
-}
-
 fn main() -> ExitCode {
-    khv_daemon::main("rng", &[], |Arguments { rate, daemon }| {
-        let rng = Rng::new(rate);
+    khv_daemon::main("rng", &[], |options: Options| {
+        let rng = Rng::new(options.rate);
         let (shown, changed) = (rng.clone(), rng.clone());
-        Daemon::new(daemon, "rng")?
+        Daemon::for_options(&options)?
             .stats(move || json!({ "rate": shown.rate() }))
-            .limit("rate", rate, parse_byte_rate, move |rate| {
+            .limit("rate", options.rate, parse_byte_rate, move |rate| {
                 changed.set_rate(rate)
             })
             .serve(Arc::new(rng))

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use khv_daemon::control;
+use khv_client::control;
 use khv_rig::{Base, Buffer, Daemon, Frontend, Qemu};
 use khv_rng::LARGEST_REQUEST;
 
@@ -66,7 +66,7 @@ fn the_rate_is_never_exceeded_and_can_be_lifted_while_requests_wait() {
         refusal.starts_with("cannot set rate: \"fast\" is not a rate"),
         "{refusal}"
     );
-    assert_eq!(control::stats(&rng.socket).unwrap()["device"]["rate"], 1);
+    assert_eq!(control::stats(&rng.socket).unwrap().device["rate"], 1);
     control::set(&rng.socket, &[("rate", "off")]).unwrap();
     (1..200).for_each(|_| _ = guest.rings[0].wait());
 }
@@ -99,6 +99,6 @@ fn linux_in_qemu_reads_hwrng_before_and_after_resetting_the_device() {
     assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
     guest.run("cd /sys/bus/virtio/drivers/virtio_rng; echo virtio0 >unbind; echo virtio0 >bind");
     assert!(guest.run(READ).trim().parse::<u32>().unwrap() > 16_384);
-    let stats = control::stats(&rng.socket).unwrap();
+    let stats = khv_daemon::json!(control::stats(&rng.socket).unwrap());
     assert!(stats["queues"][0]["bytes_to_guest"].as_u64().unwrap() >= 32_768);
 }

@@ -1,28 +1,20 @@
 //! Memory for what must outlive a daemon.
 
 use std::ops::Deref;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::{io, ptr, slice};
+use std::{io, slice};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::{FaultGuard, Signal};
 
 #[derive(Debug)]
 struct Mapping {
-    start: usize,
-    len: usize,
-    guard: Option<FaultGuard>,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        self.guard = None;
-        // SAFETY: the mapping is ours, and the last `Area` in it is gone.
-        let _ = unsafe { munmap(self.start as *mut _, self.len) };
-    }
+    /// First, so that it is dropped before the pages go.
+    _guard: Option<FaultGuard>,
+    pages: MmapRaw,
 }
 
 /// A run of words in a mapping, which it keeps alive. Another process may change them at any time.
@@ -33,8 +25,6 @@ pub(crate) struct Area {
     mapping: Arc<Mapping>,
 }
 
-const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
 impl Area {
     /// Maps `len` bytes of `file`. If they are taken away they read as zeros, and `alarm` is raised.
     pub fn map(
@@ -43,34 +33,28 @@ impl Area {
         len: usize,
         alarm: Option<&Signal>,
     ) -> io::Result<Self> {
-        // SAFETY: the kernel picks an unused address.
-        let start = unsafe { mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, offset) }?;
-        let mut mapping = Mapping {
-            start: start as usize,
-            len,
-            guard: None,
-        };
+        let pages = MmapOptions::new()
+            .offset(offset)
+            .len(len)
+            .map_raw(file.as_fd().as_raw_fd())?;
         // SAFETY: `Mapping` drops the guard first, and the words are used only as atomics.
-        mapping.guard = Some(unsafe { FaultGuard::new(start.cast(), len, alarm.cloned()) }?);
-        Ok(Self::whole(mapping))
+        let _guard = Some(unsafe { FaultGuard::new(pages.as_mut_ptr(), len, alarm.cloned()) }?);
+        Ok(Self::whole(Mapping { _guard, pages }))
     }
 
     /// Zeros that last only as long as this process.
     pub fn private(words: usize) -> io::Result<Self> {
-        let len = words * 8;
-        // SAFETY: the kernel picks an unused address.
-        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, ACCESS, MapFlags::PRIVATE) }?;
+        let pages = MmapOptions::new().len(words * 8).map_anon()?.into();
         Ok(Self::whole(Mapping {
-            start: start as usize,
-            len,
-            guard: None,
+            _guard: None,
+            pages,
         }))
     }
 
     fn whole(mapping: Mapping) -> Self {
         Self {
-            start: mapping.start,
-            words: mapping.len.div_ceil(8),
+            start: mapping.pages.as_mut_ptr() as usize,
+            words: mapping.pages.len().div_ceil(8),
             mapping: Arc::new(mapping),
         }
     }

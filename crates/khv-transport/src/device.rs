@@ -6,12 +6,15 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use virtio_bindings::{virtio_config, virtio_ring};
+
 use crate::worker::Mailbox;
+
 use crate::{Event, History, Notes, Poller, Queue, Signal};
 
-pub(crate) const F_INDIRECT_DESC: u64 = 1 << 28;
-pub(crate) const F_EVENT_IDX: u64 = 1 << 29;
-pub(crate) const F_VERSION_1: u64 = 1 << 32;
+pub(crate) const F_INDIRECT_DESC: u64 = 1 << virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
+pub(crate) const F_EVENT_IDX: u64 = 1 << virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+pub(crate) const F_VERSION_1: u64 = 1 << virtio_config::VIRTIO_F_VERSION_1;
 /// The features that this crate implements for every device.
 pub(crate) const RING_FEATURES: u64 = F_INDIRECT_DESC | F_EVENT_IDX | F_VERSION_1;
 

@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, compiler_fence};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{io, mem, ptr};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use nix::libc;
+use std::num::NonZero;
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 
 use crate::Signal;
 
@@ -125,10 +128,12 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
     }
     // After the flags, so that no thread reads the zeros without also seeing those.
     if let Some((start, len)) = guarded {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
         // SAFETY: the guard's creator allowed this range to be replaced.
-        if unsafe { mmap_anonymous(start, len, access, flags) }.is_ok() {
+        if NonZero::new(len).is_some_and(|len| {
+            unsafe { mmap_anonymous(NonZero::new(start.addr()), len, access, flags) }.is_ok()
+        }) {
             return;
         }
     }

@@ -1,10 +1,10 @@
 //! Write a virtio device once, and serve it in three ways.
 //!
-//! | way in | entry point |
-//! |---|---|
-//! | a vhost-user frontend, such as QEMU | [`vhost_user::serve`] |
-//! | a KHV guest | [`slot::Slot`] |
-//! | inside a VMM, with no socket | [`Runner`] |
+//! | way in | entry point | Cargo feature |
+//! |---|---|---|
+//! | a vhost-user frontend, such as QEMU | [`vhost_user::serve`] | `vhost-user` |
+//! | a KHV guest | [`slot::Slot`] | `slot` |
+//! | inside a VMM, with no socket | [`Runner`] | `runner` |
 //!
 //! A [`Device`] describes itself and makes one [`Handler`] for each worker thread. A handler pops
 //! [`Chain`]s from its [`Queue`]s and completes them, at once or later. Notifications, batching,
@@ -37,6 +37,12 @@
 //! }
 //! ```
 
+// The core has parts that only one way in uses.
+#![cfg_attr(
+    not(all(feature = "forward", feature = "runner", feature = "vhost-user")),
+    allow(dead_code, unused_imports)
+)]
+
 // For the helpers that unit tests share with those in tests/.
 #[cfg(test)]
 extern crate self as khv_transport;
@@ -44,32 +50,46 @@ extern crate self as khv_transport;
 mod area;
 mod config_log;
 mod device;
+#[cfg(feature = "runner")]
+mod embedding;
 mod error;
 mod fault;
 mod idle;
 mod memory;
+#[cfg(any(feature = "forward", feature = "vhost-user"))]
+mod message;
 mod notes;
 mod notifier;
+mod options;
 mod poller;
 mod queue;
 mod runner;
 mod signal;
+#[cfg(feature = "slot")]
 pub mod slot;
 mod stats;
+#[cfg(feature = "vhost-user")]
 pub mod vhost_user;
 mod worker;
 
 pub use device::{Activation, Device, Handler, Wake, Waker};
-pub use error::{Ended, Error, Result};
+#[cfg(feature = "runner")]
+pub use embedding::AsQueueState;
+pub use error::Ended;
 pub use fault::FaultGuard;
 pub use idle::Poll;
+pub use khv_client::{Error, ErrorKind, Result};
 pub use memory::Memory;
 pub use notes::{History, Notes};
+pub use options::{Options, QueueConfig, WorkerHook};
 pub use poller::{Event, Interest, Poller, Watched};
-pub use queue::{Chain, Layout, MAX_QUEUE_SIZE, MAX_SEGMENTS, Queue, Reader, Writer};
-pub use runner::{Options, QueueConfig, Runner, WorkerHook};
+pub use queue::{Chain, Layout, MAX_QUEUE_SIZE, MAX_SEGMENTS, Queue, Reader, Span, Writer};
+#[cfg(feature = "runner")]
+pub use runner::Runner;
 pub use signal::Signal;
-pub use stats::{Latency, QueueStats, Stats};
+pub use stats::{Counter, Latency, QueueStats, Stats};
+#[cfg(feature = "runner")]
+pub use virtio_queue;
 pub use vm_memory;
 pub use vmm_sys_util::eventfd::EventFd;
 #[cfg(fuzzing)]

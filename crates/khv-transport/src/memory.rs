@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rustix::mm::{Advice, madvise};
+use nix::sys::mman::{MmapAdvise, madvise};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
@@ -45,7 +45,13 @@ impl Memory {
     pub(crate) fn guarded(memory: GuestMemoryMmap, alarm: Option<&Signal>) -> io::Result<Self> {
         let guards = memory.iter().map(|region| {
             // SAFETY: this advice changes no byte of the region.
-            unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxDontDump) }?;
+            unsafe {
+                madvise(
+                    std::ptr::NonNull::new_unchecked(region.as_ptr().cast()),
+                    region.size(),
+                    MmapAdvise::MADV_DONTDUMP,
+                )
+            }?;
             // SAFETY: `Mappings` drops the guard first, and guest memory can change at any time.
             unsafe { FaultGuard::new(region.as_ptr(), region.size(), alarm.cloned()) }
         });

@@ -12,10 +12,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
-use std::{mem, ptr};
 
-use rustix::event::PollFlags;
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::PollFlags;
+use nix::sys::pthread::pthread_kill;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use crate::EventFd;
 use crate::signal::{borrow, wait_until_ready};
@@ -33,14 +35,15 @@ impl Writes {
         if seen.replace(count) != count || count.is_multiple_of(2) {
             return;
         }
-        // SAFETY: the handler does nothing, and the thread has not been joined. Nothing else has a
-        // use for SIGURG, and without SA_RESTART it ends the write.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            action.sa_sigaction = ignore as *const () as usize;
-            libc::sigaction(libc::SIGURG, &action, ptr::null_mut());
-            libc::pthread_kill(worker.as_pthread_t(), libc::SIGURG);
-        }
+        // Nothing else has a use for SIGURG, and without SA_RESTART it ends the write.
+        let action = SigAction::new(
+            SigHandler::Handler(ignore),
+            SaFlags::empty(),
+            SigSet::empty(),
+        );
+        // SAFETY: the handler does nothing.
+        let _ = unsafe { sigaction(Signal::SIGURG, &action) };
+        let _ = pthread_kill(worker.as_pthread_t(), Signal::SIGURG);
     }
 }
 
@@ -70,16 +73,16 @@ impl Notifier {
         }
         let count = self.writes.0.load(Relaxed);
         self.writes.0.store(count + 1, Relaxed);
-        let written = rustix::io::write(borrow(&self.fd), &1u64.to_ne_bytes());
+        let written = nix::unistd::write(borrow(&self.fd), &1u64.to_ne_bytes());
         self.writes.0.store(count + 2, Relaxed);
-        if written == Err(Errno::INTR) {
+        if written == Err(Errno::EINTR) {
             self.suspect.set(true);
         }
     }
 
     #[cold]
     fn has_room(&self) -> bool {
-        let fds = [Some((borrow(&self.fd), PollFlags::OUT))];
+        let fds = [Some((borrow(&self.fd), PollFlags::POLLOUT))];
         wait_until_ready(fds, Some(Duration::ZERO)).is_ok_and(|[room]| room)
     }
 }

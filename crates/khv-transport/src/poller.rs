@@ -2,27 +2,27 @@
 
 use std::io;
 use std::ops::{BitOr, Deref, DerefMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 /// What a descriptor is watched for. Combine them with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Interest(EventFlags);
+pub struct Interest(EpollFlags);
 
 impl Interest {
     /// Nothing, not even a hang-up.
-    pub const NONE: Self = Self(EventFlags::empty());
+    pub const NONE: Self = Self(EpollFlags::empty());
     /// Data to read, or the end of it.
-    pub const READ: Self = Self(EventFlags::IN);
+    pub const READ: Self = Self(EpollFlags::EPOLLIN);
     /// Room to write.
-    pub const WRITE: Self = Self(EventFlags::OUT);
+    pub const WRITE: Self = Self(EpollFlags::EPOLLOUT);
     /// The peer has stopped sending, though its data may not all have been read.
-    pub const PEER_SHUTDOWN: Self = Self(EventFlags::RDHUP);
+    pub const PEER_SHUTDOWN: Self = Self(EpollFlags::EPOLLRDHUP);
     /// Report each change once, instead of for as long as it lasts.
-    pub const EDGE: Self = Self(EventFlags::ET);
+    pub const EDGE: Self = Self(EpollFlags::EPOLLET);
 }
 
 impl BitOr for Interest {
@@ -38,34 +38,35 @@ impl BitOr for Interest {
 pub struct Event {
     /// What it was watched under.
     pub token: u32,
-    pub(crate) flags: EventFlags,
+    pub(crate) flags: EpollFlags,
 }
 
 impl Event {
     /// Whether a read would not block.
     pub fn is_readable(self) -> bool {
-        self.flags.contains(EventFlags::IN) || self.is_closed()
+        self.flags.contains(EpollFlags::EPOLLIN) || self.is_closed()
     }
 
     /// Whether a write would not block.
     pub fn is_writable(self) -> bool {
-        self.flags.contains(EventFlags::OUT) || self.is_closed()
+        self.flags.contains(EpollFlags::EPOLLOUT) || self.is_closed()
     }
 
     /// Whether the peer has stopped sending.
     pub fn is_peer_shutdown(self) -> bool {
-        self.flags.contains(EventFlags::RDHUP) || self.is_closed()
+        self.flags.contains(EpollFlags::EPOLLRDHUP) || self.is_closed()
     }
 
     /// Whether the descriptor has hung up or failed. This is reported whatever was asked for.
     pub fn is_closed(self) -> bool {
-        self.flags.intersects(EventFlags::HUP | EventFlags::ERR)
+        self.flags
+            .intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR)
     }
 }
 
 #[derive(Debug)]
 struct Set {
-    epoll: OwnedFd,
+    epoll: Epoll,
     /// How many descriptors have to be looked at while the worker is awake.
     urgent: AtomicUsize,
 }
@@ -77,7 +78,7 @@ pub struct Poller(Arc<Set>);
 impl Poller {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(Set {
-            epoll: epoll::create(CreateFlags::CLOEXEC)?,
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             urgent: AtomicUsize::new(0),
         })))
     }
@@ -129,8 +130,8 @@ impl Poller {
         self.0.urgent.load(Relaxed) != 0
     }
 
-    pub(crate) fn epoll(&self) -> BorrowedFd<'_> {
-        self.0.epoll.as_fd()
+    pub(crate) fn epoll(&self) -> &Epoll {
+        &self.0.epoll
     }
 }
 
@@ -150,15 +151,15 @@ impl<T: AsFd> Watched<T> {
         if interest == self.interest {
             return Ok(());
         }
-        let (set, data) = (&self.poller.0, EventData::new_u64(self.key));
+        let (set, mut event) = (&self.poller.0, EpollEvent::new(interest.0, self.key));
         if self.interest == Interest::NONE {
-            epoll::add(&set.epoll, &self.source, data, interest.0)?;
+            set.epoll.add(&self.source, event)?;
             set.urgent.fetch_add(self.urgent.into(), Relaxed);
         } else if interest == Interest::NONE {
-            epoll::delete(&set.epoll, &self.source)?;
+            set.epoll.delete(&self.source)?;
             set.urgent.fetch_sub(self.urgent.into(), Relaxed);
         } else {
-            epoll::modify(&set.epoll, &self.source, data, interest.0)?;
+            set.epoll.modify(&self.source, &mut event)?;
         }
         self.interest = interest;
         Ok(())

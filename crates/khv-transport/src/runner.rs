@@ -6,43 +6,9 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use crate::device::{RING_FEATURES, read_config};
-use crate::error::Doing;
 use crate::worker::{Setup, SlotLink, Start, Thread, Worker};
-use crate::{Device, Error, EventFd, Layout, Memory, Poll, Result, Stats};
-
-/// Runs first on each new worker thread, given the worker's number.
-pub type WorkerHook = Arc<dyn Fn(usize) -> io::Result<()> + Send + Sync>;
-
-/// How a device's workers run.
-#[derive(Clone, Default)]
-pub struct Options {
-    /// How they wait for work.
-    pub poll: Poll,
-    /// Where they count. Keep a clone to read it.
-    pub stats: Stats,
-    /// The place to pin a worker to a CPU, or raise its priority. An error refuses its queue.
-    pub on_worker_start: Option<WorkerHook>,
-}
-
-impl fmt::Debug for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut options = f.debug_struct("Options");
-        options.field("poll", &self.poll).finish_non_exhaustive()
-    }
-}
-
-/// A queue as the driver has set it up.
-#[derive(Debug)]
-pub struct QueueConfig {
-    /// Where the ring is.
-    pub layout: Layout,
-    /// Written when the driver notifies the queue, as KVM's ioeventfd is. It is never read.
-    pub kick: EventFd,
-    /// Written to interrupt the driver, as KVM's irqfd is.
-    pub call: Option<EventFd>,
-    /// Written when the queue fails.
-    pub error: Option<EventFd>,
-}
+use crate::{Device, EventFd, Layout, Memory, Options, QueueConfig, Result, error};
+use khv_client::Context;
 
 /// Runs a [`Device`] for a VMM that has its own registers, memory and eventfds.
 ///
@@ -52,7 +18,9 @@ pub struct Runner {
     threads: BTreeMap<u16, Thread>,
     device: Arc<dyn Device>,
     options: Options,
-    setup: Setup,
+    pub(crate) setup: Setup,
+    /// Where each queue was last started.
+    pub(crate) layouts: BTreeMap<u16, Layout>,
 }
 
 impl Runner {
@@ -60,6 +28,7 @@ impl Runner {
     pub fn new(device: Arc<dyn Device>, memory: Memory, options: Options) -> Self {
         Self {
             threads: BTreeMap::new(),
+            layouts: BTreeMap::new(),
             device,
             options,
             setup: Setup {
@@ -88,7 +57,7 @@ impl Runner {
     pub fn set_features(&mut self, features: u64) -> Result<()> {
         let unknown = features & !self.offered_features();
         if unknown != 0 {
-            return Err(Error::Features(unknown));
+            return Err(error::features(unknown));
         }
         if features == self.setup.features && features != 0 {
             return Ok(());
@@ -114,6 +83,7 @@ impl Runner {
 
     /// Starts a queue, or restarts it, at the used index in guest memory.
     pub fn start_queue(&mut self, queue: u16, config: QueueConfig) -> Result<()> {
+        self.layouts.insert(queue, config.layout);
         self.start(queue, Start::new(config, None))
     }
 
@@ -145,7 +115,7 @@ impl Runner {
         let count = self.device.queue_count();
         if queue >= count {
             let reason = format!("the device has only {count}");
-            return Err(Error::Queue { queue, reason });
+            return Err(error::queue(queue, reason));
         }
         let number = queue / self.group();
         if !self.threads.contains_key(&number) {
@@ -220,7 +190,7 @@ impl Runner {
 
 fn queue_result(queue: u16, answer: Option<Result<(), String>>) -> Result<()> {
     let answer = answer.unwrap_or_else(|| Err("its worker has panicked".into()));
-    answer.map_err(|reason| Error::Queue { queue, reason })
+    answer.map_err(|reason| error::queue(queue, reason))
 }
 
 impl fmt::Debug for Runner {

@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::io::Errno;
+use khv_client::sys;
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::eventfd::{self, EfdFlags};
 
 use crate::EventFd;
 
@@ -18,19 +19,20 @@ pub struct Signal(Arc<OwnedFd>);
 impl Signal {
     /// A signal that is not raised.
     pub fn new() -> io::Result<Self> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let fd =
+            eventfd::EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?.into();
         Ok(Self(Arc::new(fd)))
     }
 
     /// Raises the signal. Safe to call in a signal handler.
     pub fn raise(&self) {
         // Fails only when the counter is full, and so raised already.
-        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
+        let _ = nix::unistd::write(self, &1u64.to_ne_bytes());
     }
 
     /// Lowers the signal, and says whether it was raised.
     pub fn take(&self) -> bool {
-        rustix::io::read(self, &mut [0; 8]).is_ok()
+        nix::unistd::read(self, &mut [0; 8]).is_ok()
     }
 
     /// Waits until the signal is raised, for at most `timeout`, and says whether it is.
@@ -70,7 +72,7 @@ pub(crate) fn wait_for<const N: usize>(
     fds: [Option<BorrowedFd>; N],
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
-    wait_until_ready(fds.map(|fd| Some((fd?, PollFlags::IN))), timeout)
+    wait_until_ready(fds.map(|fd| Some((fd?, PollFlags::POLLIN))), timeout)
 }
 
 /// Sleeps until one of `fds` has one of its events or is closed, and says which do.
@@ -80,14 +82,9 @@ pub(crate) fn wait_until_ready<const N: usize>(
 ) -> io::Result<[bool; N]> {
     let present = fds.iter().flatten();
     let mut polled: Vec<_> = present
-        .map(|(fd, events)| PollFd::new(fd, *events))
+        .map(|(fd, events)| PollFd::new(*fd, *events))
         .collect();
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    while let Err(error) = poll(&mut polled, timeout.as_ref()) {
-        if error != Errno::INTR {
-            return Err(error.into());
-        }
-    }
-    let mut ready = polled.iter().map(|fd| !fd.revents().is_empty());
+    sys::poll(&mut polled, timeout)?;
+    let mut ready = polled.iter().map(|fd| !sys::happened(fd).is_empty());
     Ok(fds.map(|fd| fd.is_some() && ready.next() == Some(true)))
 }

@@ -8,18 +8,20 @@ use std::time::Duration;
 /// Four buckets for each power of two of nanoseconds, up to 18 minutes.
 const BUCKETS: usize = 156;
 
-/// A counter with one writer.
+/// A counter that one thread writes, with no atomic read-modify-write, and any thread can read.
 #[derive(Debug, Default)]
-pub(crate) struct Counter(AtomicU64);
+pub struct Counter(AtomicU64);
 
 impl Counter {
+    /// Adds to it. Only one thread at a time may.
     #[inline]
     pub fn add(&self, amount: u64) {
         self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
+    /// Its value.
     #[inline]
-    fn get(&self) -> u64 {
+    pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
 }

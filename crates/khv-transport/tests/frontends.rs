@@ -12,6 +12,7 @@ use common::{Echo, SLOW, Server, add_slow, assert_works, raw, request, start, wi
 use khv_rig::vhost::vhost_user::VhostUserFrontend;
 use khv_rig::{Base, DEADLINE, Frontend, Memory, Options, Protocol, Ring, wait_until};
 use khv_transport::{Ended, EventFd, History};
+use nix::libc;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 fn tracking() -> Options {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use common::{Echo, Embedded, FEATURES, assert_echoes, queue_config, request};
 use khv_rig::{Buffer, DEADLINE, Descriptor, Ring, feature, wait_until};
 use khv_transport::{Activation, Device, Handler, Interest, Options, Poll, Queue, Wake};
+use nix::libc;
 
 type Process = Box<dyn FnMut(&mut Queue, &mut Wake) -> io::Result<()>>;
 

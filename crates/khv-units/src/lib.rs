@@ -12,7 +12,11 @@
 mod bucket;
 mod display;
 mod parse;
+mod text;
 
 pub use bucket::TokenBucket;
 pub use display::{Size, Time};
-pub use parse::{ParseError, parse_byte_rate, parse_count_rate, parse_duration, parse_size};
+pub use parse::{
+    ParseError, parse_byte_rate, parse_count_rate, parse_duration, parse_list, parse_size,
+};
+pub use text::{escape, hash};

@@ -41,6 +41,32 @@ pub fn parse_count_rate(text: &str) -> Result<u64, ParseError> {
     })
 }
 
+/// The numbers of CPUs or harts, from `2` or `4,1-3`, in the order given. Each is below `limit`.
+pub fn parse_list(text: &str, limit: usize) -> Result<Vec<usize>, ParseError> {
+    let number = |word: &str| match word.trim().parse::<usize>() {
+        Ok(number) if number < limit => Ok(number),
+        Ok(number) => Err(ParseError(format!(
+            "there is no {number}: the numbers end at {}",
+            limit - 1
+        ))),
+        Err(_) => Err(ParseError(format!(
+            "{text:?} is not a list such as 2,3 or 1-3"
+        ))),
+    };
+    let mut list = Vec::new();
+    for part in text.split(',') {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last) = (number(first)?, number(last)?);
+        if first > last {
+            return Err(ParseError(format!(
+                "the range {part} runs backwards: write {last}-{first}"
+            )));
+        }
+        list.extend(first..=last);
+    }
+    Ok(list)
+}
+
 /// A duration, from `50us`, `1.5 s`, `2min` or `1h`. Only `0` and `off` need no unit.
 pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     if is_off(text) {

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use khv_transport::{Activation, Device, Handler};
-use rustix::net::{SocketType, sockopt};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
 
 use crate::ledger::Ledger;
 use crate::packet::Kind;
 use crate::socket::Connector;
 use crate::switch::Switch;
-use crate::{Config, ConfigError, Stats};
+use crate::{Config, Error, Stats};
 
-const DEVICE_ID: u32 = 19;
+const DEVICE_ID: u32 = virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 const F_STREAM: u64 = 1 << 0;
 pub(crate) const F_SEQPACKET: u64 = 1 << 1;
 
@@ -30,7 +30,7 @@ pub struct Vsock {
 
 impl Vsock {
     /// A device through which the guest can connect. For the other direction, it needs listeners.
-    pub fn new(config: Config) -> Result<Self, ConfigError> {
+    pub fn new(config: Config) -> Result<Self, Error> {
         config.check()?;
         Ok(Self {
             ledger: Arc::new(Ledger::new(config.max_connections)),
@@ -44,16 +44,16 @@ impl Vsock {
     /// SEQPACKET type. They become vsock connections of the same type.
     pub fn accept_from(&mut self, listener: impl Into<OwnedFd>) -> io::Result<()> {
         let listener = listener.into();
-        let kind = match sockopt::socket_type(&listener)? {
-            SocketType::STREAM => Kind::Stream,
-            SocketType::SEQPACKET => Kind::Seqpacket,
+        let kind = match getsockopt(&listener, sockopt::SockType)? {
+            SockType::Stream => Kind::Stream,
+            SockType::SeqPacket => Kind::Seqpacket,
             _ => {
                 return Err(io::Error::other(
                     "a listener must be a stream or SEQPACKET socket",
                 ));
             }
         };
-        rustix::io::ioctl_fionbio(&listener, true)?;
+        khv_client::sys::set_nonblocking(&listener, true)?;
         self.listeners.push((kind, Arc::new(listener)));
         Ok(())
     }
@@ -95,7 +95,7 @@ impl Device for Vsock {
     }
 
     fn config(&self) -> Vec<u8> {
-        u64::from(self.config.guest_cid).to_le_bytes().into()
+        u64::from(self.config.cid()).to_le_bytes().into()
     }
 
     fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {

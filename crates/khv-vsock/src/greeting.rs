@@ -2,7 +2,7 @@
 //!
 //! Another guest's daemon adds the caller's address: `CONNECT <port> FROM <cid> <port>`.
 
-use rustix::io::Errno;
+use nix::errno::Errno;
 
 use crate::packet::{Endpoint, Kind, Route};
 use crate::socket::Socket;
@@ -59,7 +59,7 @@ impl Line {
         while self.0.len() < LONGEST_LINE {
             let room = &mut buffer[self.0.len()..];
             let seen = match socket.peek(room) {
-                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::EAGAIN) => return Ok(None),
                 Ok(0) | Err(_) => return Err("it hung up"),
                 Ok(len) if len > room.len() => break,
                 Ok(len) => &mut room[..len],

@@ -17,7 +17,6 @@
 //! to or from a `socket` as the `connection`, a pure state machine, allows.
 
 mod backlog;
-mod config;
 mod connection;
 mod device;
 mod greeting;
@@ -26,9 +25,11 @@ mod linger;
 mod link;
 mod packet;
 mod recovery;
+mod routes;
 mod socket;
 mod switch;
 
-pub use config::{Config, ConfigError};
 pub use device::Vsock;
+pub use khv_client::{Error, ErrorKind};
+pub use khv_options::library::vsock::Config;
 pub use ledger::Stats;

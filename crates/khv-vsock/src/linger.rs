@@ -1,8 +1,10 @@
 //! Delivering what the guest sent before it reset the device, rebooted or powered off.
 
+use std::os::fd::AsFd;
 use std::thread;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use khv_client::sys;
+use nix::poll::{PollFd, PollFlags};
 
 use crate::link::Link;
 
@@ -21,9 +23,9 @@ pub fn close(mut links: Vec<Link>) {
 
 fn deliver(mut links: Vec<Link>) {
     while !links.is_empty() {
-        let writable = |link| PollFd::new(Link::socket(link), PollFlags::OUT);
+        let writable = |link| PollFd::new(Link::socket(link).as_fd(), PollFlags::POLLOUT);
         let mut fds: Vec<_> = links.iter().map(writable).collect();
-        if let Err(error) = rustix::io::retry_on_intr(|| poll(&mut fds, None)) {
+        if let Err(error) = sys::poll(&mut fds, None) {
             return tracing::warn!("cannot deliver the last bytes that the guest sent: {error}");
         }
         links.iter_mut().for_each(Link::flush_orphan);

@@ -1,21 +1,25 @@
 //! The host's end of a connection. Nothing here blocks or raises SIGPIPE.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
+use khv_client::sys;
 use khv_transport::{MAX_SEGMENTS, Reader, Writer};
-use libc::{iovec, msghdr};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, Result};
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+use nix::Result;
+use nix::errno::Errno;
+use nix::libc;
+use nix::libc::{iovec, msghdr};
+use nix::poll::PollFlags;
+use nix::sys::socket::{
+    self as net, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, UnixAddr, sockopt,
 };
 
 use crate::packet::Kind;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 
 #[derive(Debug)]
 pub struct Socket(OwnedFd);
@@ -33,7 +37,7 @@ pub struct Connector(pub Arc<Connect>);
 impl Default for Connector {
     fn default() -> Self {
         Self(Arc::new(|socket, path| {
-            Ok(net::connect(socket, &SocketAddrUnix::new(path)?)?)
+            Ok(net::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?)
         }))
     }
 }
@@ -48,43 +52,43 @@ impl Socket {
     /// Fails at once if the listener's queue is full.
     pub fn connect(connector: &Connector, path: &Path, kind: Kind) -> io::Result<Self> {
         let kind = match kind {
-            Kind::Stream => SocketType::STREAM,
-            Kind::Seqpacket => SocketType::SEQPACKET,
+            Kind::Stream => SockType::Stream,
+            Kind::Seqpacket => SockType::SeqPacket,
         };
-        let socket = net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+        let socket = net::socket(AddressFamily::Unix, kind, FLAGS, None)?;
         connector.0(socket.as_fd(), path)?;
         Ok(Self(socket))
     }
 
     pub fn accept(listener: impl AsFd) -> Result<Self> {
-        net::accept_with(listener, FLAGS).map(Self)
+        let accepted = net::accept4(listener.as_fd().as_raw_fd(), FLAGS)?;
+        // SAFETY: the descriptor is new.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(accepted) }))
     }
 
     /// Asks the kernel to queue twice `bytes` for the host. It goes as far as `wmem_max` allows.
     pub fn set_queue_size(&self, bytes: usize) {
-        let _ = net::sockopt::set_socket_send_buffer_size(self, bytes.min(i32::MAX as usize));
+        let _ = net::setsockopt(self, sockopt::SndBuf, &bytes.min(i32::MAX as usize));
     }
 
     /// Whether three quarters of the kernel's queue are free, which is what writable means for a
     /// Unix socket.
     pub fn has_room(&self) -> bool {
-        let mut fds = [PollFd::new(self, PollFlags::OUT)];
-        poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+        !sys::poll_one(self, PollFlags::POLLOUT, Some(Duration::ZERO)).is_empty()
     }
 
     /// Whether the host has closed its end, as opposed to shutting down one direction.
     pub fn is_closed(&self) -> bool {
-        let mut fds = [PollFd::new(self, PollFlags::empty())];
-        poll(&mut fds, Some(&Timespec::default())) == Ok(1)
+        !sys::poll_one(self, PollFlags::empty(), Some(Duration::ZERO)).is_empty()
     }
 
     pub fn shut(&self, how: Shutdown) {
         // A Unix socket refuses this only if it is not connected, and then it is moot.
-        let _ = net::shutdown(self, how);
+        let _ = net::shutdown(self.0.as_raw_fd(), how);
     }
 
     pub fn send(&self, bytes: &[u8]) -> Result<usize> {
-        net::send(self, bytes, SendFlags::NOSIGNAL)
+        net::send(self.0.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL)
     }
 
     /// Sends from guest memory. Says `TOOBIG`, and sends nothing, if there are too many pieces.
@@ -95,7 +99,7 @@ impl Socket {
     ) -> Result<usize> {
         vectors.fill(payloads.flat_map(|payload| payload.iovecs()));
         if vectors.0.len() > MAX_SEGMENTS {
-            return Err(Errno::TOOBIG);
+            return Err(Errno::E2BIG);
         }
         let fd = self.0.as_raw_fd();
         // SAFETY: the array describes guest memory, which stays mapped for `'a`.
@@ -117,31 +121,36 @@ impl Socket {
 
     /// Returns how many bytes were taken: for a message, its whole length, even if `buffer` is short.
     pub fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
-        past_reset(|| Ok(net::recv(self, &mut *buffer, RecvFlags::TRUNC)?.1))
+        past_reset(|| net::recv(self.0.as_raw_fd(), &mut *buffer, MsgFlags::MSG_TRUNC))
     }
 
     /// Like [`receive`](Self::receive), but leaves the bytes where they are.
     pub fn peek(&self, buffer: &mut [u8]) -> Result<usize> {
-        past_reset(|| Ok(net::recv(self, &mut *buffer, RecvFlags::TRUNC | RecvFlags::PEEK)?.1))
+        past_reset(|| {
+            net::recv(
+                self.0.as_raw_fd(),
+                &mut *buffer,
+                MsgFlags::MSG_TRUNC | MsgFlags::MSG_PEEK,
+            )
+        })
     }
 
     /// Whether no byte is waiting to be received.
     pub fn is_drained(&self) -> bool {
-        rustix::io::ioctl_fionread(self).unwrap_or(0) == 0
+        sys::ioctl_fionread(self).unwrap_or(0) == 0
     }
 }
 
 /// A peer that closed with bytes unread is reported once, even ahead of messages that it sent.
 fn past_reset(mut receive: impl FnMut() -> Result<usize>) -> Result<usize> {
     match receive() {
-        Err(Errno::CONNRESET) => receive(),
+        Err(Errno::ECONNRESET) => receive(),
         result => result,
     }
 }
 
 fn outcome(returned: isize) -> Result<usize> {
-    let errno = |_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-    usize::try_from(returned).map_err(errno)
+    Errno::result(returned).map(|count| count as usize)
 }
 
 impl AsFd for Socket {

@@ -14,47 +14,25 @@
 //! # Ok::<(), khv::Error>(())
 //! ```
 
-mod board;
-pub mod cluster;
+// Each uses only those before it: board, boot, guest, config, supervise. The hidden ones are for the
+// command, the tests and the fuzz targets, and change freely.
+#[doc(hidden)]
+pub mod board;
+#[doc(hidden)]
+pub mod boot;
+#[doc(hidden)]
 pub mod config;
-pub mod doctor;
-mod error;
-mod guest;
-pub mod harts;
-mod lifecycle;
-mod names;
-mod passthrough;
-mod pending;
-mod record;
-mod refusal;
-pub mod run;
-pub mod signals;
-mod spec;
-mod sys;
+#[doc(hidden)]
+pub mod guest;
+#[doc(hidden)]
+pub mod supervise;
 
-// Not part of the library: the command, the tests and the fuzz targets reach in here.
-#[doc(hidden)]
-pub mod cmdline;
-#[doc(hidden)]
-pub mod cpu;
-#[doc(hidden)]
-pub mod dump;
-#[doc(hidden)]
-pub mod image;
-#[doc(hidden)]
-pub mod service;
-#[doc(hidden)]
-pub mod tree;
-#[doc(hidden)]
-pub mod virtio;
-
-pub use board::Board;
-pub use error::{Context, Error, Result, note};
-pub use guest::{Counters, Guest, LogReader, Slot, State, Stopped};
-pub use lifecycle::Forced;
-pub use names::{GuestRef, Name};
-pub use passthrough::Owned;
-pub use record::{Boot, Policy, Record};
-pub use spec::Spec;
-#[doc(hidden)]
-pub use sys::poll;
+#[doc(inline)]
+pub use board::{Board, Cluster};
+#[doc(inline)]
+pub use boot::Boot;
+#[doc(inline)]
+pub use guest::{Backing, Counters, Forced, Guest, Log, Policy, Record, Spec};
+pub use khv_client::{
+    Context, Error, ErrorKind, GuestRef, Name, Result, Slot, SlotKind, SlotState, State, Stopped,
+};

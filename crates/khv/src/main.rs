@@ -4,10 +4,10 @@ mod commands;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, run, service,
-    stats, top,
+    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, output, reload,
+    run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -26,6 +26,8 @@ enum Command {
     Run(Box<run::Run>),
     /// Find every problem in guests' files, and change nothing
     Check(check::Check),
+    /// Apply the edited file of a guest under `khv run` or systemd, as far as that can be done live
+    Reload(reload::Reload),
     /// Give a new guest harts and memory, and load its kernel
     Create(create::Create),
     /// Start a guest, once its daemons have attached
@@ -45,12 +47,12 @@ enum Command {
     Show(list::Show),
     /// Print a guest's kernel log, which needs no daemon
     Logs(logs::Logs),
-    /// Print a guest's counters, and its daemons'
+    /// Print a guest's counters and its daemons', or those of the daemon at a socket
     Stats(stats::Stats),
     /// Change the settings of a running daemon, such as a disk's size or a rate limit
-    Set(stats::Set),
+    Set(set::Set),
     /// Give a guest any vhost-user backend, or a folder through virtiofsd; runs as its daemon
-    Attach(Box<attach::Attach>),
+    Attach(attach::Attach),
     /// Connect this terminal to a guest's console
     Console(console::Console),
     /// Write a guest's memory and last registers as an ELF core, for gdb
@@ -72,10 +74,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    khv_manual::write_if_asked(Khv::command);
-    let outcome = match Khv::parse().command {
+    let outcome = match khv_manual::parse::<Khv>().command {
         Command::Run(command) => command.run(),
         Command::Check(command) => command.run(),
+        Command::Reload(command) => command.run(),
         Command::Create(command) => command.run(),
         Command::Start(command) => command.run(),
         Command::Stop(command) => command.run(),
@@ -87,7 +89,7 @@ fn main() -> ExitCode {
         Command::Logs(command) => command.run(),
         Command::Stats(command) => command.run(),
         Command::Set(command) => command.run(),
-        Command::Attach(command) => Ok(khv_daemon::main("", &[], |_: Khv| command.run())),
+        Command::Attach(command) => command.run(),
         Command::Console(command) => command.run(),
         Command::Dump(command) => command.run(),
         Command::Harts(command) => command.run(),
@@ -97,8 +99,7 @@ fn main() -> ExitCode {
         Command::Doctor(command) => command.run(),
         Command::Service(command) => command.run(),
     };
-    outcome.unwrap_or_else(|error| {
-        khv::note(error);
-        ExitCode::FAILURE
-    })
+    outcome
+        .or_else(|error| output::report(&[error]))
+        .unwrap_or(ExitCode::FAILURE)
 }

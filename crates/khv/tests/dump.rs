@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use khv::dump::{Hart, write_core};
+use khv::guest::dump::{Core, Hart};
 
 const BASE: u64 = 0x1_0000_0000;
 const SIZE: u64 = 4 << 20;
@@ -30,7 +30,10 @@ fn gdb(memory: &File, mode: u64, commands: &[&str]) -> String {
         satp: mode << 60 | BASE >> 12,
     };
     let core = tempfile::NamedTempFile::new().unwrap();
-    write_core(memory, BASE..BASE + SIZE, Some(hart), core.as_file()).unwrap();
+    Core::new(memory, BASE..BASE + SIZE, Some(hart))
+        .unwrap()
+        .write_to(core.as_file())
+        .unwrap();
     let mut gdb = Command::new("gdb-multiarch");
     gdb.args(["-batch", "-nx", "-c"]).arg(core.path());
     let output = gdb

@@ -7,7 +7,7 @@ use std::io::Write;
 
 use common::{MIB, Segment, efi_image, elf, image, put};
 use khv::Boot;
-use khv::image::{Images, Loaded, TREE_SIZE};
+use khv::boot::image::{Images, Loaded, TREE_SIZE};
 use proptest::prelude::*;
 
 const BASE: u64 = 0x1_8000_0000;
@@ -213,7 +213,7 @@ fn vmlinux_is_loaded_like_the_image_in_it() {
 fn a_fifo_or_a_folder_is_refused_without_waiting() {
     let folder = tempfile::tempdir().unwrap();
     let fifo = folder.path().join("fifo");
-    rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, 0o600.into()).unwrap();
+    nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
     for path in [&fifo, folder.path()] {
         let error = Images::open(&Boot::new(path), SIZE).map(drop).unwrap_err();
         assert!(error.to_string().contains("not a regular file"), "{error}");

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use khv::Owned;
-use khv::cmdline::CommandLine;
-use khv::cpu::Cpus;
-use khv::image::TREE_SIZE;
-use khv::tree::Machine;
+use khv::board::cpus::Cpus;
+use khv::board::owned::Owned;
+use khv::boot::cmdline::CommandLine;
+use khv::boot::image::TREE_SIZE;
+use khv::boot::tree::Machine;
 
 type Properties<'a> = &'a [(&'a str, &'a [u8])];
 
@@ -42,6 +42,7 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
         memory: 0x1_2000_0000..0x1_3000_0000,
         window: 0x4000_0000,
         mirror: None,
+        sources: khv_abi::window::SOURCE_LAST,
         uarts: 1 << 2,
         command_line: CommandLine::new(append, 2).unwrap(),
         initrd: Some(0x1_2f00_0000..0x1_2f00_1234),

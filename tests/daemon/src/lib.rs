@@ -69,7 +69,7 @@ impl Site {
     pub fn start(&self, arguments: &[&str]) -> Process {
         let mut daemon = Process::spawn(self.command(["--socket-path", SOCKET]).args(arguments));
         daemon.wait_for("the control socket", |_| {
-            khv_daemon::control::stats(&self.path("vhost.sock.ctl")).ok()
+            khv_client::control::stats(&self.path("vhost.sock.ctl")).ok()
         });
         daemon
     }
@@ -81,7 +81,7 @@ impl Site {
 
     /// Changes a setting of the daemon at [`SOCKET`].
     pub fn set(&self, name: &str, value: &str) -> Result<(), String> {
-        khv_daemon::control::set(&self.path(SOCKET), &[(name, value)])
+        khv_client::control::set(&self.path(SOCKET), &[(name, value)])
             .map_err(|error| error.to_string())
     }
 

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
-use khv_daemon::control;
+use khv_client::control;
 use khv_daemon_tests::{SOCKET, Site, draw};
 use khv_rig::{DEADLINE, Process};
 use serde_json::Value;
@@ -27,7 +27,7 @@ fn stats_count_requests_across_frontends_and_give_percentiles() {
         let mut guest = site.frontend();
         (0..100).for_each(|_| _ = draw(&mut guest));
     }
-    let stats = control::stats(&site.path(SOCKET)).unwrap();
+    let stats = serde_json::json!(control::stats(&site.path(SOCKET)).unwrap());
     assert_eq!(
         (&stats["daemon"], &stats["pid"]),
         (&"probe".into(), &daemon.id().into())

@@ -162,7 +162,7 @@ fn systemd_can_pass_the_socket_and_hears_when_the_daemon_is_ready() {
         let mut message = [0; 64];
         let length = manager.recv(&mut message).unwrap();
         assert_eq!(&message[..length], b"READY=1");
-        khv_daemon::control::stats(&site.path(SOCKET)).unwrap();
+        khv_client::control::stats(&site.path(SOCKET)).unwrap();
         draw(&mut site.frontend());
     }
 }

@@ -30,6 +30,14 @@ pub struct Info {
     pub largest_free: u64,
 }
 
+/// `/dev/khv`: tells what the firmware and the module can do beyond the first release's ABI.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Features {
+    /// Out: `FEATURE_` bits.
+    pub bits: u64,
+}
+
 /// Where one hart is.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

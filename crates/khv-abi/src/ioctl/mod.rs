@@ -10,6 +10,7 @@ mod guest;
 
 pub use self::board::*;
 pub use self::guest::*;
+use crate::refusal::Refusal;
 
 /// The number for [`Info`].
 pub const IOCTL_INFO: u32 = 0xC040_BB00;
@@ -41,6 +42,8 @@ pub const IOCTL_DESTROY_CLUSTER: u32 = 0xC018_BB0C;
 pub const IOCTL_CLUSTERS: u32 = 0xC300_BB0D;
 /// The number for [`AddDevice`].
 pub const IOCTL_ADD_DEVICE: u32 = 0xC0C0_BB0E;
+/// The number for [`Features`].
+pub const IOCTL_FEATURES: u32 = 0xC008_BB0F;
 /// The number for [`Status`].
 pub const IOCTL_STATUS: u32 = 0xD278_BB20;
 /// The number for [`Attach`].
@@ -87,6 +90,7 @@ macro_rules! requests {
 
 requests! {
     Info = IOCTL_INFO: Plain,
+    Features = IOCTL_FEATURES: Plain,
     Harts = IOCTL_HARTS: Plain,
     SetPool = IOCTL_SET_POOL: Plain,
     Create = IOCTL_CREATE: Plain,
@@ -107,6 +111,27 @@ requests! {
     Usage = IOCTL_USAGE: Plain,
     Allow = IOCTL_ALLOW: Plain,
     MovePages = IOCTL_MOVE_PAGES: Plain,
+}
+
+/// A request that the module can refuse with a reason.
+pub trait Refusable: Request {
+    /// The reason, after a call that failed.
+    fn refusal(&self) -> Refusal;
+}
+
+macro_rules! refusable {
+    ($($name:ident)*) => {$(
+        impl Refusable for $name {
+            fn refusal(&self) -> Refusal {
+                self.refusal
+            }
+        }
+    )*};
+}
+
+refusable! {
+    SetPool Create Commit ReadNote Prepare Start Stop Destroy Resize Attach CreateCluster
+    DestroyCluster AddDevice Usage Allow MovePages
 }
 
 /// Makes an ioctl. The module writes `request` back whether or not it succeeds.

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use khv_transport::{Activation, Wake};
+use nix::libc;
 
 use super::helpers::Helpers;
 use super::rings::Borrower;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::is_full;
 use crate::image::FlushRecord;
+use nix::libc;
 
 /// Flushes are numbered from 1, in the order in which they begin.
 pub(crate) struct Flusher {

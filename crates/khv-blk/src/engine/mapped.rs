@@ -6,14 +6,17 @@
 //! does not change the file's time.
 
 use std::io;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use khv_transport::FaultGuard;
-use rustix::fs::{SeekFrom, seek};
-use rustix::mm::{self, Advice, MprotectFlags, ProtFlags};
+use khv_transport::vm_memory::{FileOffset, MmapRegion};
+use nix::libc;
+use nix::sys::mman::{self as mm, MmapAdvise, ProtFlags};
+use nix::unistd::{Whence, lseek};
 
 use crate::buffers::Buffers;
-use crate::image::{ImageFile, MemoryMap};
+use crate::image::ImageFile;
 
 /// The unit in which presence is tracked. It is also how much Linux maps at one fault.
 const CHUNK: u64 = 64 << 10;
@@ -24,7 +27,7 @@ const CHUNKS_PER_WORD: u64 = u64::BITS as u64;
 pub(crate) struct Mapped {
     /// Trips when a copy runs off a truncated image. System calls then take over for good.
     guard: FaultGuard,
-    map: MemoryMap,
+    map: MmapRegion,
     /// A bit for each chunk. Its pages cost nothing until they are written.
     present: Box<[AtomicU64]>,
     /// The offset of a page that is in memory, or 0. The page in which a file is cut stays mapped,
@@ -32,7 +35,6 @@ pub(crate) struct Mapped {
     sentinel: AtomicU64,
     /// The [`tick`] in which a system call last changed the file's time.
     stamped: AtomicU64,
-    /// Asked for early, as asking takes a system call that a sandbox may refuse.
     page_size: u64,
 }
 
@@ -40,28 +42,37 @@ impl Mapped {
     pub fn new(image: &ImageFile) -> io::Result<Self> {
         // Leave room to grow. What lies beyond is served by system calls.
         let len = (image.len()?.saturating_mul(2).max(1 << 30) / CHUNK * CHUNK) as usize;
-        let map = MemoryMap::new(image.file(), 0, len, ProtFlags::empty())?;
+        let map = MmapRegion::build(
+            Some(FileOffset::new(image.file().try_clone()?, 0)),
+            len,
+            libc::PROT_NONE,
+            libc::MAP_SHARED,
+        )
+        .map_err(io::Error::other)?;
         let words = (len as u64).div_ceil(CHUNK * CHUNKS_PER_WORD) as usize;
         // SAFETY: zero is a valid `AtomicU64`.
         let present = unsafe { Box::new_zeroed_slice(words).assume_init() };
         // SAFETY: the guard is dropped before the mapping, and every copy checks it.
-        let guard = unsafe { FaultGuard::new(map.start(), map.len(), None)? };
+        let guard = unsafe { FaultGuard::new(map.as_ptr(), map.size(), None)? };
         Ok(Self {
             guard,
             map,
             present,
             sentinel: 0.into(),
             stamped: 0.into(),
-            page_size: rustix::param::page_size() as u64,
+            page_size: khv_client::sys::page_size() as u64,
         })
     }
 
     /// Makes the mapping usable. Until then it allows no access, so that `mlockall` does not fill
     /// every hole of the image.
     pub fn open_up(&self, image: &ImageFile) -> io::Result<()> {
-        let mut protection = MprotectFlags::READ;
-        protection.set(MprotectFlags::WRITE, image.is_writable());
-        let (start, len) = (self.map.start().cast(), self.map.len());
+        let mut protection = ProtFlags::PROT_READ;
+        protection.set(ProtFlags::PROT_WRITE, image.is_writable());
+        let (start, len) = (
+            NonNull::new(self.map.as_ptr().cast()).ok_or(io::ErrorKind::AddrNotAvailable)?,
+            self.map.size(),
+        );
         // SAFETY: the range is our mapping, and nothing loses access to it.
         unsafe { Ok(mm::munlock(start, len).and_then(|()| mm::mprotect(start, len, protection))?) }
     }
@@ -100,7 +111,7 @@ impl Mapped {
         if (offset / CHUNK * CHUNK..offset + len).contains(&self.sentinel.load(Ordering::Relaxed)) {
             self.sentinel.store(0, Ordering::Relaxed);
         }
-        let end = (offset + len).min(self.map.len() as u64);
+        let end = (offset + len).min(self.map.size() as u64);
         for chunk in offset / CHUNK..end.div_ceil(CHUNK) {
             let (word, bit) = self.bit(chunk);
             if word.load(Ordering::Relaxed) & bit != 0 {
@@ -112,7 +123,7 @@ impl Mapped {
     /// Returns whether the copy was made, and reached the file.
     fn copy(&self, image: &ImageFile, offset: u64, len: usize, copy: impl FnOnce(*mut u8)) -> bool {
         let end = offset + len as u64;
-        if end > self.map.len() as u64
+        if end > self.map.size() as u64
             || self.guard.tripped()
             || image.check_intact(end).is_err()
             || !(offset / CHUNK..end.div_ceil(CHUNK)).all(|chunk| self.is_present(image, chunk))
@@ -127,9 +138,9 @@ impl Mapped {
                 return false;
             }
         }
-        copy(self.map.start().wrapping_add(offset as usize));
+        copy(self.map.as_ptr().wrapping_add(offset as usize));
         // SAFETY: the byte is in our mapping.
-        unsafe { self.map.start().add(sentinel as usize).read_volatile() };
+        unsafe { self.map.as_ptr().add(sentinel as usize).read_volatile() };
         !self.guard.tripped()
     }
 
@@ -156,9 +167,15 @@ impl Mapped {
     /// Maps a whole chunk at once. Writes would otherwise take a fault for each page.
     #[cold]
     fn populate(&self, chunk: u64) {
-        let start = self.map.start().wrapping_add((chunk * CHUNK) as usize);
+        let start = self.map.as_ptr().wrapping_add((chunk * CHUNK) as usize);
         // SAFETY: the range is in our mapping, and its contents stay as they are.
-        let _ = unsafe { mm::madvise(start.cast(), CHUNK as usize, Advice::LinuxPopulateRead) };
+        let _ = unsafe {
+            mm::madvise(
+                NonNull::new_unchecked(start.cast()),
+                CHUNK as usize,
+                MmapAdvise::MADV_POPULATE_READ,
+            )
+        };
     }
 
     #[cold]
@@ -170,15 +187,16 @@ impl Mapped {
         }
         // For a file that we neither own nor may open for writing, `mincore` calls every page
         // resident, even those past its end. Then the file system is asked, which takes longer.
-        let is_data = |page| seek(image.file(), SeekFrom::Data(page)) == Ok(page);
-        !self.seems_resident(self.map.len() as u64 - CHUNK)
+        let is_data =
+            |page: u64| lseek(image.file(), page as i64, Whence::SeekData) == Ok(page as i64);
+        !self.seems_resident(self.map.size() as u64 - CHUNK)
             || (start..end).step_by(self.page_size as usize).all(is_data)
     }
 
     fn seems_resident(&self, chunk_start: u64) -> bool {
         // Larger pages leave the rest of the array as it is.
         let mut pages = [1u8; CHUNK as usize / 4096];
-        let start = self.map.start().wrapping_add(chunk_start as usize);
+        let start = self.map.as_ptr().wrapping_add(chunk_start as usize);
         // SAFETY: the array has a byte for each page of the range.
         let known = unsafe { libc::mincore(start.cast(), CHUNK as usize, pages.as_mut_ptr()) } == 0;
         known && pages.iter().all(|page| page & 1 != 0)

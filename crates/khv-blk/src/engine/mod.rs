@@ -19,6 +19,7 @@ pub(crate) use setup::{Engines, Seat};
 pub(crate) use storage::{Storage, Store};
 
 use crate::buffers::Buffers;
+use nix::libc;
 
 /// How many requests of one queue can be unfinished. The rest wait in the ring. It is the size of
 /// QEMU's largest ring, so that writes which wait cannot keep a read out.

@@ -14,7 +14,7 @@ use crate::counters::Counters;
 use crate::image::{FlushRecord, ImageFile};
 use crate::qcow2::Qcow2;
 use crate::room::Room;
-use crate::{Config, Counts, Engine, Error, Format};
+use crate::{Config, Counts, Engine, Error, Format, error};
 
 /// What the queues of a disk share.
 pub(crate) struct Engines {
@@ -105,19 +105,18 @@ impl Store {
     ) -> Result<Self, Error> {
         image.open_cached()?;
         let path = image.path();
-        let wrong_engine = |reason: &str| Err(Error::image(path, reason, "leave out --engine"));
+        let wrong_engine = |reason: &str| Err(error::image(path, reason, "leave out --engine"));
         match (config.format, config.engine) {
-            (Some(Format::Qcow2), None | Some(Engine::Sync)) => {
+            (Some(Format::Qcow2), _) => {
                 let qcow2 = Qcow2::open(image.clone(), flushes.clone(), config)?;
                 Ok(Self::Qcow2(Box::new(Mutex::new(qcow2))))
             }
-            (Some(Format::Qcow2), _) => wrong_engine("a qcow2 image needs the sync engine"),
             (_, Some(Engine::Mmap)) if !image.is_in_memory() => {
                 wrong_engine("the mmap engine needs an image in memory, as on tmpfs")
             }
             (_, Some(Engine::Mmap)) => Mapped::new(image)
                 .map(Self::Mapped)
-                .map_err(Error::io("map", path)),
+                .map_err(error::io("map", path)),
             // An image too large for the address space is served by system calls.
             (_, None) if image.is_in_memory() => {
                 Ok(Mapped::new(image).map_or(Self::Plain, Self::Mapped))
@@ -142,7 +141,7 @@ fn open_rings(image: &ImageFile, store: &Store, config: &Config) -> Result<Optio
         Ok(rings) => Ok(Some(rings)),
         Err(error) if config.engine.is_some() => {
             let reason = format!("io_uring is not available: {error}");
-            Err(Error::image(image.path(), reason, "leave out --engine"))
+            Err(error::image(image.path(), reason, "leave out --engine"))
         }
         Err(error) => {
             tracing::warn!(

@@ -166,11 +166,11 @@ mod tests {
         assert_eq!(run(opcode::Fsync::new(IMAGE).build()), 0);
         assert_eq!(
             run(opcode::Fsync::new(Fd(file.as_raw_fd())).build()),
-            -libc::EACCES
+            -nix::libc::EACCES
         );
         assert_eq!(
             run(opcode::SyncFileRange::new(IMAGE, 0).build()),
-            -libc::EACCES
+            -nix::libc::EACCES
         );
     }
 }

@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 
 use super::file::open_file;
 use super::lock_call;
-use crate::{Config, Error};
+use crate::{Config, Error, error};
+use nix::libc;
 
 /// A daemon locks this byte of a device that it holds, past those that QEMU uses. It cannot give the
 /// device up while its file is open, so a migration's target has to tell it from a file system.
@@ -70,7 +71,7 @@ pub(super) fn check_loop_devices(path: &Path) -> Result<(), Error> {
                 }
                 _ => format!("it is attached to {device}, which may be mounted ({error})"),
             };
-            return Err(Error::image(
+            return Err(error::image(
                 path,
                 cause,
                 format!("unmount it and run `losetup --detach {device}`, or add --read-only"),

@@ -6,17 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, OFlags, SealFlags};
+use khv_client::sys;
+use nix::fcntl::{F_GET_SEALS, F_SETFL, OFlag, fcntl};
+use nix::libc;
 
 use super::claim::{check_loop_devices, claim_device};
 use super::io::IoState;
-use crate::{Config, Error, SECTOR_SIZE};
+use crate::{Config, Error, SECTOR_SIZE, error};
 
 /// `_IO(0x12, 94)`
 const BLKROGET: u32 = 0x125e;
-
-const TMPFS_MAGIC: u32 = 0x0102_1994;
-const RAMFS_MAGIC: u32 = 0x8584_58f6;
 
 /// How an image is opened.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +39,7 @@ pub(crate) struct ImageFile {
 
 impl ImageFile {
     pub fn open(path: &Path, access: Access) -> Result<Self, Error> {
-        let file = open_file(path, access.writable, 0).map_err(Error::io("open the disk", path))?;
+        let file = open_file(path, access.writable, 0).map_err(error::io("open the disk", path))?;
         Self::new(file, path, access)
     }
 
@@ -68,7 +67,7 @@ impl ImageFile {
                 tracing::warn!("{path} is read-only, so the guest gets a read-only disk");
                 return Ok(reader);
             }
-            opened => opened.map_err(Error::io("open the disk", path))?,
+            opened => opened.map_err(error::io("open the disk", path))?,
         };
         check_loop_devices(path)?;
         access.writable = true;
@@ -80,8 +79,8 @@ impl ImageFile {
     /// Whether writes would fail although it opens for writing.
     fn is_write_protected(&self) -> bool {
         if !self.block_device {
-            let against_writes = SealFlags::WRITE | SealFlags::FUTURE_WRITE;
-            return fs::fcntl_get_seals(&self.file).is_ok_and(|set| set.intersects(against_writes));
+            let against_writes = libc::F_SEAL_WRITE | libc::F_SEAL_FUTURE_WRITE;
+            return fcntl(&self.file, F_GET_SEALS).is_ok_and(|set| set & against_writes != 0);
         }
         let mut read_only: libc::c_int = 0;
         // SAFETY: the request writes one `int`, or fails.
@@ -92,19 +91,19 @@ impl ImageFile {
     /// Whether `error`, from opening it for writing, says that it is meant to be read-only. A file
     /// that others may write more likely has the wrong owner, and the user must hear of that.
     fn refuses_every_writer(&self, error: &io::Error) -> bool {
-        let has = |test: fn(fs::Statx) -> bool| {
-            fs::statx(
+        let has = |test: fn(sys::Statx) -> bool| {
+            sys::statx(
                 &self.file,
                 "",
-                fs::AtFlags::EMPTY_PATH,
-                fs::StatxFlags::MODE,
+                sys::AtFlags::EMPTY_PATH,
+                sys::StatxFlags::MODE,
             )
             .is_ok_and(test)
         };
         match error.kind() {
             io::ErrorKind::ReadOnlyFilesystem => true,
             io::ErrorKind::PermissionDenied => has(|file| {
-                let frozen = fs::StatxAttributes::IMMUTABLE | fs::StatxAttributes::APPEND;
+                let frozen = sys::StatxAttributes::IMMUTABLE | sys::StatxAttributes::APPEND;
                 file.stx_mode & 0o222 == 0 || file.stx_attributes.intersects(frozen)
             }),
             _ => false,
@@ -114,7 +113,7 @@ impl ImageFile {
     fn new(file: File, path: &Path, access: Access) -> Result<Self, Error> {
         let kind = file
             .metadata()
-            .map_err(Error::io("examine", path))?
+            .map_err(error::io("examine", path))?
             .file_type();
         if !kind.is_file() && !kind.is_block_device() {
             let reason = match kind.is_dir() {
@@ -122,24 +121,22 @@ impl ImageFile {
                 false => "it is a special file",
             };
             let remedy = "name a regular file or a block device";
-            return Err(Error::image(path, reason, remedy));
+            return Err(error::image(path, reason, remedy));
         }
-        let in_memory = kind.is_file()
-            && fs::fstatfs(&file)
-                .is_ok_and(|fs| matches!(fs.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC));
+        let in_memory = khv_backing::is_in_memory(&file);
         // A file in memory has no cache to bypass.
         let direct = access.direct && !in_memory;
         let flags = if direct {
-            OFlags::DIRECT
+            OFlag::O_DIRECT
         } else {
-            OFlags::empty()
+            OFlag::empty()
         };
-        fs::fcntl_setfl(&file, flags).map_err(|error| {
+        fcntl(&file, F_SETFL(flags)).map_err(|error| {
             let reason = format!("its file system refuses direct I/O: {error}");
-            Error::image(path, reason, "leave out --direct")
+            error::image(path, reason, "leave out --direct")
         })?;
         Ok(Self {
-            io: IoState::new(&file, direct).map_err(Error::io("examine", path))?,
+            io: IoState::new(&file, direct).map_err(error::io("examine", path))?,
             file,
             path: path.into(),
             writable: access.writable,
@@ -162,7 +159,7 @@ impl ImageFile {
             }
             Ok(file)
         };
-        reopen().map_err(Error::io("open the disk", &self.path))
+        reopen().map_err(error::io("open the disk", &self.path))
     }
 
     pub fn file(&self) -> &File {
@@ -189,7 +186,7 @@ impl ImageFile {
     pub fn physical_block_size(&self) -> u32 {
         let of_device = self
             .block_device
-            .then(|| fs::ioctl_blkpbszget(&self.file).ok());
+            .then(|| sys::ioctl_blkpbszget(&self.file).ok());
         of_device
             .flatten()
             .unwrap_or(0)

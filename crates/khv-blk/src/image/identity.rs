@@ -6,8 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::UNIX_EPOCH;
 
-use rustix::fs::{self, XattrFlags};
-use rustix::io::Errno;
+use khv_client::sys::{self, XattrFlags};
+use nix::libc;
+use nix::sys::statvfs::fstatvfs;
 
 use super::ImageFile;
 
@@ -35,15 +36,17 @@ impl ImageFile {
         Ok(Identity {
             lasting: format!("{}:{}", file.ino(), born.unwrap_or_default().as_nanos()),
             // Unlike the device's number, this stays when btrfs or NFS is mounted again.
-            of_this_boot: fs::fstatvfs(self.file())?.f_fsid.to_string(),
+            of_this_boot: fstatvfs(self.file())?.filesystem_id().to_string(),
         })
     }
 
     /// Whether the image has the extended attribute `name`. Fails if it cannot have any.
     pub fn has_attribute(&self, name: &str) -> io::Result<bool> {
-        match fs::fgetxattr(self.file(), name, &mut [0u8; 0]) {
+        match sys::fgetxattr(self.file(), name, &mut [0u8; 0]) {
             Ok(_) => Ok(true),
-            Err(Errno::NODATA) if !self.is_block_device() => Ok(false),
+            Err(error) if error.raw_os_error() == nix::libc::ENODATA && !self.is_block_device() => {
+                Ok(false)
+            }
             Err(error) => Err(error.into()),
         }
     }
@@ -54,8 +57,8 @@ impl ImageFile {
             return Ok(());
         }
         Ok(match present {
-            true => fs::fsetxattr(self.file(), name, b"1", XattrFlags::empty()),
-            false => fs::fremovexattr(self.file(), name),
+            true => sys::fsetxattr(self.file(), name, b"1", XattrFlags::empty()),
+            false => sys::fremovexattr(self.file(), name),
         }?)
     }
 }

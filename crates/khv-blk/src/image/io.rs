@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
-use rustix::fs::{self, AtFlags, StatxFlags};
+use khv_client::sys::{self, AtFlags, StatxFlags};
+use nix::libc;
 
 use super::ImageFile;
 use super::length::{Length, truncated};
@@ -36,7 +37,7 @@ impl IoState {
         Ok(Self {
             block_alignment,
             memory_alignment,
-            device_block: fs::ioctl_blksszget(file).map_or(1, u64::from),
+            device_block: sys::ioctl_blksszget(file).map_or(1, u64::from),
             length: Length::new(file)?,
             cached: OnceLock::new(),
         })
@@ -170,14 +171,14 @@ pub(super) fn write_all(file: &File, data: Buffers, offset: u64) -> io::Result<(
 
 /// The alignment of offsets and of addresses that direct I/O needs.
 fn direct_alignment(file: &File) -> (usize, usize) {
-    match fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+    match sys::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
         Ok(stat) if stat.stx_dio_offset_align > 1 && stat.stx_dio_mem_align > 0 => (
             stat.stx_dio_offset_align as usize,
             stat.stx_dio_mem_align as usize,
         ),
         // Before Linux 6.1, and on some file systems. No common storage needs more than 4 KiB.
         _ => {
-            let size = fs::ioctl_blksszget(file).map_or(4096, |size| size as usize);
+            let size = sys::ioctl_blksszget(file).map_or(4096, |size| size as usize);
             (size, size)
         }
     }

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use rustix::fs::{self, SeekFrom};
+use nix::unistd::{Whence, lseek};
 
 use super::ImageFile;
 
@@ -37,7 +37,7 @@ impl Length {
 
 /// Unlike `stat`, this also measures a block device. No I/O uses the file's position.
 fn end_of(file: &File) -> io::Result<u64> {
-    Ok(fs::seek(file, SeekFrom::End(0))?)
+    Ok(lseek(file, 0, Whence::SeekEnd)? as u64)
 }
 
 impl ImageFile {
@@ -90,7 +90,9 @@ impl ImageFile {
             if len == end && len != old_len && self.check_intact(UNCUT).is_err() {
                 // The change has extended the file again, which hides where it was cut. That was
                 // no earlier than the block before its first hole.
-                let hole = fs::seek(self.file(), SeekFrom::Hole(0)).ok();
+                let hole = lseek(self.file(), 0, Whence::SeekHole)
+                    .ok()
+                    .map(|hole| hole as u64);
                 let hole = hole.filter(|&hole| hole < len).unwrap_or(0);
                 self.note_cut(hole.saturating_sub(LARGEST_BLOCK));
             }

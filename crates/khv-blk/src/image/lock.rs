@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::ImageFile;
-use crate::Error;
+use crate::{Error, error};
+use nix::libc;
 
 const USES: i64 = 100;
 const DENIES: i64 = 200;
@@ -34,10 +35,7 @@ impl ImageFile {
             match conflict? {
                 None => return Ok(()),
                 Some(holder) if start.elapsed() >= patience => {
-                    return Err(Error::Locked {
-                        path: self.path().into(),
-                        holder,
-                    });
+                    return Err(error::locked(self.path(), holder));
                 }
                 // A waiting lock cannot express "nobody else holds this byte".
                 Some(_) => thread::sleep(Duration::from_millis(5)),
@@ -56,10 +54,10 @@ impl ImageFile {
     fn go_without_lock(&self, error: io::Error) -> Result<(), Error> {
         let unsupported = [libc::ENOLCK, libc::EOPNOTSUPP, libc::ENOSYS, libc::EINVAL];
         if !unsupported.map(Some).contains(&error.raw_os_error()) {
-            return Err(Error::io("lock", self.path())(error));
+            return Err(error::io("lock", self.path())(error));
         }
         if self.is_writable() && !self.allow_unlocked {
-            return Err(Error::image(
+            return Err(error::image(
                 self.path(),
                 format!("its storage has no locks to keep a second writer out: {error}"),
                 "if nothing else uses the image, add --allow-unlocked; \

@@ -8,10 +8,8 @@ mod identity;
 mod io;
 mod length;
 mod lock;
-mod memory_map;
 mod space;
 
 pub(crate) use file::{Access, ImageFile};
 pub(crate) use flush::{FlushRecord, flush_backing_file};
 pub(crate) use lock::lock_call;
-pub(crate) use memory_map::MemoryMap;

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use rustix::fs::{self, FallocateFlags};
-use rustix::io::{Errno, retry_on_intr};
+use khv_client::sys;
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use nix::libc;
 
 use super::ImageFile;
 
@@ -22,7 +24,7 @@ impl ImageFile {
                 // On a device, punching a hole means writing zeros, which many that discard cannot.
                 self.discard_blocks([start, end - start])
             } else {
-                self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)
+                self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, offset, len)
             }
             .map(drop)
         })
@@ -41,13 +43,13 @@ impl ImageFile {
     }
 
     fn zero_blocks(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
-        if may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)?
-            || self.fallocate(FallocateFlags::ZERO_RANGE, offset, len)?
+        if may_free && self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, offset, len)?
+            || self.fallocate(FallocateFlags::FALLOC_FL_ZERO_RANGE, offset, len)?
         {
             return Ok(());
         }
         // tmpfs has no ZERO_RANGE. Freeing and allocating again comes to the same.
-        if !may_free && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)? {
+        if !may_free && self.fallocate(FallocateFlags::FALLOC_FL_PUNCH_HOLE, offset, len)? {
             return self
                 .fallocate(FallocateFlags::empty(), offset, len)
                 .map(drop);
@@ -67,22 +69,29 @@ impl ImageFile {
             // SAFETY: the ioctl reads an offset and a length.
             match unsafe { libc::ioctl(self.file().as_raw_fd(), BLKDISCARD as _, &range) } {
                 0 => Ok(()),
-                _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
+                _ => Err(Errno::last()),
             }
         })
     }
 
     fn fallocate(&self, mode: FallocateFlags, offset: u64, len: u64) -> io::Result<bool> {
-        supported(|| fs::fallocate(self.file(), mode | FallocateFlags::KEEP_SIZE, offset, len))
+        supported(|| {
+            fallocate(
+                self.file(),
+                mode | FallocateFlags::FALLOC_FL_KEEP_SIZE,
+                offset as i64,
+                len as i64,
+            )
+        })
     }
 }
 
 /// Makes a call, and returns whether the storage supports it.
 fn supported(call: impl FnMut() -> Result<(), Errno>) -> io::Result<bool> {
-    match retry_on_intr(call) {
+    match sys::retry(call) {
         Ok(()) => Ok(true),
         // A device gives EBUSY while another process, such as a migration's source, has claimed it.
-        Err(Errno::OPNOTSUPP | Errno::NOSYS | Errno::INVAL | Errno::BUSY) => Ok(false),
+        Err(Errno::EOPNOTSUPP | Errno::ENOSYS | Errno::EINVAL | Errno::EBUSY) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }

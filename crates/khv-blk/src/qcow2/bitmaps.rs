@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use super::Qcow2;
 use super::layout::{self, AUTOCLEAR, Layout, OFFSET_MASK, number};
-use crate::Error;
 use crate::image::ImageFile;
+use crate::{Error, error};
 
 const EXTENSION: u32 = 0x2385_2875;
 /// In `autoclear_features`: the extension is to be believed.
@@ -108,10 +108,10 @@ impl Bitmaps {
     pub fn load(file: &ImageFile, layout: &Layout) -> Result<Self, Error> {
         let refuse = |reason: &str| {
             let remedy = "use --read-only, or make a copy without bitmaps with `qemu-img convert`";
-            Error::image(file.path(), reason, remedy)
+            error::image(file.path(), reason, remedy)
         };
         let mut valid = directory(file, layout).map_err(|error| match error.raw_os_error() {
-            Some(_) => Error::io("read", file.path())(error),
+            Some(_) => error::io("read", file.path())(error),
             None => refuse("its bitmap directory is damaged"),
         })?;
         valid.retain(|bitmap| bitmap.flags & IN_USE == 0);

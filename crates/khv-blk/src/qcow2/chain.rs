@@ -13,7 +13,7 @@ use super::cut_off;
 use super::layout::{self, Layout};
 use super::staging::{Shared, Staging};
 use crate::image::{Access, ImageFile};
-use crate::{Config, Error};
+use crate::{Config, Error, error};
 
 /// The type of the header extension that names features, and the size of each of its entries.
 const FEATURE_NAMES: (u32, usize) = (0x6803_f857, 48);
@@ -53,7 +53,7 @@ impl Chain {
             let file = ImageFile::open(&layer.real, access)?;
             if !layer.is(file.file()) {
                 let reason = "it was replaced while being opened";
-                return Err(Error::image(&layer.real, reason, "try again"));
+                return Err(error::image(&layer.real, reason, "try again"));
             }
             file.lock(config.lock_timeout)?;
             Ok(Backing {
@@ -63,7 +63,7 @@ impl Chain {
             })
         };
         let layers = khv_backing::follow(top.path(), plain, &config.backing)
-            .map_err(|error| Error::image(&error.image, error.to_string(), error.remedy()))?;
+            .map_err(|error| error::image(&error.image, error.to_string(), error.remedy()))?;
         let chain = Self {
             backing: layers.into_iter().map(open).collect::<Result<_, _>>()?,
             top,
@@ -94,7 +94,7 @@ impl Chain {
             } else {
                 let storage = Shared(Arc::new(Staging::new(backing.file.clone(), None)));
                 let raw = Raw::open_image(storage, false);
-                FormatAccess::new(raw.map_err(Error::io("read", backing.file.path()))?)
+                FormatAccess::new(raw.map_err(error::io("read", backing.file.path()))?)
             });
         }
         let (mut driver, staging, layout) = self.open_driver(0, writable)?;
@@ -119,13 +119,13 @@ impl Chain {
         let path = file.path();
         let bad = |cause: &dyn std::fmt::Display| {
             let reason = format!("bad qcow2 image: {}", cause.to_string().escape_debug());
-            Error::image(path, reason, "examine it with `qemu-img check`")
+            error::image(path, reason, "examine it with `qemu-img check`")
         };
-        let layout = Layout::read(file).map_err(Error::io("read", path))?;
+        let layout = Layout::read(file).map_err(error::io("read", path))?;
         if let Some((reason, remedy)) = obstacle(&layout, file.is_writable()) {
-            return Err(Error::image(path, reason, remedy));
+            return Err(error::image(path, reason, remedy));
         }
-        let header = layout::header(file).map_err(Error::io("read", path))?;
+        let header = layout::header(file).map_err(error::io("read", path))?;
         let (kind, entry_len) = FEATURE_NAMES;
         let mut names = header.iter().flat_map(|header| header.extensions(kind));
         // imago panics on this.
@@ -135,7 +135,7 @@ impl Chain {
         let expected = self.backing.get(depth).map(|below| below.name.as_bytes());
         if header.as_ref().and_then(Header::backing_name) != expected {
             let reason = "its backing file has been changed since it was opened";
-            return Err(Error::image(path, reason, "start the daemon again"));
+            return Err(error::image(path, reason, "start the daemon again"));
         }
         let staging = Arc::new(Staging::new(file.clone(), Some(layout)));
         let driver = Driver::open_image(Shared(staging.clone()), writable);

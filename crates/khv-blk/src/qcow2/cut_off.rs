@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use super::bitmaps;
 use super::layout::{self, COMPRESSED, Layout, OFFSET_MASK, ZERO, each_entry, number};
 use crate::image::ImageFile;
-use crate::{Error, SECTOR_SIZE};
+use crate::{Error, SECTOR_SIZE, error};
 
 /// The part of a snapshot's entry that has a fixed size, and the most snapshots that QEMU allows.
 const SNAPSHOT_LEN: usize = 40;
@@ -34,15 +34,15 @@ pub(super) fn check(file: &ImageFile, layout: &Layout) -> Result<(), Error> {
         ErrorKind::UnexpectedEof => refusal(file),
         ErrorKind::InvalidData => {
             let reason = format!("bad qcow2 image: {error}");
-            Error::image(file.path(), reason, "examine it with `qemu-img check`")
+            error::image(file.path(), reason, "examine it with `qemu-img check`")
         }
-        _ => Error::io("read", file.path())(error),
+        _ => error::io("read", file.path())(error),
     })
 }
 
 pub(super) fn refusal(file: &ImageFile) -> Error {
     let len = file.len().unwrap_or_default();
-    Error::image(
+    error::image(
         file.path(),
         format!("it has been truncated: its tables point past its end, at byte {len}"),
         "download or copy it again; `qemu-img check` lists what is missing",

@@ -32,7 +32,7 @@ use self::layout::{DIRTY, DIRTY_BYTE};
 use self::publish::{MAX_WORDS, Publisher};
 use crate::buffers::Buffers;
 use crate::image::{FlushRecord, ImageFile};
-use crate::{Config, Error};
+use crate::{Config, Error, error};
 
 /// How many clusters one step may map. Each changes a table entry and a refcount or two, so the
 /// staged words stay within what can be committed indivisibly.
@@ -67,7 +67,7 @@ impl Qcow2 {
         flushes: Arc<FlushRecord>,
         config: &Config,
     ) -> Result<Self, Error> {
-        let publisher = Publisher::new(file.reopen()?).map_err(Error::io("open", file.path()))?;
+        let publisher = Publisher::new(file.reopen()?).map_err(error::io("open", file.path()))?;
         let chain = Chain::open(file, publisher.file(), config)?;
         let loaded = chain.load(false)?;
         Ok(Self {
@@ -87,7 +87,7 @@ impl Qcow2 {
     /// Reads the tables as the last holder of the lock left them. It writes nothing.
     pub fn take_over(&mut self) -> Result<(), Error> {
         let file = self.chain.top();
-        let unread = || Error::io("read", file.path());
+        let unread = || error::io("read", file.path());
         let loaded = self.chain.load(file.is_writable())?;
         let layout = &loaded.layout;
         cut_off::check(file, layout)?;
@@ -101,7 +101,7 @@ impl Qcow2 {
                     false => "its refcounts say that its own header or tables are free",
                 };
                 let remedy = "bring them up to date with `qemu-img check -r all`";
-                return Err(Error::image(file.path(), reason, remedy));
+                return Err(error::image(file.path(), reason, remedy));
             }
             self.bitmaps = Bitmaps::load(file, layout)?;
         }

@@ -11,10 +11,11 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::os::fd::AsRawFd;
 
-use rustix::fs::{self, OFlags};
-use rustix::mm::{self, Advice, ProtFlags};
-
-use crate::image::MemoryMap;
+use memmap2::{Advice, MmapOptions};
+use nix::fcntl::{F_SETFL, OFlag, fcntl};
+use nix::libc;
+use nix::sys::uio::{preadv, pwritev};
+use nix::unistd::{Whence, lseek};
 
 /// Changes of up to this many words are indivisible. It is the most that `readv` takes, and their
 /// bytes fit the smallest pipe.
@@ -28,7 +29,6 @@ pub(super) struct Publisher {
     file: File,
     reader: io::PipeReader,
     writer: io::PipeWriter,
-    /// Asked for early, as asking takes a system call that a sandbox may refuse.
     page_size: usize,
 }
 
@@ -36,12 +36,12 @@ impl Publisher {
     /// `file` must not use direct I/O.
     pub fn new(file: File) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
-        fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+        fcntl(&reader, F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Self {
             file,
             reader,
             writer,
-            page_size: rustix::param::page_size(),
+            page_size: khv_client::sys::page_size(),
         })
     }
 
@@ -53,7 +53,7 @@ impl Publisher {
     pub fn publish(&self, words: &BTreeMap<u64, [u8; 8]>) -> io::Result<()> {
         // A table that ends in zeros may end past the end of the file.
         let end = words.last_key_value().map_or(0, |(offset, _)| offset + 8);
-        if fs::seek(&self.file, fs::SeekFrom::End(0))? < end {
+        if (lseek(&self.file, 0, Whence::SeekEnd)? as u64) < end {
             self.file.set_len(end)?;
         }
         let page_size = self.page_size;
@@ -64,24 +64,23 @@ impl Publisher {
             let window = match windows.entry(offset / WINDOW * WINDOW) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
-                    let map = MemoryMap::new(
-                        &self.file,
-                        *entry.key(),
-                        WINDOW as usize,
-                        ProtFlags::READ | ProtFlags::WRITE,
-                    )?;
+                    let map = MmapOptions::new()
+                        .offset(*entry.key())
+                        .len(WINDOW as usize)
+                        .map_raw(&self.file)?;
                     entry.insert(map)
                 }
             };
-            let target = window.start().wrapping_add((offset % WINDOW) as usize);
+            let target = window.as_mut_ptr().wrapping_add((offset % WINDOW) as usize);
             let page = target.map_addr(|address| address & !(page_size - 1));
             if page != std::mem::replace(&mut last_page, page) {
                 // A page fault does look for signals, so take them all now. Linux before 5.14
                 // lacks this advice, and is left with a gap of a few microseconds.
-                // SAFETY: the page is mapped, and its contents stay as they are.
-                match unsafe { mm::madvise(page.cast(), page_size, Advice::LinuxPopulateWrite) } {
-                    Ok(()) | Err(rustix::io::Errno::INVAL) => {}
-                    Err(_) => return Err(self.why_unwritable([offset])),
+                match window.advise_range(Advice::PopulateWrite, (offset % WINDOW) as usize, 8) {
+                    Err(error) if error.raw_os_error() != Some(libc::EINVAL) => {
+                        return Err(self.why_unwritable([offset]));
+                    }
+                    _ => {}
                 }
             }
             targets.push(libc::iovec {
@@ -96,7 +95,7 @@ impl Publisher {
             // SAFETY: every target lies in one of `windows`.
             let read = unsafe { libc::readv(pipe, targets.as_ptr(), targets.len() as i32) };
             if read != bytes.len() as isize {
-                let _ = rustix::io::read(&self.reader, &mut [0; MAX_WORDS * 8]);
+                let _ = nix::unistd::read(&self.reader, &mut [0; MAX_WORDS * 8]);
                 return Err(self.why_unwritable(words.keys().copied()));
             }
         }
@@ -109,30 +108,32 @@ impl Publisher {
         let mut page = vec![0; self.page_size];
         let rewritten = offsets.into_iter().try_for_each(|offset| {
             let start = offset & !(self.page_size as u64 - 1);
-            let len = rustix::io::preadv(&self.file, &mut [IoSliceMut::new(&mut page)], start)?;
-            rustix::io::pwritev(&self.file, &[IoSlice::new(&page[..len])], start).map(drop)
+            let start = start as i64;
+            let len = preadv(&self.file, &mut [IoSliceMut::new(&mut page)], start)?;
+            pwritev(&self.file, &[IoSlice::new(&page[..len])], start).map(drop)
         });
         // The storage works, then. A fault needs room for a whole folio, which can be many pages.
-        rewritten.err().unwrap_or(rustix::io::Errno::NOSPC).into()
+        rewritten.err().unwrap_or(nix::Error::ENOSPC).into()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rustix::fs::{MemfdFlags, SealFlags};
+    use nix::fcntl::{F_ADD_SEALS, SealFlag};
+    use nix::sys::memfd::{MFdFlags, memfd_create};
 
     use super::*;
 
     #[test]
     fn a_fault_in_the_mapping_is_given_the_storages_own_error_and_changes_nothing() {
-        let mut file = File::from(fs::memfd_create("image", MemfdFlags::ALLOW_SEALING).unwrap());
+        let mut file = File::from(memfd_create("image", MFdFlags::MFD_ALLOW_SEALING).unwrap());
         file.write_all(&[7; 5000]).unwrap();
         let publisher = Publisher::new(file).unwrap();
         let errno = || publisher.why_unwritable([4096]).raw_os_error();
         assert_eq!(errno(), Some(libc::ENOSPC));
         let path = format!("/proc/self/fd/{}", publisher.file.as_raw_fd());
         assert_eq!(std::fs::read(path).unwrap(), [7; 5000]);
-        fs::fcntl_add_seals(&publisher.file, SealFlags::WRITE).unwrap();
+        fcntl(&publisher.file, F_ADD_SEALS(SealFlag::F_SEAL_WRITE)).unwrap();
         assert_eq!(errno(), Some(libc::EPERM));
     }
 }

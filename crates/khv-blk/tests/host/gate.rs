@@ -11,6 +11,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use khv_rig::{DEADLINE, Process};
+use nix::libc;
 
 use crate::site::Site;
 

@@ -3,6 +3,7 @@
 //! A limit on the size of files stands in for a full file system, which the board's tests have.
 
 use khv_rig::{Base, Options, Process, wait_until};
+use nix::libc;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::driver::*;

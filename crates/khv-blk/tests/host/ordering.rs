@@ -1,6 +1,7 @@
 //! Requests that touch the same blocks at the same time.
 
 use khv_rig::Options;
+use nix::libc;
 
 use crate::driver::*;
 use crate::gate::Gate;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use khv_daemon::control;
+use khv_client::control;
 use khv_rig::{Guest, Process, Qemu, wait_until};
 
 use crate::site::{Kind, MIB, Site};
@@ -30,7 +30,7 @@ fn machine(socket: &Path) -> Qemu {
 
 fn wait_for_writes(socket: &Path, count: u64) {
     let writes = || {
-        control::stats(socket).unwrap()["device"]["writes"]
+        control::stats(socket).unwrap().device["writes"]
             .as_u64()
             .unwrap()
     };

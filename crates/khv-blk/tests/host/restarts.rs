@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use khv_rig::{Base, Options, Process, Protocol};
+use nix::libc;
 
 use crate::driver::*;
 use crate::sharing::attach;

@@ -5,8 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use khv_daemon::{Value, control};
+use khv_client::control;
+use khv_daemon::Value;
 use khv_rig::Process;
+use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
@@ -173,7 +175,7 @@ impl Site {
 
     /// One of the disk's own figures, from the control socket.
     pub fn stat(&self, name: &str) -> Value {
-        control::stats(&self.socket).unwrap()["device"][name].take()
+        control::stats(&self.socket).unwrap().device[name].take()
     }
 
     pub fn set(&self, name: &str, value: &str) -> Result<(), String> {

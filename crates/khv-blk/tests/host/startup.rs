@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use khv_daemon::{Value, json};
+use nix::libc;
 
 use crate::driver::{Driver, OK};
 use crate::site::{Kind, MIB, PROGRAM, Site, assert_refused, daemon, failing};

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use khv_rig::{Options, sh};
+use nix::libc;
 
 use crate::driver::*;
 use crate::gate::Gate;

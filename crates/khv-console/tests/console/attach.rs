@@ -5,8 +5,9 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::OpenOptionsExt;
 
-use khv_daemon::control;
+use khv_client::control;
 use khv_rig::{Buffer, DEADLINE};
+use nix::libc;
 
 use crate::{Fixture, expect, numbered};
 

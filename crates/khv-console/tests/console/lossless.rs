@@ -6,6 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 
 use khv_rig::{Buffer, DEADLINE, Daemon};
+use nix::libc;
 
 use crate::{Fixture, PROGRAM, expect, numbered};
 

@@ -7,7 +7,8 @@ mod ports;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 
-use khv_daemon::{Value, control};
+use khv_client::control;
+use khv_daemon::Value;
 use khv_rig::{Buffer, DEADLINE, Daemon, Frontend, Options, Protocol};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_khv-console");
@@ -69,7 +70,7 @@ impl Fixture {
     }
 
     fn figure(&self, port: usize, name: &str) -> Value {
-        control::stats(&self.daemon.socket).unwrap()["device"]["ports"][port][name].take()
+        control::stats(&self.daemon.socket).unwrap().device["ports"][port][name].take()
     }
 
     #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use khv_daemon::control;
+use khv_client::control;
 use khv_rig::{Buffer, Daemon};
 
 use crate::{Fixture, PROGRAM, expect};

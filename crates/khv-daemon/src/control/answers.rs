@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use khv_client::control::{self, Claim, Request};
+use khv_client::{Error, Result};
 use khv_transport::{QueueStats, Stats};
 use serde_json::{Value, json};
 
-use super::server::Request;
 use super::settings::Settings;
 use crate::log;
 
 pub(crate) struct Answers {
     pub(crate) device: Box<dyn FnMut() -> Value>,
     pub(crate) settings: Settings,
+    pub(crate) claims: Vec<Claim>,
     identity: String,
     queues: Stats,
     started: Instant,
@@ -23,6 +24,7 @@ impl Answers {
         Self {
             device: Box::new(|| json!({})),
             settings: Settings::new(),
+            claims: Vec::new(),
             identity: identity.into(),
             queues,
             started: Instant::now(),
@@ -31,42 +33,47 @@ impl Answers {
 
     pub(crate) fn answer(&mut self, request: Request) -> Result<Value> {
         match request {
-            Request::Stats => Ok(json!({
-                "daemon": log::program(),
-                "identity": self.identity,
-                "pid": std::process::id(),
-                "uptime_ms": self.started.elapsed().as_millis() as u64,
-                "queues": self.queues.snapshot().iter().map(queue).collect::<Vec<_>>(),
-                "device": (self.device)(),
-                "settings": self.settings.names(),
-            })),
+            Request::Stats => {
+                let mut stats = control::Stats::default();
+                stats.daemon = log::program().into();
+                stats.identity = self.identity.clone();
+                stats.pid = std::process::id();
+                stats.uptime_ms = self.started.elapsed().as_millis() as u64;
+                stats.queues = self.queues.snapshot().iter().map(queue).collect();
+                stats.device = (self.device)();
+                stats.settings = self
+                    .settings
+                    .names()
+                    .into_iter()
+                    .map(String::from)
+                    .collect();
+                stats.claims = self.claims.clone();
+                Ok(json!(stats))
+            }
             Request::Set { name, value } => self.settings.set(&name, &value).map(|()| Value::Null),
+            other => Err(Error::invalid(format!("this daemon cannot do {other:?}"))),
         }
     }
 }
 
-fn queue(stats: &QueueStats) -> Value {
+fn queue(own: &QueueStats) -> control::QueueStats {
+    let mut stats = control::QueueStats::default();
+    (stats.queue, stats.requests) = (own.queue, own.requests);
+    (stats.bytes_from_guest, stats.bytes_to_guest) = (own.bytes_from_guest, own.bytes_to_guest);
+    (stats.kicks, stats.interrupts, stats.failures) = (own.kicks, own.interrupts, own.failures);
     let under = |percent| {
-        stats
-            .latency
+        own.latency
             .percentile(percent)
             .map(|time| time.as_nanos() as u64)
     };
-    json!({
-        "queue": stats.queue,
-        "requests": stats.requests,
-        "bytes_from_guest": stats.bytes_from_guest,
-        "bytes_to_guest": stats.bytes_to_guest,
-        "kicks": stats.kicks,
-        "interrupts": stats.interrupts,
-        "failures": stats.failures,
-        "latency_ns": {
-            "samples": stats.latency.samples(),
-            "p50": under(50.0),
-            "p90": under(90.0),
-            "p99": under(99.0),
-            "p99.9": under(99.9),
-            "max": under(100.0),
-        },
-    })
+    let latency = &mut stats.latency_ns;
+    latency.samples = own.latency.samples();
+    [
+        latency.p50,
+        latency.p90,
+        latency.p99,
+        latency.p99_9,
+        latency.max,
+    ] = [50.0, 90.0, 99.0, 99.9, 100.0].map(under);
+    stats
 }

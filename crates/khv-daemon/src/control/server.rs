@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
-use rustix::event::{PollFd, PollFlags};
-use rustix::net::SocketType;
+use khv_client::control::{Reply, Request};
+use khv_client::{Error, Result};
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::socket::SockType;
 use serde_json::{Value, json};
 
 use crate::socket;
@@ -16,34 +18,19 @@ use crate::socket;
 const MOST_CLIENTS: usize = 32;
 const LONGEST_REQUEST: usize = 4096;
 
-/// What a client can ask for.
-pub(crate) enum Request {
-    Stats,
-    Set { name: String, value: String },
-}
-
-impl Request {
-    fn parse(line: &[u8]) -> Result<Self> {
-        const FORMS: &str =
-            r#"send {"command":"stats"} or {"command":"set","name":"...","value":"..."}"#;
-
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-        let request: Value = serde_json::from_slice(line)
-            .map_err(|cause| anyhow!("the request is not JSON: {cause}; {FORMS}"))?;
-        let text = |key| match &request[key] {
-            Value::String(text) => Ok(text.clone()),
-            value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
-            _ => Err(anyhow!("the request has no {key:?}; {FORMS}")),
-        };
-        match text("command")?.as_str() {
-            "stats" => Ok(Self::Stats),
-            "set" => Ok(Self::Set {
-                name: text("name")?,
-                value: text("value")?,
-            }),
-            other => bail!("there is no command {other:?}; {FORMS}"),
-        }
-    }
+fn parse(line: &[u8]) -> Result<Request> {
+    serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).map_err(
+        |cause| {
+            let what = if cause.is_data() {
+                "the request is wrong"
+            } else {
+                "the request is not JSON"
+            };
+            Error::from(cause).context(what).remedy(
+                r#"send {"command":"stats"} or {"command":"set","name":"...","value":"..."}"#,
+            )
+        },
+    )
 }
 
 pub(crate) struct Server {
@@ -55,7 +42,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn listen(path: &Path) -> Result<Self> {
-        let listener = socket::listen_as(path, SocketType::STREAM, 0o600.into())?.into();
+        let listener = socket::listen_as(path, SockType::Stream, 0o600)?.into();
         Ok(Self {
             path: path.into(),
             listener,
@@ -66,10 +53,10 @@ impl Server {
     /// What to wait for: each client, then the listener.
     pub(crate) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let clients = self.clients.iter().map(|client| match client.has_work() {
-            true => PollFd::new(&client.stream, PollFlags::OUT),
-            false => PollFd::new(&client.stream, PollFlags::IN),
+            true => PollFd::new(client.stream.as_fd(), PollFlags::POLLOUT),
+            false => PollFd::new(client.stream.as_fd(), PollFlags::POLLIN),
         });
-        clients.chain([PollFd::new(&self.listener, PollFlags::IN)])
+        clients.chain([PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)])
     }
 
     /// Takes one step for each of [`interests`](Self::interests) that is `ready`.
@@ -132,7 +119,7 @@ impl Client {
         {
             let line: Vec<u8> = self.input.drain(..=end).collect();
             if !line.trim_ascii().is_empty() {
-                self.reply(Request::parse(&line).and_then(answer));
+                self.reply(parse(&line).and_then(answer));
             }
         }
         if !self.output.is_empty() {
@@ -155,18 +142,14 @@ impl Client {
         } else if self.input.len() == LONGEST_REQUEST && !self.has_work() {
             self.input.clear();
             self.ended = true;
-            self.reply(Err(anyhow!(
+            self.reply(Err(Error::invalid(format!(
                 "the request is longer than {LONGEST_REQUEST} bytes"
-            )));
+            ))));
         }
         Ok(())
     }
 
     fn reply(&mut self, result: Result<Value>) {
-        let reply = match result {
-            Ok(value) => json!({ "ok": value }),
-            Err(error) => json!({ "error": crate::program::describe(&error) }),
-        };
-        self.output = format!("{reply}\n").into();
+        self.output = format!("{}\n", json!(Reply::from(result))).into();
     }
 }

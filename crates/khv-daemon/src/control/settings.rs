@@ -5,11 +5,13 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
+use khv_client::{Error, ErrorKind};
+use khv_options::LogLevel;
 use khv_transport::Notes;
 
 use super::witness::Witness;
-use crate::log::{self, LogLevel};
-use crate::program::describe;
+use crate::log;
+use crate::report::describe;
 
 type Setter = Box<dyn FnMut(&str) -> Result<()>>;
 
@@ -92,11 +94,16 @@ impl Settings {
         self.all.keys().map(String::as_str).collect()
     }
 
-    pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<()> {
+    pub(crate) fn set(&mut self, name: &str, value: &str) -> khv_client::Result<()> {
         let known = self.names().join(", ");
-        let setting = (self.all.get_mut(name))
-            .ok_or_else(|| anyhow!("there is no setting {name:?}; there are {known}"))?;
-        (setting.apply)(value).map_err(|cause| cause.context(format!("cannot set {name}")))?;
+        let setting = (self.all.get_mut(name)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("there is no setting {name:?}; there are {known}"),
+            )
+        })?;
+        (setting.apply)(value)
+            .map_err(|cause| describe(&cause).context(format!("cannot set {name}")))?;
         tracing::debug!("{name} is now {value:?}");
         if setting.lasts() {
             setting.value = Some(value.into());
@@ -127,7 +134,7 @@ impl Settings {
             {
                 tracing::warn!("{name} stays as its flag has it: only the frontend says {value:?}");
             } else if let Err(cause) = (setting.apply)(&value) {
-                tracing::warn!("cannot restore {name}: {}", describe(&cause));
+                tracing::warn!("cannot restore {name}: {}", describe(&cause).message());
             } else {
                 tracing::info!("{name} is {value:?}, as it was set before the restart");
                 setting.value = Some(value);

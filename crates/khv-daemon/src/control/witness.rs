@@ -7,7 +7,8 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
-use crate::{open_own_file, socket};
+use crate::own_file::open_own_file;
+use crate::socket;
 
 /// With no file it confirms nothing.
 #[derive(Default)]

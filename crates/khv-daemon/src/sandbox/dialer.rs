@@ -1,7 +1,7 @@
 //! Connecting to Unix sockets by their names, from inside the sandbox.
 //!
 //! A Landlock rule is for one folder's inode. It neither follows a folder that is made anew nor
-//! lets a link lead out of it. Here the names are [frozen](super::frozen) instead, and seccomp
+//! lets a link lead out of it. Here the names are [frozen](crate::frozen) instead, and seccomp
 //! allows `connect` for their addresses only.
 
 use std::io;
@@ -12,10 +12,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, bail};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use khv_client::{Result, paths};
+use nix::libc;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use super::frozen::{freeze, freeze_start};
+use crate::frozen::{freeze, freeze_start};
 
 const FAMILY: [u8; 2] = (libc::AF_UNIX as libc::sa_family_t).to_ne_bytes();
 pub(super) const ADDRESS_LENGTH: usize = size_of::<libc::sockaddr_un>();
@@ -91,8 +92,22 @@ impl Dialer {
 
     /// Like [`UnixStream::connect`], for one of this dialer's paths.
     pub fn stream(&self, path: &Path) -> io::Result<UnixStream> {
-        let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
-        let socket = socket_with(AddressFamily::UNIX, kind, flags, None)?;
+        self.stream_with(path, SockFlag::empty())
+    }
+
+    /// The same, but it fails at once if the listener's queue is full.
+    pub(crate) fn try_stream(&self, path: &Path) -> io::Result<UnixStream> {
+        let stream = self.stream_with(path, SockFlag::SOCK_NONBLOCK)?;
+        stream.set_nonblocking(false).map(|()| stream)
+    }
+
+    fn stream_with(&self, path: &Path, flags: SockFlag) -> io::Result<UnixStream> {
+        let socket = socket(
+            AddressFamily::Unix,
+            SockType::Stream,
+            flags | SockFlag::SOCK_CLOEXEC,
+            None,
+        )?;
         self.connect(&socket, path).map(|()| socket.into())
     }
 
@@ -116,17 +131,8 @@ impl Numbered {
 
 /// The start of a `sockaddr_un`, which has room for `spare` more bytes and a NUL.
 fn address(path: &Path, spare: usize) -> Result<Vec<u8>> {
-    let (bytes, longest) = (
-        path.as_os_str().as_bytes(),
-        ADDRESS_LENGTH - FAMILY.len() - spare - 1,
-    );
-    if !(1..=longest).contains(&bytes.len()) {
-        bail!(
-            "the path {path:?} has {} bytes, and can have from 1 to {longest}\n  give a shorter one",
-            bytes.len()
-        );
-    }
-    Ok([&FAMILY, bytes].concat())
+    paths::check_socket(path, spare)?;
+    Ok([&FAMILY, path.as_os_str().as_bytes()].concat())
 }
 
 fn connect(socket: impl AsFd, (address, length): (*const u8, usize)) -> io::Result<()> {

@@ -8,17 +8,17 @@ use landlock::{
     Scope, path_beneath_rules,
 };
 
-use super::Sandbox;
+use super::rules::Sandbox;
 use crate::socket;
 
 /// The first that confines connections to Unix sockets. An older kernel enforces what it knows.
 const NEWEST: ABI = ABI::V9;
 
 pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
-    let own = socket::made().map(|file| socket::folder(file.path()));
+    let own = socket::made().map(|file| khv_client::paths::folder(file.path()));
     // A listener may make its folder anew when it restarts, which a rule for the old folder would
     // not follow. seccomp holds the daemon to the frozen paths.
-    let anywhere = sandbox.has_frozen_paths().then_some(Path::new("/"));
+    let anywhere = (!sandbox.dialers.is_empty()).then_some(Path::new("/"));
     let reachable = sandbox
         .socket_folders
         .iter()

@@ -5,13 +5,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use libc::*;
+use nix::libc::*;
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{Eq, Ge, Le, MaskedEq};
 use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 
-use super::Sandbox;
 use super::dialer::{ADDRESS_LENGTH, STRIDE};
+use super::rules::Sandbox;
 use crate::socket;
 
 #[rustfmt::skip]
@@ -147,12 +147,8 @@ fn conditional(sandbox: &Sandbox) -> Result<Rules> {
     allow(SYS_socket, unix(SOCK_SEQPACKET)?)?;
     allow(SYS_bind, vec![is(2, UNNAMED_LENGTH)?])?;
     allow(SYS_connect, vec![is(2, AUTOBOUND_LENGTH)?])?;
-    if sandbox.has_frozen_paths() || !sandbox.socket_folders.is_empty() {
+    if !sandbox.dialers.is_empty() || !sandbox.socket_folders.is_empty() {
         allow(SYS_socket, unix(SOCK_STREAM)?)?;
-    }
-    if let Some(peer) = sandbox.peer {
-        let length = size_of::<sockaddr_un>() as c_int;
-        allow(SYS_connect, vec![at(1, peer.address())?, is(2, length)?])?;
     }
     for dialer in &sandbox.dialers {
         if let Some(table) = dialer.table() {

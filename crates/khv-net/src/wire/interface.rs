@@ -1,16 +1,19 @@
 //! Finding or creating a tap interface, and setting it up.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use libc::{IFF_LOWER_UP, IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_UP, IFF_VNET_HDR, IFNAMSIZ};
-use rustix::fs::{Mode, OFlags};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::libc;
+use nix::libc::{IFF_LOWER_UP, IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_UP, IFF_VNET_HDR};
+use nix::sys::stat::Mode;
 
 use super::monitor::Monitor;
 use super::netlink::{Change, Link, Netlink};
 use super::tap::{self, Tap};
-use crate::{Error, Mac, Result};
+use crate::{Error, ErrorKind, Mac, Result, error};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
 /// A tap's MTU and its Ethernet header together fit 16 bits.
@@ -73,7 +76,7 @@ pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
     }
     let link = netlink
         .find(&name)
-        .and_then(|link| link.ok_or(ErrorKind::NotFound.into()))
+        .and_then(|link| link.ok_or(io::ErrorKind::NotFound.into()))
         .map_err(unlisted)?;
     // Another program has opened it at the same moment.
     if link.open_queues as usize > tap.queues.len() {
@@ -101,7 +104,7 @@ pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
     let cannot = |error| {
         let remedy =
             "run as root or with CAP_NET_ADMIN, or have it set up beforehand with `ip link set`";
-        Error::cannot(&format!("set {name} {change}"), error, remedy)
+        error::cannot(&format!("set {name} {change}"), error, remedy)
     };
     if change != Change::default() {
         netlink.change(link.index, &change).map_err(cannot)?;
@@ -139,10 +142,10 @@ pub(super) fn adopt(queues: Vec<OwnedFd>) -> Result<Tap> {
 
 /// Anyone may open a tap that has no owner, even add a queue to one that is in use.
 fn reserve(tap: &Tap) -> Result<()> {
-    let (name, user) = (&tap.name, rustix::process::geteuid().as_raw());
+    let (name, user) = (&tap.name, nix::unistd::geteuid().as_raw());
     tap::set(&tap.queues[0], libc::TUNSETOWNER, user.into()).map_err(|error| {
         let remedy = "use a tap made with `ip tuntap add NAME mode tap user $USER`";
-        Error::cannot(&format!("reserve {name} for user {user}"), error, remedy)
+        error::cannot(&format!("reserve {name} for user {user}"), error, remedy)
     })
 }
 
@@ -155,49 +158,39 @@ fn mtu_in_bridge(wanted: u32, tap: &Link, bridge: &Link) -> Result<u32> {
         false => bridge.mtu,
     };
     if floor > LARGEST_TAP_MTU {
-        return Err(Error::new(
-            format!("the bridge has an MTU of {floor}, which is more than a tap can have"),
-            format!("lower it with `ip link set BRIDGE mtu {LARGEST_TAP_MTU}`"),
-        ));
+        return Err(Error::invalid(format!(
+            "the bridge has an MTU of {floor}, which is more than a tap can have"
+        ))
+        .remedy(format!(
+            "lower it with `ip link set BRIDGE mtu {LARGEST_TAP_MTU}`"
+        )));
     }
     Ok(wanted.max(floor))
 }
 
 fn unlisted(error: io::Error) -> Error {
-    Error::cannot(
+    error::cannot(
         "list the network interfaces",
         error,
         "allow AF_NETLINK sockets, or pass a tap with --tap-fd",
     )
 }
 
-/// Linux's rule for names, and no `%`, which it would replace with a number.
 fn find(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
-    let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
-    if !(1..IFNAMSIZ).contains(&name.len())
-        || name.contains(forbidden)
-        || [".", ".."].contains(&name)
-    {
-        let remedy = "give 1 to 15 bytes, with no space, `/`, `:` or `%`";
-        return Err(Error::new(
-            format!("{name:?} cannot be an interface's name"),
-            remedy,
-        ));
-    }
+    khv_options::library::net::check_interface(name)?;
     netlink.find(name).map_err(unlisted)
 }
 
 fn find_bridge(netlink: &Netlink, name: &str) -> Result<Link> {
     match find(netlink, name)? {
         Some(link) if link.kind == "bridge" => Ok(link),
-        Some(_) => Err(Error::new(
-            format!("{name} is not a bridge"),
-            "`ip link show type bridge` lists them",
-        )),
-        None => Err(Error::new(
-            format!("there is no bridge {name}"),
-            format!("create it with `ip link add {name} up type bridge`"),
-        )),
+        Some(_) => Err(Error::invalid(format!("{name} is not a bridge"))
+            .remedy("`ip link show type bridge` lists them")),
+        None => Err(
+            Error::new(ErrorKind::NotFound, format!("there is no bridge {name}")).remedy(format!(
+                "create it with `ip link add {name} up type bridge`"
+            )),
+        ),
     }
 }
 
@@ -207,9 +200,10 @@ fn find_tap(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
         match find(netlink, name)? {
             Some(link) if link.kind != "tun" => {
                 return Err(Error::new(
+                    ErrorKind::Exists,
                     format!("{name} exists, and is not a tap"),
-                    "give the tap a name of its own",
-                ));
+                )
+                .remedy("give the tap a name of its own"));
             }
             // Linux would let a second program add queues, and then share the frames between the
             // two. A tap that is down shows no carrier, and one with a single queue shows no count.
@@ -223,23 +217,24 @@ fn find_tap(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
 }
 
 fn in_use(name: &str) -> Error {
-    Error::new(
-        format!("the tap {name} is in use"),
-        "stop the program that has it open, or name another",
-    )
+    Error::new(ErrorKind::Busy, format!("the tap {name} is in use"))
+        .remedy("stop the program that has it open, or name another")
 }
 
 fn open_queues(name: &str, mut pairs: u16, wanted: Queues) -> Result<Vec<OwnedFd>> {
     let open = || {
-        rustix::fs::open(CLONE_DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).map_err(
-            |error| {
-                let remedy = match error.kind() {
-                    ErrorKind::PermissionDenied => "make it readable and writable, or give --user",
-                    _ => "load the driver with `modprobe tun`, or give --user",
-                };
-                Error::cannot(&format!("open {CLONE_DEVICE}"), error, remedy)
-            },
+        nix::fcntl::open(
+            CLONE_DEVICE,
+            OFlag::O_RDWR | OFlag::O_CLOEXEC,
+            Mode::empty(),
         )
+        .map_err(|error| {
+            let remedy = match error {
+                Errno::EACCES | Errno::EPERM => "make it readable and writable, or give --user",
+                _ => "load the driver with `modprobe tun`, or give --user",
+            };
+            error::cannot(&format!("open {CLONE_DEVICE}"), error, remedy)
+        })
     };
     let attach = |queue: &OwnedFd, name: &str, flags| {
         tap::request(
@@ -260,13 +255,13 @@ fn open_queues(name: &str, mut pairs: u16, wanted: Queues) -> Result<Vec<OwnedFd
             Some(libc::EINVAL) => format!("it must be made with `ip tuntap add {name} mode tap multi_queue`; delete it first"),
             _ => "run as root, use a tap made for you with `ip tuntap add NAME mode tap user $USER`, or give --user".into(),
         };
-        Error::cannot(&what, error, &remedy)
+        error::cannot(&what, error, &remedy)
     };
 
     // Whether a tap can have several queues is fixed when it is made, so ours always can.
     let mut queues = vec![open()?];
     let (name, _) = match attach(&queues[0], name, IFF_MULTI_QUEUE) {
-        Err(error) if one_will_do && error.kind() == ErrorKind::InvalidInput => {
+        Err(error) if one_will_do && error.kind() == io::ErrorKind::InvalidInput => {
             pairs = 1;
             attach(&queues[0], name, 0)
         }

@@ -8,14 +8,16 @@ mod port;
 mod tap;
 
 use std::ffi::OsString;
-use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use khv_client::sys;
+use khv_options::library::net::{MAX_PAIRS, check_mtu, check_pairs};
 use khv_transport::Interest;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use nix::libc;
+use nix::poll::PollFlags;
 
 use interface::Queues;
 pub use interface::TapOptions;
@@ -25,12 +27,8 @@ pub use tap::IOCTLS;
 use tap::Tap;
 
 use crate::header::Offloads;
-use crate::{Error, Mac, Result};
+use crate::{Mac, Result, error};
 
-/// The most queue pairs of one device: with the control queue, they fit a KHV slot's 32 queues.
-pub const MAX_PAIRS: u16 = 15;
-/// The MTUs that both virtio and a tap allow.
-const MTU_RANGE: RangeInclusive<u16> = 68..=65520;
 /// Discarding a queue's frames ends after this many, or a flood could keep it going for ever.
 const MOST_DISCARDED: u32 = 1 << 20;
 
@@ -46,27 +44,7 @@ enum Kind {
 
 /// Whether `fd` has one of these events, or has failed, within `timeout`.
 fn is_ready(fd: &impl AsFd, events: PollFlags, timeout: Duration) -> bool {
-    let timeout = Timespec::try_from(timeout).unwrap_or_default();
-    poll(&mut [PollFd::new(fd, events)], Some(&timeout)) == Ok(1)
-}
-
-pub(crate) fn check_pairs(pairs: usize) -> Result<()> {
-    if !(1..=MAX_PAIRS.into()).contains(&pairs) {
-        let problem = format!("a device cannot have {pairs} queue pairs");
-        return Err(Error::new(problem, format!("give 1 to {MAX_PAIRS}")));
-    }
-    Ok(())
-}
-
-pub(crate) fn check_mtu(mtu: Option<u16>) -> Result<()> {
-    if let Some(mtu) = mtu.filter(|mtu| !MTU_RANGE.contains(mtu)) {
-        let remedy = format!("give {} to {}", MTU_RANGE.start(), MTU_RANGE.end());
-        return Err(Error::new(
-            format!("an MTU of {mtu} is out of range"),
-            remedy,
-        ));
-    }
-    Ok(())
+    !sys::poll_one(fd, events, Some(timeout)).is_empty()
 }
 
 impl Wire {
@@ -148,7 +126,7 @@ impl Wire {
     fn administer(&self, verb: &str, code: libc::Ioctl, value: u32) -> Result<()> {
         let tap = self.as_tap().ok_or(io::ErrorKind::Unsupported.into());
         tap.and_then(|tap| tap::set(&tap.queues[0], code, value.into()))
-            .map_err(|error| Error::cannot(&format!("{verb} {self}"), error, "name a tap"))
+            .map_err(|error| error::cannot(&format!("{verb} {self}"), error, "name a tap"))
     }
 
     fn as_tap(&self) -> Option<&Tap> {

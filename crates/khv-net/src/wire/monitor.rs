@@ -1,12 +1,12 @@
 //! Following a tap's state and MTU.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Mutex;
 
-use libc::IFF_UP;
-use rustix::io::Errno;
-use rustix::net::{self, RecvFlags};
+use nix::errno::Errno;
+use nix::libc::IFF_UP;
+use nix::sys::socket::{MsgFlags, recv};
 
 use super::Mtus;
 use super::netlink::Netlink;
@@ -44,7 +44,9 @@ impl Monitor {
     pub fn is_up(&self) -> Option<bool> {
         let (mut seen, mut changed) = (lock(&self.seen), false);
         // Events can be lost (NOBUFS), so they only say when to ask.
-        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(self, &mut [0; 1], RecvFlags::empty()) {
+        while let Ok(_) | Err(Errno::ENOBUFS) =
+            recv(self.as_fd().as_raw_fd(), &mut [0; 1], MsgFlags::empty())
+        {
             changed = true;
         }
         if changed {

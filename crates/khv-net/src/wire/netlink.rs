@@ -1,14 +1,14 @@
 //! The two rtnetlink requests that a tap needs: describe an interface, and change it.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
-use libc::{
+use nix::libc;
+use nix::libc::{
     IFF_UP, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER,
     IFLA_MTU, NLM_F_ACK, NLM_F_REQUEST, NLMSG_ERROR, RTM_GETLINK, RTM_SETLINK, RTMGRP_LINK,
 };
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use nix::sys::socket::{self as net, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockType};
 
 use crate::Mac;
 
@@ -123,10 +123,10 @@ pub(super) struct Netlink(OwnedFd);
 impl Netlink {
     /// It need not block: the kernel answers a request before `send` returns.
     pub fn open() -> io::Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        Ok(Self(net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::RAW,
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        Ok(Self(net::socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
             flags,
             None,
         )?))
@@ -135,7 +135,7 @@ impl Netlink {
     /// A socket that gets a message whenever an interface changes.
     pub fn subscribe() -> io::Result<Self> {
         let this = Self::open()?;
-        net::bind(&this.0, &SocketAddrNetlink::new(0, RTMGRP_LINK as u32))?;
+        net::bind(this.0.as_raw_fd(), &NetlinkAddr::new(0, RTMGRP_LINK as u32))?;
         Ok(this)
     }
 
@@ -201,9 +201,9 @@ impl Netlink {
             attributes,
         ]
         .concat();
-        net::send(&self.0, &request, SendFlags::empty())?;
+        net::send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
         let mut reply = vec![0; 8192];
-        let (len, _) = net::recv(&self.0, &mut reply[..], RecvFlags::empty())?;
+        let len = net::recv(self.0.as_raw_fd(), &mut reply[..], MsgFlags::empty())?;
         let body = reply.get(MESSAGE..len).ok_or(io::ErrorKind::InvalidData)?;
         let is_status = reply[4..6] == (NLMSG_ERROR as u16).to_ne_bytes();
         match word(body, 0) {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use khv_transport::{Reader, Writer};
-use rustix::event::PollFlags;
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::PollFlags;
 
 use super::{Kind, is_ready};
 use crate::header::{Header, MAX_FRAME};
@@ -68,7 +69,7 @@ impl Port {
     /// Whether a frame waits to be received.
     pub fn has_frame(&self) -> bool {
         match &*self.wire {
-            Kind::Tap(_) => is_ready(self, PollFlags::IN, Duration::ZERO),
+            Kind::Tap(_) => is_ready(self, PollFlags::POLLIN, Duration::ZERO),
             Kind::Passt(passt) => passt.has_frame(),
         }
     }
@@ -85,7 +86,7 @@ impl Port {
         match &*self.wire {
             Kind::Tap(tap) => tap.receive(self.pair, inlet, header_len, room),
             Kind::Passt(passt) => {
-                let len = passt.receive(&mut inlet.spill)?.ok_or(Errno::INVAL)?;
+                let len = passt.receive(&mut inlet.spill)?.ok_or(Errno::EINVAL)?;
                 Ok(Frame {
                     header: Header::default(),
                     len,

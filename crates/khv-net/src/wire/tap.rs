@@ -8,12 +8,14 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use khv_transport::{MAX_SEGMENTS, Reader, Writer};
-use libc::{IFF_TAP, IFF_VNET_HDR, iovec};
+use nix::errno::Errno;
+use nix::libc;
+use nix::libc::{IFF_TAP, IFF_VNET_HDR, iovec};
 
 use super::monitor::Monitor;
 use super::{Frame, Inlet, MOST_DISCARDED};
 use crate::header::{HEADER, Header, Offloads};
-use crate::{Error, Mac, Result};
+use crate::{Mac, Result, error};
 
 /// The ioctls that a running device makes, for a sandbox to allow.
 pub const IOCTLS: [u32; 4] = [
@@ -79,7 +81,7 @@ impl Tap {
         let mut name = None;
         for (pair, queue) in queues.iter().enumerate() {
             let what = format!("use the descriptor for queue pair {pair} as a tap");
-            let cannot = |error: io::Error| Error::cannot(&what, error, REMEDY);
+            let cannot = |error: io::Error| error::cannot(&what, error, REMEDY);
             let (its_name, flags) = request(queue, libc::TUNGETIFF, "", 0).map_err(cannot)?;
             if flags & (IFF_TAP | IFF_VNET_HDR) != IFF_TAP | IFF_VNET_HDR {
                 return Err(cannot(io::Error::other(format!(
@@ -91,7 +93,7 @@ impl Tap {
                     "it belongs to another interface, {its_name}"
                 ))));
             }
-            rustix::io::ioctl_fionbio(queue, true).map_err(|error| cannot(error.into()))?;
+            khv_client::sys::set_nonblocking(queue, true).map_err(cannot)?;
         }
         let mut tap = Self {
             name: name.unwrap_or_default(),
@@ -108,7 +110,7 @@ impl Tap {
         (1..tap.queues.len()).for_each(|pair| _ = tap.attach(pair, true));
         tap.set_offloads(Offloads::NONE)
             .and_then(|()| tap.set_header_len(HEADER))
-            .map_err(|error| Error::cannot(&format!("set up {}", tap.name), error, REMEDY))?;
+            .map_err(|error| error::cannot(&format!("set up {}", tap.name), error, REMEDY))?;
         Ok(tap)
     }
 
@@ -150,18 +152,18 @@ impl Tap {
     /// A macvtap is the guest's own end of the link, and takes only frames for its address.
     pub fn required_mac(&self) -> Option<Mac> {
         /// Every plain tap is opened through the misc device /dev/net/tun.
-        const MISC_MAJOR: u32 = 10;
-        let node = rustix::fs::fstat(&self.queues[0]).ok()?.st_rdev;
+        const MISC_MAJOR: u64 = 10;
+        let node = nix::sys::stat::fstat(&self.queues[0]).ok()?.st_rdev;
         let address = self.address().ok()?;
-        (rustix::fs::major(node) != MISC_MAJOR).then_some(Mac(address))
+        (nix::sys::stat::major(node) != MISC_MAJOR).then_some(Mac::from(address))
     }
 
     /// Reads every queue dry. Detaching one would not do: a macvtap keeps its frames through that.
     pub fn discard(&self) -> u64 {
         // A read takes a whole frame, however little of it there is room for.
         let take = |queue: &OwnedFd| {
-            let read = rustix::io::read(queue, &mut [0; 64]);
-            matches!(read, Ok(1..) | Err(rustix::io::Errno::INVAL))
+            let read = nix::unistd::read(queue, &mut [0; 64]);
+            matches!(read, Ok(1..) | Err(Errno::EINVAL))
         };
         let drain = |queue| (0..MOST_DISCARDED).take_while(|_| take(queue)).count() as u64;
         self.queues.iter().map(drain).sum()

@@ -4,6 +4,7 @@ use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
 use khv_rig::{DEADLINE, sh, wait_until};
+use nix::libc;
 
 use crate::common::*;
 

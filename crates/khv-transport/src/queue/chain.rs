@@ -3,18 +3,18 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use libc::iovec;
+use nix::libc::iovec;
+
+use virtio_bindings::virtio_ring;
 
 use super::ring::Ring;
+use super::span::MAX_SEGMENTS;
 use super::{Reader, Writer};
 use crate::Memory;
 
-/// The most buffers in one chain. It is Linux's limit for `readv`, and QEMU's for a chain.
-pub const MAX_SEGMENTS: usize = 1024;
-
-const F_NEXT: u16 = 1;
-const F_WRITE: u16 = 2;
-const F_INDIRECT: u16 = 4;
+const F_NEXT: u16 = virtio_ring::VRING_DESC_F_NEXT as u16;
+const F_WRITE: u16 = virtio_ring::VRING_DESC_F_WRITE as u16;
+const F_INDIRECT: u16 = virtio_ring::VRING_DESC_F_INDIRECT as u16;
 
 /// What makes a ring unusable.
 #[derive(Debug, thiserror::Error)]

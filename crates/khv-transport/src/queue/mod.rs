@@ -4,6 +4,7 @@ mod chain;
 mod journal;
 mod ring;
 mod running;
+mod span;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -11,10 +12,11 @@ mod tests;
 use std::fmt::Display;
 use std::sync::Arc;
 
-pub use chain::{Chain, MAX_SEGMENTS};
+pub use chain::Chain;
 pub(crate) use journal::Journal;
 pub use ring::{Layout, MAX_QUEUE_SIZE};
 pub(crate) use running::Running;
+pub use span::{MAX_SEGMENTS, Span};
 pub use stream::{Reader, Writer};
 
 use crate::Memory;

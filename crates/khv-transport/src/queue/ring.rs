@@ -3,13 +3,15 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32};
 
+use virtio_bindings::virtio_ring;
+
 use crate::Memory;
 
 /// The largest ring that virtio allows.
 pub const MAX_QUEUE_SIZE: u16 = 32768;
 
-const AVAIL_F_NO_INTERRUPT: u16 = 1;
-const USED_F_NO_NOTIFY: u16 = 1;
+const AVAIL_F_NO_INTERRUPT: u16 = virtio_ring::VRING_AVAIL_F_NO_INTERRUPT as u16;
+const USED_F_NO_NOTIFY: u16 = virtio_ring::VRING_USED_F_NO_NOTIFY as u16;
 
 /// Where the driver put a ring, in guest addresses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

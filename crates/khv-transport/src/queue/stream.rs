@@ -5,67 +5,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
-use libc::iovec;
+use nix::libc;
+use nix::libc::iovec;
 
-use super::MAX_SEGMENTS;
+use super::span::{MAX_SEGMENTS, Span};
 use crate::Memory;
 
-/// The `len` bytes that start `offset` bytes into `segments[0]`. No segment is empty.
-#[derive(Clone, Copy, Debug)]
-struct Span<'a> {
-    segments: &'a [iovec],
-    offset: usize,
-    len: usize,
-}
-
-impl<'a> Span<'a> {
-    #[inline]
-    fn new(segments: &'a [iovec], len: usize) -> Self {
-        Self {
-            segments,
-            offset: 0,
-            len,
-        }
-    }
-
-    /// Takes up to `most` contiguous bytes off the front.
-    #[inline]
-    fn next(&mut self, most: usize) -> Option<iovec> {
-        let (first, rest) = self.segments.split_first()?;
-        let room = first.iov_len - self.offset;
-        let piece = iovec {
-            iov_base: first.iov_base.wrapping_byte_add(self.offset),
-            iov_len: room.min(self.len).min(most),
-        };
-        self.len -= piece.iov_len;
-        self.offset += piece.iov_len;
-        if piece.iov_len == room {
-            (self.segments, self.offset) = (rest, 0);
-        }
-        (piece.iov_len != 0).then_some(piece)
-    }
-
-    /// Takes up to `count` bytes off the front, and shows `visit` each piece and its position.
-    #[inline]
-    fn consume(&mut self, count: usize, mut visit: impl FnMut(iovec, usize)) -> usize {
-        // Apart, so that a header of a known size is copied without a call.
-        if let Some(first) = self.segments.first()
-            && count <= self.len.min(first.iov_len - self.offset)
-        {
-            if let Some(mut piece) = self.next(count) {
-                piece.iov_len = count;
-                visit(piece, 0);
-            }
-            return count;
-        }
-        let mut done = 0;
-        while let Some(piece) = self.next(count - done) {
-            visit(piece, done);
-            done += piece.iov_len;
-        }
-        done
-    }
-
+impl Span<'_> {
     /// Makes one vectored system call on all the bytes, and takes off those that it handled.
     fn transfer(&mut self, call: impl FnOnce(*const iovec, c_int) -> isize) -> io::Result<usize> {
         let mut array = [const { MaybeUninit::<iovec>::uninit() }; MAX_SEGMENTS];
@@ -86,20 +32,20 @@ macro_rules! cursor {
             /// How many bytes are left.
             #[inline]
             pub fn len(&self) -> usize {
-                self.span.len
+                self.span.len()
             }
 
             /// Whether no byte is left.
             #[inline]
             pub fn is_empty(&self) -> bool {
-                self.span.len == 0
+                self.span.is_empty()
             }
 
             /// The bytes after the next `count`, if there are any.
             #[inline]
             #[must_use]
             pub fn skip(mut self, count: usize) -> Self {
-                self.span.consume(count, |_, _| ());
+                self.span = self.span.skip(count);
                 self
             }
 
@@ -107,7 +53,7 @@ macro_rules! cursor {
             #[inline]
             #[must_use]
             pub fn limit(mut self, count: usize) -> Self {
-                self.span.len = self.span.len.min(count);
+                self.span = self.span.limit(count);
                 self
             }
 
@@ -115,8 +61,7 @@ macro_rules! cursor {
             /// as the chain lives, and the guest can change them at any time.
             #[inline]
             pub fn iovecs(&self) -> impl Iterator<Item = iovec> + use<'a> {
-                let mut rest = self.span;
-                std::iter::from_fn(move || rest.next(usize::MAX))
+                self.span.pieces()
             }
         }
     };

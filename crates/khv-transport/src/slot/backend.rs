@@ -1,17 +1,16 @@
 //! What stands behind the virtio-mmio registers.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use khv_abi::pages::ACCESS_DEADLINE_MS;
 
 use super::Slot;
-use crate::error::Doing;
+use crate::runner::Runner;
 use crate::worker::{SlotLink, Start};
-use crate::{
-    Device, Interest, Layout, Options, Poller, QueueConfig, Result, Runner, Signal, Watched,
-};
+use crate::{Device, Interest, Layout, Options, Poller, QueueConfig, Result, Signal, Watched};
+use khv_client::Context;
 
 /// How long a register access waits for a worker, which slow storage can hold up for far longer.
 /// The firmware gives up on the access after five times this.
@@ -143,7 +142,7 @@ impl Backend for Local<'_> {
     }
 
     fn wake_on(&self) -> BorrowedFd<'_> {
-        self.poller.epoll()
+        self.poller.epoll().0.as_fd()
     }
 
     fn wake(&mut self) -> News {

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use khv_abi::pages::{ACCESS_TAKEN, Access, FIFO_CONTROL, SlotPage};
-use rustix::event::PollFlags;
+use nix::poll::PollFlags;
 
 use super::{Registers, Slot};
-use crate::error::Doing;
 use crate::signal::wait_until_ready;
 use crate::{Ended, Result, Signal};
+use khv_client::Context;
 
 /// What is behind a slot's registers.
 pub(super) trait Model: Registers {
@@ -32,7 +32,7 @@ pub(super) fn run(slot: &Slot, model: &mut (impl Model + ?Sized), stop: &Signal)
         page.fifo.fetch_and(!FIFO_CONTROL, SeqCst);
         answer(page, model);
 
-        let readable = |fd| (fd, PollFlags::IN);
+        let readable = |fd| (fd, PollFlags::POLLIN);
         let fds = [
             Some(readable(stop.as_fd())),
             // With no event asked for, only the hang-up of a destroyed guest is reported.

@@ -7,39 +7,43 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
+use khv_units::hash;
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_mmio::*;
+
 use super::backend::Backend;
 use super::control::Model;
-use super::state::{FORMAT, MAX_RING, MmioState, QueueState, hash};
+use super::state::{FORMAT, MAX_RING, MmioState, QueueState};
 use super::{Registers, Slot};
 use crate::device::{F_VERSION_1, read_config};
 use crate::{Error, Result};
 
-const MAGIC: u16 = 0x00;
-const VERSION: u16 = 0x04;
-const DEVICE_ID: u16 = 0x08;
-const VENDOR_ID: u16 = 0x0c;
-const DEVICE_FEATURES: u16 = 0x10;
-const DEVICE_FEATURES_SELECT: u16 = 0x14;
-const DRIVER_FEATURES: u16 = 0x20;
-const DRIVER_FEATURES_SELECT: u16 = 0x24;
-const QUEUE_SELECT: u16 = 0x30;
-const QUEUE_SIZE_MAX: u16 = 0x34;
-const QUEUE_SIZE: u16 = 0x38;
-const QUEUE_READY: u16 = 0x44;
-const STATUS: u16 = 0x70;
-const QUEUE_DESCRIPTORS: u16 = 0x80;
-const QUEUE_AVAILABLE: u16 = 0x90;
-const QUEUE_USED: u16 = 0xa0;
-const SHARED_MEMORY_LEN_LOW: u16 = 0xb0;
-const SHARED_MEMORY_BASE_HIGH: u16 = 0xbc;
-const CONFIG_GENERATION: u16 = 0xfc;
-const CONFIG: u16 = 0x100;
+const MAGIC: u16 = VIRTIO_MMIO_MAGIC_VALUE as u16;
+const VERSION: u16 = VIRTIO_MMIO_VERSION as u16;
+const DEVICE_ID: u16 = VIRTIO_MMIO_DEVICE_ID as u16;
+const VENDOR_ID: u16 = VIRTIO_MMIO_VENDOR_ID as u16;
+const DEVICE_FEATURES: u16 = VIRTIO_MMIO_DEVICE_FEATURES as u16;
+const DEVICE_FEATURES_SELECT: u16 = VIRTIO_MMIO_DEVICE_FEATURES_SEL as u16;
+const DRIVER_FEATURES: u16 = VIRTIO_MMIO_DRIVER_FEATURES as u16;
+const DRIVER_FEATURES_SELECT: u16 = VIRTIO_MMIO_DRIVER_FEATURES_SEL as u16;
+const QUEUE_SELECT: u16 = VIRTIO_MMIO_QUEUE_SEL as u16;
+const QUEUE_SIZE_MAX: u16 = VIRTIO_MMIO_QUEUE_NUM_MAX as u16;
+const QUEUE_SIZE: u16 = VIRTIO_MMIO_QUEUE_NUM as u16;
+const QUEUE_READY: u16 = VIRTIO_MMIO_QUEUE_READY as u16;
+const STATUS: u16 = VIRTIO_MMIO_STATUS as u16;
+const QUEUE_DESCRIPTORS: u16 = VIRTIO_MMIO_QUEUE_DESC_LOW as u16;
+const QUEUE_AVAILABLE: u16 = VIRTIO_MMIO_QUEUE_AVAIL_LOW as u16;
+const QUEUE_USED: u16 = VIRTIO_MMIO_QUEUE_USED_LOW as u16;
+const SHARED_MEMORY_LEN_LOW: u16 = VIRTIO_MMIO_SHM_LEN_LOW as u16;
+const SHARED_MEMORY_BASE_HIGH: u16 = VIRTIO_MMIO_SHM_BASE_HIGH as u16;
+const CONFIG_GENERATION: u16 = VIRTIO_MMIO_CONFIG_GENERATION as u16;
+const CONFIG: u16 = VIRTIO_MMIO_CONFIG as u16;
 
-const F_ACCESS_PLATFORM: u64 = 1 << 33;
+const F_ACCESS_PLATFORM: u64 = 1 << VIRTIO_F_ACCESS_PLATFORM;
 
-const DRIVER_OK: u64 = 4;
-const FEATURES_OK: u64 = 8;
-const NEEDS_RESET: u64 = 64;
+const DRIVER_OK: u64 = VIRTIO_CONFIG_S_DRIVER_OK as u64;
+const FEATURES_OK: u64 = VIRTIO_CONFIG_S_FEATURES_OK as u64;
+const NEEDS_RESET: u64 = VIRTIO_CONFIG_S_NEEDS_RESET as u64;
 
 const MODERN: &str = "give the guest a driver for virtio 1.0 or later, with virtio-mmio version 2";
 
@@ -66,14 +70,9 @@ impl<'a, B: Backend> Mmio<'a, B> {
         if state.status.get() != 0
             && let Some(reason) = this.misfit()
         {
-            return Err(Error::Attach {
-                guest: slot.guest,
-                reason: format!("it is using the device in slot {} {reason}", slot.number),
-                remedy: format!(
-                    "start the daemon as it was started before, or stop the guest first: khv stop {}",
-                    slot.guest
-                ),
-            });
+            let (guest, number) = (slot.guest, slot.number);
+            return Err(Error::invalid(format!("cannot attach to guest {guest}: it is using the device in slot {number} {reason}"))
+                .remedy(format!("start the daemon as it was started before, or stop the guest first: khv stop {guest}")));
         }
         if this.has(FEATURES_OK) {
             this.pass_features_on()?;

@@ -7,6 +7,7 @@
 mod attach;
 mod backend;
 mod control;
+#[cfg(feature = "forward")]
 mod forward;
 #[cfg(fuzzing)]
 mod fuzzing;
@@ -23,12 +24,13 @@ use std::sync::atomic::AtomicU64;
 
 use khv_abi::pages::{SLOT_UART, SLOT_VIRTIO};
 
+#[cfg(feature = "forward")]
 pub use forward::{Foreign, Forwarder};
 
 use self::backend::{Backend, Local};
 use self::state::State;
 use crate::area::Area;
-use crate::{Device, Ended, Error, History, Memory, Notes, Options, Result, Signal};
+use crate::{Device, Ended, History, Memory, Notes, Options, Result, Signal};
 
 /// A device as its registers show it, such as a 16550.
 pub trait Registers {
@@ -110,11 +112,12 @@ impl Slot {
     /// offer what the guest has negotiated, that is an error, and the slot is left as it was.
     pub fn serve(self, device: Arc<dyn Device>, options: &Options, stop: &Signal) -> Result<Ended> {
         let recalled = device.recall(&self.notes, self.history);
-        recalled.map_err(Error::Refused)?;
+        recalled?;
         self.serve_virtio(Local::new(&self, device, options.clone())?, stop)
     }
 
     /// Serves a virtio device that another program's vhost-user backend implements.
+    #[cfg(feature = "forward")]
     pub fn forward(self, forwarder: Forwarder, stop: &Signal) -> Result<Ended> {
         self.serve_virtio(forwarder.into_backend(&self)?, stop)
     }

@@ -25,12 +25,6 @@ const NOTES: usize = JOURNALS + MAX_QUEUES as usize * Journal::words(MAX_RING);
 const END: usize = NOTES + Notes::WORDS;
 const _: () = assert!(END * 8 <= SLOT_SIZE as usize);
 
-/// FNV-1a, which a successor computes alike. The standard library's hash may change with Rust.
-pub(super) fn hash(bytes: &[u8]) -> u64 {
-    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
-}
-
 /// A register. Stores reach memory in program order, which is all that a crash asks for.
 #[repr(transparent)]
 pub(super) struct Word(AtomicU64);

@@ -20,7 +20,7 @@ use super::habits::config_offset;
 use super::session::{RingSetup, Session, notifier};
 use crate::device::read_config;
 use crate::signal::event_fd;
-use crate::{Error, MAX_QUEUE_SIZE, Result};
+use crate::{MAX_QUEUE_SIZE, Result, error};
 
 type Table = GuestMemoryAtomic<GuestMemoryMmap>;
 
@@ -46,7 +46,7 @@ impl Adapter {
         let table = Table::new(GuestMemoryMmap::new());
         let daemon = VhostUserDaemon::new("vhost-user".into(), self.clone(), table);
         BUILDING.set(None);
-        daemon.map_err(|error| Error::Protocol(error.to_string()))
+        daemon.map_err(|error| error::protocol(error.to_string()))
     }
 }
 

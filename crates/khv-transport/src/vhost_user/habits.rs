@@ -2,8 +2,8 @@
 
 use vhost::vhost_user::message::FrontendReq as Request;
 
-use super::message::Message;
 use crate::Device;
+use crate::message::Message;
 
 /// Where the configuration space starts among virtio-mmio's registers.
 const MMIO_CONFIG: usize = 0x100;

@@ -12,7 +12,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::ftruncate;
 
 use crate::area::Area;
 use crate::config_log::ConfigLog;
@@ -49,10 +50,10 @@ impl Geometry {
     }
 
     /// A zeroed area, and its size in bytes.
-    pub fn allocate(self) -> rustix::io::Result<(OwnedFd, u64)> {
+    pub fn allocate(self) -> nix::Result<(OwnedFd, u64)> {
         let len = 8 * (self.head_words() + LINE + Notes::WORDS + self.large_words()) as u64;
-        let file = memfd_create("khv-inflight", MemfdFlags::CLOEXEC)?;
-        ftruncate(&file, len)?;
+        let file = memfd_create("khv-inflight", MFdFlags::MFD_CLOEXEC)?;
+        ftruncate(&file, len as i64)?;
         Ok((file, len))
     }
 }

@@ -7,7 +7,6 @@
 mod adapter;
 mod habits;
 mod inflight;
-pub(crate) mod message;
 mod relay;
 mod session;
 
@@ -15,9 +14,6 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crate::{Device, Ended, Notes, Options, Result, Signal};
-
-/// `VHOST_USER_F_PROTOCOL_FEATURES`
-pub(crate) const F_PROTOCOL_FEATURES: u64 = 1 << 30;
 
 /// Serves `device` to the frontend on `stream`, until that closes or `stop` is raised.
 ///

@@ -11,12 +11,15 @@
 //! | have no hook after a message | applies each one before the frontend sees its reply |
 
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
+use khv_client::sys;
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self as net, AddressFamily, Backlog, MsgFlags, SockFlag, SockType, UnixAddr,
+};
 use vhost::vhost_user::message::{BackendReq, FrontendReq as Request, MAX_MSG_SIZE};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures as Protocol};
 use vhost_user_backend::{VhostUserBackend, VhostUserDaemon};
@@ -24,11 +27,11 @@ use vhost_user_backend::{VhostUserBackend, VhostUserDaemon};
 use super::adapter::Adapter;
 use super::habits;
 use super::inflight::Geometry;
-use super::message::{self, HEADER, Inbox, Mail, Message, NEED_REPLY};
 use super::session::Session;
-use crate::error::Doing;
+use crate::message::{self, HEADER, Inbox, Mail, Message, NEED_REPLY};
 use crate::signal::wait_for;
-use crate::{Ended, Error, Result, Signal};
+use crate::{Ended, Result, Signal, error};
+use khv_client::Context;
 
 /// In the body of SET_VRING_KICK: no descriptor comes, and the backend is to poll.
 const NO_FD: u64 = 0x100;
@@ -56,7 +59,7 @@ impl Relay {
         let mut daemon = adapter.daemon()?;
         let (listener, inner) = private_connection().doing("make a private socket")?;
         let started = daemon.start(&mut Listener::from(UnixListener::from(listener)));
-        started.map_err(|error| Error::Protocol(error.to_string()))?;
+        started.map_err(|error| error::protocol(error.to_string()))?;
 
         let protocol = adapter.protocol_features().bits().to_ne_bytes();
         adapter.session().runner.device().frontend_changed(true);
@@ -75,7 +78,7 @@ impl Relay {
             Message::new(Request::GET_FEATURES, &[]),
             Message::new(Request::SET_PROTOCOL_FEATURES, &protocol),
         ] {
-            relay.pass_on(&message).map_err(Error::Protocol)?;
+            relay.pass_on(&message).map_err(error::protocol)?;
         }
         Ok(relay)
     }
@@ -106,7 +109,7 @@ impl Relay {
             }
             if alarmed {
                 let reason = "the frontend has shrunk a file that it shares as memory";
-                return Err(Error::Protocol(reason.into()));
+                return Err(error::protocol(reason.into()));
             }
             if reconfigured && changed.is_some_and(Signal::take) {
                 self.announce_config();
@@ -149,7 +152,7 @@ impl Relay {
             }
         };
         let Ok(request) = Request::try_from(message.request) else {
-            return Err(Error::Protocol(format!(
+            return Err(error::protocol(format!(
                 "request {} is unknown",
                 message.request
             )));
@@ -173,7 +176,7 @@ impl Relay {
         }
 
         match (refusal, sent) {
-            (Some(reason), _) => Err(Error::Protocol(format!("refused {request:?}: {reason}"))),
+            (Some(reason), _) => Err(error::protocol(format!("refused {request:?}: {reason}"))),
             (None, Err(error)) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
                 Ok(Some(Ended::Disconnected))
             }
@@ -267,8 +270,8 @@ impl Relay {
         if !message.body.is_empty() {
             sent = sent.and_then(|()| message::send(&self.inner, &message.body, &[]));
         }
-        let receive = || net::recv(&self.inner, &mut answer[..], RecvFlags::empty());
-        let received = sent.and_then(|()| Ok(retry_on_intr(receive)?.0));
+        let receive = || net::recv(self.inner.as_raw_fd(), &mut answer[..], MsgFlags::empty());
+        let received = sent.and_then(|()| Ok(sys::retry(receive)?));
 
         let body = answer.get(HEADER..received.unwrap_or(0));
         let is_ack = !Request::try_from(message.request).is_ok_and(has_reply);
@@ -276,7 +279,7 @@ impl Relay {
             Some(body) if !is_ack || body == [0; 8] => Ok(body.to_vec()),
             // The daemon's thread ends at its first error, and returns it.
             _ => {
-                let _ = net::shutdown(&self.inner, net::Shutdown::Both);
+                let _ = net::shutdown(self.inner.as_raw_fd(), net::Shutdown::Both);
                 Err(match self.daemon.wait() {
                     Err(vhost_user_backend::Error::HandleRequest(error)) => error.to_string(),
                     Err(error) => error.to_string(),
@@ -320,27 +323,27 @@ fn has_reply(request: Request) -> bool {
 ///
 /// Its address is abstract, so no file is touched. Its queue holds one connection, so if ours gets
 /// in, no other has. It carries packets, so a sandbox can still forbid stream sockets.
-fn private_connection() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+fn private_connection() -> nix::Result<(OwnedFd, OwnedFd)> {
     let socket = |flags| {
-        let flags = SocketFlags::CLOEXEC | flags;
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+        let flags = SockFlag::SOCK_CLOEXEC | flags;
+        net::socket(AddressFamily::Unix, SockType::SeqPacket, flags, None)
     };
     for _ in 0..16 {
-        let (listener, client) = (
-            socket(SocketFlags::empty())?,
-            socket(SocketFlags::NONBLOCK)?,
-        );
-        net::bind(&listener, &SocketAddrUnix::new_unnamed())?;
-        net::listen(&listener, 0)?;
-        match net::connect(&client, &net::getsockname(&listener)?) {
-            Err(Errno::AGAIN) => continue,
+        let (listener, client) = (socket(SockFlag::empty())?, socket(SockFlag::SOCK_NONBLOCK)?);
+        net::bind(listener.as_raw_fd(), &UnixAddr::new_unnamed())?;
+        net::listen(&listener, Backlog::new(0)?)?;
+        match net::connect(
+            client.as_raw_fd(),
+            &net::getsockname::<UnixAddr>(listener.as_raw_fd())?,
+        ) {
+            Err(Errno::EAGAIN) => continue,
             connected => connected?,
         }
-        net::shutdown(&listener, net::Shutdown::Read)?;
-        rustix::fs::fcntl_setfl(&client, rustix::fs::OFlags::empty())?;
+        net::shutdown(listener.as_raw_fd(), net::Shutdown::Read)?;
+        nix::fcntl::fcntl(&client, nix::fcntl::F_SETFL(nix::fcntl::OFlag::empty()))?;
         return Ok((listener, client));
     }
-    Err(Errno::ADDRINUSE)
+    Err(Errno::EADDRINUSE)
 }
 
 #[cfg(test)]
@@ -350,9 +353,18 @@ mod tests {
     #[test]
     fn the_private_listener_takes_no_second_connection() {
         let (listener, _ours) = private_connection().unwrap();
-        let _accepted = net::accept(&listener).unwrap();
-        let other = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-        let address = net::getsockname(&listener).unwrap();
-        assert_eq!(net::connect(&other, &address), Err(Errno::CONNREFUSED));
+        let _accepted = net::accept(listener.as_raw_fd()).unwrap();
+        let other = net::socket(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            SockFlag::empty(),
+            None,
+        )
+        .unwrap();
+        let address = net::getsockname::<UnixAddr>(listener.as_raw_fd()).unwrap();
+        assert_eq!(
+            net::connect(other.as_raw_fd(), &address),
+            Err(Errno::ECONNREFUSED)
+        );
     }
 }

@@ -5,17 +5,20 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
+use nix::fcntl::{F_GETFL, F_SETFL, OFlag, fcntl};
+use nix::libc::{O_NONBLOCK, S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK};
+use nix::sys::stat::fstat;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
 
-use super::F_PROTOCOL_FEATURES;
 use super::inflight::{Geometry, Inflight};
 use crate::area::Area;
 use crate::config_log::ConfigLog;
-use crate::error::Doing;
+use crate::message::F_PROTOCOL_FEATURES;
+use crate::runner::Runner;
 use crate::signal::{borrow, event_fd};
 use crate::worker::Start;
-use crate::{Device, EventFd, Layout, Memory, Notes, Options, QueueConfig, Result, Runner, Signal};
+use crate::{Device, EventFd, Layout, Memory, Notes, Options, QueueConfig, Result, Signal};
+use khv_client::Context;
 
 /// `VHOST_F_LOG_ALL`
 const F_LOG_ALL: u64 = 1 << 26;
@@ -195,9 +198,8 @@ impl Session {
 
     /// Whether a worker could get stuck on a descriptor that the frontend has filled.
     pub fn may_block(&self) -> bool {
-        let blocks = |fd: &EventFd| {
-            fcntl_getfl(borrow(fd)).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
-        };
+        let blocks =
+            |fd: &EventFd| fcntl(borrow(fd), F_GETFL).is_ok_and(|flags| flags & O_NONBLOCK == 0);
         let started = self.rings.iter().filter(|ring| ring.started.is_some());
         started
             .flat_map(|ring| ring.call.iter().chain(&ring.error))
@@ -285,16 +287,16 @@ impl RingSetup {
 /// Takes over a descriptor that is to be signalled. Some frontends pass pipes, which can fill.
 /// An eventfd is left as it is, since the frontend shares its flags and may block on it.
 pub(super) fn notifier(file: File) -> EventFd {
-    let kind = fstat(&file).map(|stat| FileType::from_raw_mode(stat.st_mode));
-    if let Ok(FileType::Fifo | FileType::Socket) = kind {
-        let _ = fcntl_setfl(&file, OFlags::NONBLOCK);
+    let kind = fstat(&file).map(|stat| stat.st_mode & S_IFMT);
+    if let Ok(S_IFIFO | S_IFSOCK) = kind {
+        let _ = fcntl(&file, F_SETFL(OFlag::O_NONBLOCK));
     }
     event_fd(file.into())
 }
 
 fn check_size(file: &File, offset: u64, len: u64) -> Result<(), String> {
     let stat = fstat(file).map_err(|error| error.to_string())?;
-    let regular = FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
+    let regular = stat.st_mode & S_IFMT == S_IFREG;
     let size = stat.st_size as u64;
     if regular && offset.saturating_add(len) > size {
         return Err(format!(

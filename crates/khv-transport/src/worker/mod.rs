@@ -6,7 +6,6 @@ pub mod fuzzing;
 mod thread;
 
 use std::fs::File;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,7 +14,7 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 use std::{io, ops::Range};
 
-use rustix::event::{Timespec, epoll};
+use nix::sys::epoll::{EpollEvent, EpollTimeout};
 
 pub(crate) use self::control::Start;
 pub(crate) use self::thread::Thread;
@@ -277,16 +276,18 @@ impl Worker {
     /// Says whether any of the handler's descriptors is ready.
     fn collect_events(&mut self, timeout: Option<Duration>) -> bool {
         self.steps = 0;
-        let mut buffer = [const { MaybeUninit::uninit() }; 64];
-        // Longer than this would need `epoll_pwait2`, which older kernels lack.
-        let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)));
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut buffer = [EpollEvent::empty(); 64];
+        // Rounded up, or a wait of less than a millisecond would spin.
+        let millis = timeout.map(|timeout| timeout.as_nanos().div_ceil(1_000_000));
+        let timeout = millis.map_or(EpollTimeout::NONE, |it| {
+            it.try_into().unwrap_or(EpollTimeout::MAX)
+        });
         // Only a signal can make this fail, and calling the handler once more does no harm.
-        let Ok((ready, _)) = epoll::wait(self.poller.epoll(), &mut buffer, timeout.as_ref()) else {
+        let Ok(count) = self.poller.epoll().wait(&mut buffer, timeout) else {
             return false;
         };
-        for &mut epoll::Event { flags, data, .. } in ready {
-            match data.u64() {
+        for event in &buffer[..count] {
+            match event.data() {
                 KEY_MAILBOX => {}
                 key @ KEY_KICKS.. => {
                     let queue = &mut self.queues[(key - KEY_KICKS) as usize];
@@ -295,7 +296,7 @@ impl Worker {
                 }
                 token => self.wake.events.push(Event {
                     token: token as u32,
-                    flags,
+                    flags: event.events(),
                 }),
             }
         }

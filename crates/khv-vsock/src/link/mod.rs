@@ -7,7 +7,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use khv_transport::{Event, Interest, Watched};
-use rustix::net::Shutdown;
+use nix::sys::socket::Shutdown;
 
 use crate::backlog::Backlog;
 use crate::connection::Connection;

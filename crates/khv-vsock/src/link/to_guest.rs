@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Write};
 
 use khv_transport::{Chain, MAX_SEGMENTS, Queue, Writer};
-use rustix::io::Errno;
+use nix::errno::Errno;
 
 use super::Link;
 use crate::packet::{END_OF_MESSAGE, HEADER_LEN, Header, Kind, MAX_PAYLOAD};
@@ -166,7 +166,7 @@ impl Link {
             // An empty message, which Linux's vsock does not carry either; or an end that the
             // socket's next event will confirm.
             Ok(0) => self.socket.receive(&mut []),
-            Ok(len) if len > self.connection.longest_message() => Err(Errno::MSGSIZE),
+            Ok(len) if len > self.connection.longest_message() => Err(Errno::EMSGSIZE),
             Ok(len) if len > self.connection.credit() => {
                 self.connection.stall();
                 Ok(0)
@@ -234,7 +234,7 @@ impl Link {
     }
 
     fn cannot_read(&mut self, error: Errno) {
-        if error == Errno::AGAIN {
+        if error == Errno::EAGAIN {
             self.readable = false;
         } else {
             tracing::debug!("cannot read from {:?}: {error}", self.connection.route());

@@ -1,7 +1,7 @@
 //! From the guest's transmit buffers to the socket.
 
 use khv_transport::{Chain, Reader};
-use rustix::io::Errno;
+use nix::errno::Errno;
 
 use super::Link;
 use crate::backlog::Backlog;
@@ -34,7 +34,7 @@ impl Link {
                 .send_from(payloads.iter().map(Payload::bytes), vectors)
             {
                 Ok(len) => sent = len,
-                Err(Errno::AGAIN | Errno::TOOBIG) => {}
+                Err(Errno::EAGAIN | Errno::E2BIG) => {}
                 Err(error) => return self.fail(error),
             }
             self.connection.delivered(sent);
@@ -44,7 +44,7 @@ impl Link {
             let rest = payload.bytes().skip(sent);
             sent = sent.saturating_sub(payload.len);
             if !rest.is_empty() && self.backlog.push(rest, rest.len(), window).is_err() {
-                return self.fail(Errno::FAULT);
+                return self.fail(Errno::EFAULT);
             }
         }
         if ends_message {
@@ -66,7 +66,7 @@ impl Link {
                     self.backlog.consume(len);
                     self.connection.delivered(len);
                 }
-                Err(Errno::AGAIN) => return self.wants_room = true,
+                Err(Errno::EAGAIN) => return self.wants_room = true,
                 Err(error) => return self.fail(error),
             }
         }
@@ -79,7 +79,7 @@ impl Link {
     }
 
     fn fail(&mut self, error: Errno) {
-        if !matches!(error, Errno::PIPE | Errno::CONNRESET) {
+        if !matches!(error, Errno::EPIPE | Errno::ECONNRESET) {
             tracing::debug!("cannot write to {:?}: {error}", self.connection.route());
             self.connection.reset();
         }

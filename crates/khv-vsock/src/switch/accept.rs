@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use khv_transport::{Interest, Poller, Wake, Watched};
-use rustix::io::Errno;
+use nix::errno::Errno;
 
 use super::Switch;
 use crate::connection::Connection;
@@ -81,7 +81,7 @@ impl Lobby {
                 let token = FIRST_CLIENT | self.next_token;
                 let socket = poller.watch(socket, token, link::interest());
                 let client = Client {
-                    socket: socket.map_err(|_| Errno::NOMEM)?,
+                    socket: socket.map_err(|_| Errno::ENOMEM)?,
                     kind: *kind,
                     line: Line::default(),
                 };
@@ -93,12 +93,12 @@ impl Lobby {
                 Ok(())
             });
             match outcome {
-                Err(Errno::AGAIN) => continue,
-                Ok(()) | Err(Errno::CONNABORTED) => wake.again(),
+                Err(Errno::EAGAIN) => continue,
+                Ok(()) | Err(Errno::ECONNABORTED) => wake.again(),
                 Err(error) => {
                     tracing::debug!("cannot accept a connection: {error}");
                     // Short of descriptors, the client that has been silent longest gives up its own.
-                    match error == Errno::MFILE && self.clients.len() > self.spoke.len() {
+                    match error == Errno::EMFILE && self.clients.len() > self.spoke.len() {
                         true => {
                             self.clients.pop_first();
                             wake.again();
@@ -174,12 +174,12 @@ impl Switch {
 
     fn route(&mut self, call: &Call) -> Result<Route, String> {
         let guest = Endpoint {
-            cid: self.config.guest_cid.into(),
+            cid: self.config.cid().into(),
             port: call.port,
         };
         if let Some(far) = call.from {
             return match (
-                self.config.peer(far.cid),
+                crate::routes::peer(&self.config, far.cid),
                 self.table.find(Route { guest, far }),
             ) {
                 (None, _) => Err(format!("CID {} is not among the peers", far.cid)),

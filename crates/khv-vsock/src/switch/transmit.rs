@@ -56,7 +56,7 @@ impl Switch {
     fn take_packet(&mut self, chain: Chain, tx: &mut Queue) -> Option<Chain> {
         let mut reader = chain.reader();
         let header = reader.read_array().map(|bytes| Header::from_guest(&bytes));
-        let cid = u64::from(self.config.guest_cid);
+        let cid = u64::from(self.config.cid());
         let Some(header) = header.filter(|header| header.route.guest.cid == cid) else {
             self.ledger.stats().bad_packets += 1;
             return Some(chain);
@@ -145,7 +145,7 @@ impl Switch {
         let kind = self
             .kind(request.kind)
             .ok_or("the socket type is unknown")?;
-        let path = self.config.path_to(request.route.far, kind);
+        let path = crate::routes::path_to(&self.config, request.route.far, kind);
         let path = path.ok_or("that CID is not among the peers")?;
         let ticket = self.admit()?;
         let socket = Socket::connect(&self.connector, &path, kind)

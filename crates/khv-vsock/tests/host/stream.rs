@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::thread;
 
 use khv_rig::Buffer;
+use nix::libc;
 
 use crate::common::*;
 

@@ -1,13 +1,14 @@
 //! `khv check`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
+use khv::Board;
+use khv::board::harts;
 use khv::config::{self, Config};
-use khv::{Board, Error, harts, note};
-use khv_units::Size;
+use khv_units::{Size, escape};
+use serde_json::{Value, json};
 
-use super::{Outcome, output};
+use super::output::{self, Outcome, report};
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -40,12 +41,22 @@ impl Check {
                 None
             }
         };
-        problems.extend(config::check(&guests, board.as_ref())?);
+        // A guest is no rival of its own file.
+        let running = board
+            .iter()
+            .flat_map(|board| guests.iter().map(|(_, it)| it.running(board).transpose()));
+        let own = running.flatten().collect::<khv::Result<Vec<_>>>()?;
+        problems.extend(config::check(&guests, board.as_ref(), &own)?);
         if !problems.is_empty() {
             return report(&problems);
         }
         if self.json {
-            return output::json(&guests.iter().map(|(_, config)| config).collect::<Vec<_>>());
+            return output::json(
+                &guests
+                    .iter()
+                    .map(|(_, config)| describe(config))
+                    .collect::<Vec<_>>(),
+            );
         }
         let scope = if board.is_some() {
             ""
@@ -61,7 +72,8 @@ impl Check {
                 })
                 .collect();
             format!(
-                "{file}: ok{scope}: {}, {}{devices}\n",
+                "{}: ok{scope}: {}, {}{devices}\n",
+                escape(file, &[]),
                 harts::count(spec.harts),
                 Size(spec.memory)
             )
@@ -70,7 +82,12 @@ impl Check {
     }
 }
 
-pub fn report(problems: &[Error]) -> Outcome {
-    problems.iter().for_each(note);
-    Ok(ExitCode::FAILURE)
+fn describe(config: &Config) -> Value {
+    let mut guest = serde_json::to_value(config).unwrap_or_default();
+    guest["hart_ids"] = harts::ids(config.spec.hart_ids).collect();
+    let devices = config.devices.iter();
+    guest["devices"] = devices
+        .map(|it| json!({ "slot": it.slot, "kind": it.kind.table, "command": it.command("GUEST") }))
+        .collect();
+    guest
 }

@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use khv::config::parse_timeout;
-use khv::{Board, Error, Name, Slot};
-use khv_daemon::control;
+use khv::{Board, Error, ErrorKind, Name, Result, SlotKind};
+use khv_client::control::{self, BalloonSizes};
+use khv_client::{DeviceType, paths};
 use khv_units::{Size, Time, parse_size};
 
-use super::output::{self, Table, or_dash};
-use super::{DONE, Outcome, Target};
+use super::output::{self, DONE, Outcome, Table, or_dash};
+use super::target::Target;
 
 #[derive(clap::Subcommand)]
 pub enum Cluster {
@@ -93,44 +94,54 @@ impl Balloon {
         let (board, guest) = self.target.open()?;
         let number = guest.number();
         guest.await_daemons(&board)?;
-        let Some(slot) = Slot::all(&guest.status()?)
-            .into_iter()
-            .find(|slot| slot.kind == "balloon")
+        let mut slots = guest.slots()?.into_iter();
+        let Some(slot) = slots.find(|slot| slot.kind == SlotKind::Virtio(DeviceType::BALLOON))
         else {
-            return Err(Error::new(format!("guest {number} has no balloon")).remedy(
-                match guest.backing() {
-                    Some(_) => format!("run `khv-balloon --guest {number} &`"),
-                    None => "only a VM guest, created with --cluster, can have one".into(),
-                },
-            ));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("guest {number} has no balloon"),
+            )
+            .remedy(match guest.backing() {
+                Some(_) => format!("run `khv-balloon --guest {number} &`"),
+                None => "only a VM guest, created with --cluster, can have one".into(),
+            }));
         };
-        let path = control::slot_path(number, slot.slot);
-        let figures = || {
-            control::stats(&path)
-                .map(|stats| stats["device"].clone())
-                .map_err(Error::new)
+        let path = paths::control_socket(number, slot.slot);
+        let figures = || -> Result<BalloonSizes> {
+            Ok(serde_json::from_value(control::stats(&path)?.device)?)
         };
-        let bytes = |figure: &serde_json::Value| or_dash(figure.as_u64().map(Size));
+        let bytes = |figure: Option<u64>| or_dash(figure.map(Size));
         let Some(size) = &self.size else {
-            let (figures, mut table) = (figures()?, Table::default());
-            for name in ["size", "target", "minimum", "maximum", "allowance", "held"] {
-                table.row(&[&name, &bytes(&figures[name])]);
+            let (now, mut table) = (figures()?, Table::default());
+            let figures = [
+                now.size,
+                now.target,
+                now.minimum,
+                now.maximum,
+                now.allowance,
+                now.held,
+            ];
+            for (name, figure) in ["size", "target", "minimum", "maximum", "allowance", "held"]
+                .iter()
+                .zip(figures)
+            {
+                table.row(&[name, &bytes(figure)]);
             }
             return output::print(table.render());
         };
 
-        control::set(&path, &[("size", size)]).map_err(Error::new)?;
+        control::set(&path, &[("size", size)])?;
         let began = Instant::now();
         while parse_size(size).is_ok() && !self.timeout.is_zero() && guest.state()?.is_active() {
             let now = figures()?;
-            if now["size"] == now["target"] {
+            if now.size == now.target {
                 break;
             } else if began.elapsed() > self.timeout {
-                let [size, target] = [&now["size"], &now["target"]].map(bytes);
-                return Err(Error::new(format!("guest {number} has {size}, not {target}, after {}", Time(self.timeout)))
+                let [size, target] = [now.size, now.target].map(bytes);
+                return Err(Error::new(ErrorKind::TimedOut, format!("guest {number} has {size}, not {target}, after {}", Time(self.timeout)))
                     .remedy("the target stands; see that it has the virtio_balloon driver, and memory to spare"));
             }
-            guest.changed(Some(Duration::from_millis(50)))?;
+            guest.changed(Some(Duration::from_millis(50)));
         }
         DONE
     }

@@ -1,15 +1,19 @@
 //! `khv console`.
 
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use khv::config::parse_timeout;
-use khv::signals::{ENDING, Signals};
-use khv::{Error, Guest, Result, Slot, State, note};
+use khv::supervise::{Watch, note};
+use khv::{Error, ErrorKind, Guest, Result, SlotKind, SlotState, State};
+use khv_client::{DeviceType, paths};
+use tokio::select;
+use tokio::time::sleep;
 
-use super::relay::{Event, Relay};
-use super::{DONE, Outcome, Target};
+use super::output::{DONE, Outcome};
+use super::relay::{BACKLOG, Event, Relay};
+use super::runtime;
+use super::target::Target;
 
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-] detaches, and leaves the guest running.")]
@@ -31,51 +35,68 @@ impl Console {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
         guest.await_daemons(&board)?;
-        let title = board.title(guest.number());
-        let ending = Signals::catch(ENDING)?;
-        let mut relay = Relay::new(self.socket(&guest)?)?;
-        if relay.is_interactive() {
-            note(format!("on the console of {title}; Ctrl-] detaches"));
-        }
-
-        let mut timeout = Some(Duration::ZERO);
-        loop {
-            let event = relay.step(&guest, &[guest.as_fd(), ending.as_fd()], timeout)?;
-            if event != Event::Nothing || ending.take() {
-                return DONE;
+        let (title, socket) = (board.title(guest.number()), self.socket(&guest)?);
+        runtime::run(async |ending, out| {
+            let (watch, mut relay) = (Watch::new(&guest)?, Relay::new(socket)?);
+            if relay.is_interactive() {
+                note(format!("on the console of {title}; Ctrl-] detaches"));
             }
-            let state = guest.state()?;
-            if matches!(state, State::Stopped(_) | State::Destroyed) {
-                relay.drain()?;
-                note(format!("{title} {state}"));
-                return DONE;
+            let mut stopped =
+                std::pin::pin!(watch.until(|state| matches!(state, State::Stopped(_))));
+            loop {
+                let left = relay
+                    .quiet_since()
+                    .map(|since| self.linger.saturating_sub(since.elapsed()));
+                // While output waits for its reader, it is not the guest that is quiet.
+                let lingered = async {
+                    (
+                        out.drained_to(0).await,
+                        sleep(left.unwrap_or_default()).await,
+                    )
+                };
+                select! {
+                    biased;
+                    _ = ending.next() => return DONE,
+                    event = relay.step(&guest, out) => if event != Event::Nothing {
+                        return DONE;
+                    },
+                    state = &mut stopped => {
+                        select! {
+                            () = relay.drain(out, BACKLOG) => {}
+                            _ = ending.next() => {}
+                        }
+                        note(format!("{title} {}", state?));
+                        return DONE;
+                    }
+                    _ = lingered, if left.is_some() => return DONE,
+                }
             }
-            timeout = relay
-                .quiet_after_input()
-                .map(|quiet| self.linger.saturating_sub(quiet));
-            if timeout == Some(Duration::ZERO) {
-                return DONE;
-            }
-        }
+        })
     }
 
     fn socket(&self, guest: &Guest) -> Result<PathBuf> {
-        let (number, slots) = (guest.number(), Slot::all(&guest.status()?));
+        let (number, slots) = (guest.number(), guest.slots()?);
         let served = |kind| {
             slots
                 .iter()
-                .any(|slot| slot.kind == kind && slot.state == "ready")
+                .any(|slot| slot.kind == kind && slot.state == SlotState::Ready)
         };
+        let (uart, console) = (
+            served(SlotKind::Uart),
+            served(SlotKind::Virtio(DeviceType::CONSOLE)),
+        );
         let (name, flags) = match &self.port {
             Some(port) => (format!("port-{port}"), format!(" --port {port}")),
-            None if self.uart || served("uart") && !served("console") => {
-                ("uart".into(), " --uart".into())
-            }
+            None if self.uart || uart && !console => ("uart".into(), " --uart".into()),
             None => ("console".into(), String::new()),
         };
-        let path = khv_daemon::run_dir(number).join(&name);
-        if !served(if name == "uart" { "uart" } else { "console" }) || !path.exists() {
-            return Err(Error::new(format!("no daemon serves guest {number}'s {name}")).remedy(format!(
+        let path = paths::run_dir(number).join(&name);
+        if !(if name == "uart" { uart } else { console }) || !path.exists() {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("no daemon serves guest {number}'s {name}"),
+            )
+            .remedy(format!(
                 "run `khv-console --guest {number}{flags} &`; `khv logs {number}` needs no daemon"
             )));
         }

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use khv::doctor::{Verdict, examine};
+use khv::board::doctor::{Verdict, examine};
 
-use super::{Outcome, output};
+use super::output::{self, Outcome};
 
 #[derive(clap::Args)]
 pub struct Doctor {
@@ -21,8 +21,11 @@ impl Doctor {
         } else {
             let lines = findings.iter().map(|finding| {
                 let head = format!("{:9}{:10}", output::word(finding.verdict), finding.part);
-                let indent = format!("\n{}", " ".repeat(head.len()));
-                format!("{head}{}\n", finding.text.replace("\n  ", &indent))
+                let remedy = finding
+                    .remedy
+                    .as_ref()
+                    .map(|it| format!("{:1$}{it}\n", "", head.len()));
+                format!("{head}{}\n{}", finding.text, remedy.unwrap_or_default())
             });
             output::print(lines.collect::<String>())?;
         }

@@ -1,14 +1,18 @@
 //! `khv dump`.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, IsTerminal};
-use std::os::fd::AsFd;
+use std::io::IsTerminal;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use khv::{Context, Error, note};
+use khv::{Context, Error, ErrorKind, Result};
+use khv_client::paths;
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::libc::{EOPNOTSUPP, O_TMPFILE};
 
-use super::{DONE, Outcome, Target};
+use super::output::{DONE, Outcome, note};
+use super::target::Target;
 
 #[derive(clap::Args)]
 pub struct Dump {
@@ -33,31 +37,54 @@ impl Dump {
         }
         if self.file == Path::new("-") {
             if std::io::stdout().is_terminal() {
-                return Err(
-                    Error::new("a core is not for a terminal").remedy("name a file, or add a pipe")
-                );
+                return Err(Error::invalid("a core is not for a terminal")
+                    .remedy("name a file, or add a pipe"));
             }
             guest
                 .dump(&std::io::stdout().as_fd().try_clone_to_owned()?.into())
                 .context(failed)?;
             return DONE;
         }
-        // The core holds all the guest's secrets.
-        let file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&self.file);
-        let file = file.map_err(|error| match error.kind() {
-            ErrorKind::AlreadyExists => Error::from(error).remedy("remove it, or name another"),
-            _ => error.into(),
-        });
-        guest
-            .dump(&file.context(failed)?)
-            .context(failed)
-            .inspect_err(|_| {
-                let _ = fs::remove_file(&self.file);
-            })?;
+        write_whole(&self.file, |file| guest.dump(file)).context(failed)?;
         DONE
+    }
+}
+
+/// Makes a new file that has its name only once it is whole.
+fn write_whole(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    if path.symlink_metadata().is_ok() {
+        return Err(
+            Error::new(ErrorKind::Exists, "File exists").remedy("remove it, or name another")
+        );
+    }
+    // The core holds all the guest's secrets.
+    let mut options = File::options();
+    options.write(true).mode(0o600);
+    match options
+        .clone()
+        .custom_flags(O_TMPFILE)
+        .open(paths::folder(path))
+    {
+        // NFS and FAT have no files without a name. What a killed dump leaves there, the next replaces.
+        Err(error) if error.raw_os_error() == Some(EOPNOTSUPP) => {
+            let partial = paths::suffixed(path, ".partial");
+            let _ = fs::remove_file(&partial);
+            let written = write(&options.create_new(true).open(&partial)?);
+            written
+                .and_then(|()| Ok(fs::rename(&partial, path)?))
+                .inspect_err(|_| drop(fs::remove_file(&partial)))
+        }
+        opened => {
+            let file = opened?;
+            write(&file)?;
+            let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+            Ok(nix::unistd::linkat(
+                AT_FDCWD,
+                Path::new(&unnamed),
+                AT_FDCWD,
+                path,
+                AtFlags::AT_SYMLINK_FOLLOW,
+            )?)
+        }
     }
 }

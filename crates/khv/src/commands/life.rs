@@ -4,9 +4,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use khv::config::parse_timeout;
-use khv::{Board, Guest, State, Stopped, note};
+use khv::{Error, ErrorKind, State, Stopped};
 
-use super::{DONE, Outcome, Target};
+use super::output::{DONE, Outcome, note, report};
+use super::target::Target;
 
 #[derive(clap::Args)]
 pub struct Start {
@@ -60,17 +61,12 @@ pub struct Destroy {
 impl Destroy {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
-        destroy(&board, guest)
+        for pid in guest.destroy(&board)? {
+            let problem = format!("the guest is gone, but its daemon {pid} has not ended");
+            report(&[Error::new(ErrorKind::Busy, problem).remedy("resume it, or kill it")])?;
+        }
+        DONE
     }
-}
-
-pub fn destroy(board: &Board, guest: Guest) -> Outcome {
-    for pid in guest.destroy(board)? {
-        note(format!(
-            "the guest is gone, but its daemon {pid} has not ended\n  resume it, or kill it"
-        ));
-    }
-    DONE
 }
 
 #[derive(clap::Args)]
@@ -94,10 +90,8 @@ impl Wait {
         match state {
             State::Stopped(Stopped::PowerOff) => {}
             State::Stopped(Stopped::Crash) => {
-                note(format!(
-                    "{title} {state}\n  `khv logs {}` has its last words",
-                    guest.number()
-                ));
+                let remedy = format!("`khv logs {}` has its last words", guest.number());
+                report(&[Error::new(ErrorKind::State, format!("{title} {state}")).remedy(remedy)])?;
             }
             _ => note(format!("{title} {state}")),
         }
@@ -112,8 +106,8 @@ pub fn exit_code(state: State) -> ExitCode {
         State::Stopped(Stopped::Reboot) => 3,
         State::Stopped(Stopped::Crash) => 4,
         State::Stopped(Stopped::Forced) | State::Destroyed => 5,
-        State::Creating | State::Created => 6,
         State::Running | State::Stopping => 124,
+        _ => 6,
     })
 }
 

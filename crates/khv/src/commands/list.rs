@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use khv::cluster::Backing;
-use khv::cmdline::CommandLine;
-use khv::{Board, Guest, Name, Policy, Result, Slot, State, Stopped, harts};
+use khv::board::harts;
+use khv::boot::cmdline::CommandLine;
+use khv::{Backing, Board, Guest, Name, Policy, Result, Slot, SlotState, State, Stopped};
 use khv_units::Size;
 use serde::Serialize;
 
-use super::output::{self, Table, or_dash, word};
-use super::{Outcome, Target};
+use super::output::{self, Outcome, Table, or_dash, word};
+use super::target::Target;
 
 /// A guest, as `--json` gives it. What comes from the record is null if that cannot be read.
 #[derive(Serialize)]
@@ -31,6 +31,7 @@ pub struct Description {
     /// For a VM guest.
     cluster: Option<String>,
     backing: Option<Backing>,
+    file: Option<PathBuf>,
     kernel: Option<PathBuf>,
     initrd: Option<PathBuf>,
     command_line: Option<String>,
@@ -79,6 +80,7 @@ impl Description {
                 .find(|it| it.number == status.cluster)
                 .map(|it| it.name),
             backing: guest.backing(),
+            file: record.and_then(|record| record.file.clone()),
             kernel: record.map(|record| record.boot.kernel.clone()),
             initrd: record.and_then(|record| record.boot.initrd.clone()),
             command_line: record
@@ -134,7 +136,7 @@ impl Description {
 }
 
 fn id_list(ids: &[u32]) -> String {
-    harts::list(ids.iter().fold(0, |mask, id| mask | 1 << id))
+    harts::list(harts::mask(ids.iter().copied()))
 }
 
 #[derive(clap::Args)]
@@ -154,8 +156,8 @@ impl List {
         let mut table = Table::new(&["GUEST", "NAME", "STATE", "HARTS", "ON", "MEMORY", "DEVICES"]);
         for guest in &guests {
             let devices = guest.slots.iter().map(|slot| match slot.state {
-                "ready" => slot.kind.clone(),
-                state => format!("{}({state})", slot.kind),
+                SlotState::Ready => slot.kind.to_string(),
+                state => format!("{}({})", slot.kind, word(state)),
             });
             table.row(&[
                 &guest.guest,
@@ -214,6 +216,9 @@ impl Show {
         ] {
             facts.row(&[&label, &value]);
         }
+        if guest.file.is_some() {
+            facts.row(&[&"file", &path(&guest.file)]);
+        }
         if guest.sealed {
             facts.row(&[
                 &"sealed",
@@ -244,7 +249,7 @@ impl Show {
                 slots.row(&[
                     &slot.slot,
                     &slot.kind,
-                    &slot.state,
+                    &word(slot.state),
                     &or_dash(slot.pid),
                     &slot.identity,
                 ]);

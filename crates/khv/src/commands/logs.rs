@@ -3,9 +3,11 @@
 use std::io::IsTerminal;
 use std::time::Duration;
 
-use khv::{LogReader, Result, State, note};
+use khv::{Log, State};
+use khv_units::escape;
 
-use super::{DONE, Outcome, Target, output};
+use super::output::{self, DONE, Outcome};
+use super::target::Target;
 
 /// The firmware rings no bell for the log, so that logging costs the root nothing.
 pub const LOG_INTERVAL: Duration = Duration::from_millis(100);
@@ -22,31 +24,34 @@ pub struct Logs {
 impl Logs {
     pub fn run(self) -> Outcome {
         let (_, guest) = self.target.open()?;
-        let mut log = guest.log();
+        let mut position = 0;
         loop {
             // The state is read first, so that the last words of a guest that stops are not missed.
             let state = guest.state()?;
-            let more = match print_new(&mut log) {
-                Err(_) if self.follow && guest.state()? == State::Destroyed => false,
-                printed => printed?,
+            let log = match guest.log(position) {
+                Err(_) if self.follow && guest.state()? == State::Destroyed => return DONE,
+                log => log?,
             };
+            position = log.end;
+            let more = output::write(&printable(log, output::note))?;
             if !more || !self.follow || matches!(state, State::Stopped(_)) {
                 return DONE;
             }
-            guest.changed(Some(LOG_INTERVAL))?;
+            guest.changed(Some(LOG_INTERVAL));
         }
     }
 }
 
-/// Prints what the guest has logged since the last call, and tells whether anyone still reads it.
-pub fn print_new(log: &mut LogReader<'_>) -> Result<bool> {
-    let (lost, mut bytes) = log.read()?;
-    if lost != 0 {
-        note(format!("{lost} bytes of the log have been overwritten"));
+/// A log's bytes as they go to standard output. A gap before them is told to `note`.
+pub fn printable(log: Log, note: fn(String)) -> Vec<u8> {
+    if log.lost != 0 {
+        note(format!(
+            "{} bytes of the log have been overwritten",
+            log.lost
+        ));
     }
-    bytes.retain(|&byte| byte != b'\r');
-    if std::io::stdout().is_terminal() {
-        bytes = output::visible(&String::from_utf8_lossy(&bytes), &['\n', '\t']).into();
+    match std::io::stdout().is_terminal() {
+        true => escape(&String::from_utf8_lossy(&log.bytes), &['\n', '\t']).into(),
+        false => log.bytes,
     }
-    output::write(&bytes)
 }

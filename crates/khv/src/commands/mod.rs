@@ -11,31 +11,14 @@ pub mod harts;
 pub mod life;
 pub mod list;
 pub mod logs;
-mod output;
+pub mod output;
 mod relay;
+pub mod reload;
 pub mod run;
+mod runtime;
+mod screen;
 pub mod service;
+pub mod set;
 pub mod stats;
+mod target;
 pub mod top;
-
-use std::process::ExitCode;
-
-use khv::{Board, Guest, GuestRef};
-
-pub type Outcome = khv::Result<ExitCode>;
-const DONE: Outcome = Ok(ExitCode::SUCCESS);
-
-/// The guest that a subcommand is about.
-#[derive(clap::Args)]
-struct Target {
-    /// The guest's number or name
-    guest: GuestRef,
-}
-
-impl Target {
-    fn open(&self) -> khv::Result<(Board, Guest)> {
-        let board = Board::open()?;
-        let guest = board.guest(&self.guest)?;
-        Ok((board, guest))
-    }
-}

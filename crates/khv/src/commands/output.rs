@@ -1,9 +1,28 @@
-//! Tables and JSON on standard output.
+//! Tables and JSON on standard output, and messages on standard error.
 
+use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
 
-use khv::{Context, Result};
+use khv::{Context, Error, Result};
+use khv_units::escape;
 use serde::Serialize;
+
+pub type Outcome = Result<ExitCode>;
+pub const DONE: Outcome = Ok(ExitCode::SUCCESS);
+
+/// Tells the user something, on one line. Unlike `eprintln!`, it survives a closed pipe.
+pub fn note(text: impl Display) {
+    let _ = std::io::stderr()
+        .write_all(format!("khv: {}\n", escape(&text.to_string(), &[])).as_bytes());
+}
+
+/// Tells the user of problems, each with its remedy.
+pub fn report(problems: &[Error]) -> Outcome {
+    let text: String = problems.iter().map(|it| format!("khv: {it}\n")).collect();
+    let _ = std::io::stderr().write_all(text.as_bytes());
+    Ok(ExitCode::FAILURE)
+}
 
 /// Writes to standard output, and tells whether anyone still reads it.
 pub fn write(bytes: &[u8]) -> Result<bool> {
@@ -16,25 +35,13 @@ pub fn write(bytes: &[u8]) -> Result<bool> {
     }
 }
 
-pub fn print(text: impl AsRef<str>) -> super::Outcome {
+pub fn print(text: impl AsRef<str>) -> Outcome {
     write(text.as_ref().as_bytes())?;
-    super::DONE
+    DONE
 }
 
-pub fn json(value: &impl Serialize) -> super::Outcome {
-    print(serde_json::to_string_pretty(value).map_err(khv::Error::new)? + "\n")
-}
-
-/// Shows control characters, so that another's text cannot drive the terminal.
-pub fn visible(text: &str, keep: &[char]) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c.is_control() && !keep.contains(&c) {
-            true => shown.extend(c.escape_default()),
-            false => shown.push(c),
-        }
-    }
-    shown
+pub fn json(value: &impl Serialize) -> Outcome {
+    print(serde_json::to_string_pretty(value)? + "\n")
 }
 
 /// Columns that line up.
@@ -48,11 +55,11 @@ impl Table {
         ])
     }
 
-    pub fn row(&mut self, cells: &[&dyn std::fmt::Display]) {
+    pub fn row(&mut self, cells: &[&dyn Display]) {
         self.0.push(
             cells
                 .iter()
-                .map(|cell| visible(&cell.to_string(), &[]))
+                .map(|cell| escape(&cell.to_string(), &[]))
                 .collect(),
         );
     }

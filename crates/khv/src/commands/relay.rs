@@ -1,17 +1,19 @@
 //! Carries bytes between this process's standard streams and a console's socket.
 
-use std::io::{self, ErrorKind, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::io::{self, ErrorKind, IsTerminal};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use khv::signals::Signals;
-use khv::{Guest, Result, Slot};
-use rustix::event::{PollFd, PollFlags};
-use rustix::termios::{self, OptionalActions, OutputModes, Termios};
-
-use super::output;
+use khv::supervise::Outlet;
+use khv::{Guest, Result, SlotKind};
+use khv_client::{DeviceType, control, paths, sys};
+use nix::poll::PollFlags;
+use nix::sys::termios::{self, OutputFlags, SetArg, Termios};
+use tokio::net::UnixStream;
+use tokio::select;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
 
 /// Ctrl-], as in telnet and virsh.
 const ESCAPE: u8 = 0x1d;
@@ -19,25 +21,27 @@ const RECONNECT: Duration = Duration::from_millis(50);
 /// A terminal is read even while the guest takes nothing, so that the escape key always works.
 /// What is typed beyond this much is dropped.
 const MOST_TYPED: usize = 1 << 20;
+/// No more is taken from the guest while this much waits for standard output's reader.
+pub const BACKLOG: usize = 16 << 10;
 
 /// Passes every key on, and puts the terminal back when dropped.
 struct Raw(Termios);
 
 impl Raw {
-    fn enter() -> io::Result<Self> {
+    fn enter() -> Result<Self> {
         let saved = termios::tcgetattr(io::stdin())?;
         let mut raw = saved.clone();
-        raw.make_raw();
+        termios::cfmakeraw(&mut raw);
         // Our own messages, and the daemons', end their lines with a bare line feed.
-        raw.output_modes |= OutputModes::OPOST;
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        raw.output_flags |= OutputFlags::OPOST;
+        termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
         Ok(Self(saved))
     }
 }
 
 impl Drop for Raw {
     fn drop(&mut self) {
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+        let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
     }
 }
 
@@ -51,14 +55,16 @@ pub enum Event {
 }
 
 pub struct Relay {
-    path: PathBuf,
+    pub path: PathBuf,
     socket: Option<UnixStream>,
+    /// While there is no socket: when to try again.
+    retry: Instant,
     raw: Option<Raw>,
-    input_open: bool,
+    /// Until it ends.
+    input: Option<mpsc::Receiver<Vec<u8>>>,
     unsent: Vec<u8>,
     has_sent: bool,
-    resized: Signals,
-    size_is_stale: bool,
+    resized: Signal,
     /// When a byte last went either way.
     active: Instant,
 }
@@ -66,19 +72,20 @@ pub struct Relay {
 impl Relay {
     /// Connects to `path` whenever a daemon listens there.
     pub fn new(path: PathBuf) -> Result<Self> {
-        let terminal = io::stdin().is_terminal();
         // A background job that touched its terminal would be suspended.
         let background =
-            termios::tcgetpgrp(io::stdin()).is_ok_and(|it| it != rustix::process::getpgrp());
+            nix::unistd::tcgetpgrp(io::stdin()).is_ok_and(|it| it != nix::unistd::getpgrp());
         Ok(Self {
             path,
             socket: None,
-            raw: (terminal && !background).then(Raw::enter).transpose()?,
-            input_open: !background,
+            retry: Instant::now(),
+            raw: (io::stdin().is_terminal() && !background)
+                .then(Raw::enter)
+                .transpose()?,
+            input: (!background).then(read_input),
             unsent: Vec::new(),
             has_sent: false,
-            resized: Signals::catch(&[libc::SIGWINCH])?,
-            size_is_stale: true,
+            resized: signal(SignalKind::window_change())?,
             active: Instant::now(),
         })
     }
@@ -87,137 +94,122 @@ impl Relay {
         self.raw.is_some()
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.socket.is_some()
+    /// Once piped input has ended and is all sent: since when nothing has moved.
+    pub fn quiet_since(&self) -> Option<Instant> {
+        (self.input.is_none() && self.has_sent && self.unsent.is_empty()).then_some(self.active)
     }
 
-    /// Once piped input has ended and is all sent: for how long nothing has moved.
-    pub fn quiet_after_input(&self) -> Option<Duration> {
-        (!self.input_open && self.has_sent && self.unsent.is_empty()).then(|| self.active.elapsed())
-    }
-
-    /// Moves what can be moved, after waiting for that, for one of `others`, or for `timeout`.
-    pub fn step(
-        &mut self,
-        guest: &Guest,
-        others: &[BorrowedFd<'_>],
-        timeout: Option<Duration>,
-    ) -> Result<Event> {
-        if self.socket.is_none() {
-            self.socket = UnixStream::connect(&self.path).ok();
-            self.socket
-                .iter()
-                .try_for_each(|socket| socket.set_nonblocking(true))?;
-            self.size_is_stale = true;
-        }
-        self.size_is_stale |= self.resized.take();
-        if self.is_connected() && std::mem::take(&mut self.size_is_stale) {
-            tell_size(guest);
-        }
-
-        let stdin = io::stdin();
-        let reads = self.input_open && (self.is_interactive() || self.unsent.is_empty());
-        let inputs = reads
-            .then(|| stdin.as_fd())
-            .into_iter()
-            .chain([self.resized.as_fd()]);
-        let watched = inputs.chain(others.iter().copied());
-        let mut fds: Vec<_> = watched
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        let sends = if self.unsent.is_empty() {
-            PollFlags::empty()
-        } else {
-            PollFlags::OUT
-        };
-        fds.extend(
-            self.socket
-                .iter()
-                .map(|socket| PollFd::new(socket, PollFlags::IN | sends)),
+    /// Waits until something can be moved, and moves it. Cancelling it loses nothing.
+    pub async fn step(&mut self, guest: &Guest, out: &Outlet) -> Event {
+        let (socket, reads) = (
+            self.socket.as_ref(),
+            self.is_interactive() || self.unsent.is_empty(),
         );
-        let retry = (!self.is_connected()).then_some(RECONNECT);
-        khv::poll(&mut fds, timeout.into_iter().chain(retry).min())?;
-
-        if reads && !fds[0].revents().is_empty() && self.read_input() {
-            return Ok(Event::Escape);
+        select! {
+            socket = async { sleep_until(self.retry).await; UnixStream::connect(&self.path).await }, if socket.is_none() => {
+                // A daemon that hangs up at once must not make this spin.
+                (self.socket, self.retry) = (socket.ok(), Instant::now() + RECONNECT);
+                self.socket.iter().for_each(|_| tell_size(guest));
+            }
+            _ = self.resized.recv() => tell_size(guest),
+            Some(bytes) = async { Some(self.input.as_mut()?.recv().await) }, if reads => return self.take_input(bytes),
+            Some(_) = async { Some(socket?.writable().await) }, if !self.unsent.is_empty() => self.send(),
+            Some(true) = async { Some(out.drained_to(BACKLOG).await && socket?.readable().await.is_ok()) } => self.receive(out),
+            () = out.closed() => return Event::OutputClosed,
         }
-        self.exchange()
-            .map(|moved| moved.map_or(Event::OutputClosed, |_| Event::Nothing))
+        Event::Nothing
     }
 
-    /// Prints what the daemon still has, for a guest that has stopped.
-    pub fn drain(&mut self) -> Result<()> {
+    /// Prints what the daemon still has, for a guest that has stopped, until `most` bytes wait for
+    /// standard output's reader. It then waits for that reader.
+    pub async fn drain(&mut self, out: &Outlet, most: usize) {
+        if self.socket.is_none() {
+            self.socket = UnixStream::connect(&self.path).await.ok();
+        }
         while let Some(socket) = &self.socket {
-            khv::poll(
-                &mut [PollFd::new(socket, PollFlags::IN)],
-                Some(2 * RECONNECT),
-            )?;
-            if self.exchange()?.is_none_or(|received| received == 0) {
+            if !out.drained_to(most).await
+                || timeout(2 * RECONNECT, socket.readable()).await.is_err()
+            {
                 break;
             }
+            self.receive(out);
         }
-        Ok(())
     }
 
-    /// Tells whether the escape key was pressed.
-    fn read_input(&mut self) -> bool {
-        let mut buffer = [0; 4096];
-        // Not through `Stdin`, whose buffer would hide bytes from poll.
-        let bytes = match rustix::io::read(io::stdin(), &mut buffer) {
-            Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN) => return false,
-            count => &buffer[..count.unwrap_or(0)],
+    fn take_input(&mut self, bytes: Option<Vec<u8>>) -> Event {
+        let Some(bytes) = bytes else {
+            self.input = None;
+            return Event::Nothing;
         };
-        self.input_open = !bytes.is_empty();
         let escape = bytes
             .iter()
             .position(|&byte| byte == ESCAPE && self.is_interactive());
         if self.unsent.len() < MOST_TYPED {
             self.unsent.extend(&bytes[..escape.unwrap_or(bytes.len())]);
         }
-        escape.is_some() && self.exchange().is_ok()
+        self.send();
+        escape.map_or(Event::Nothing, |_| Event::Escape)
     }
 
-    /// Sends and receives once. Gives how much was received, unless the output is closed.
-    fn exchange(&mut self) -> Result<Option<usize>> {
-        let Some(socket) = &mut self.socket else {
-            return Ok(Some(0));
-        };
-        if !self.unsent.is_empty()
-            && let Ok(sent) = socket.write(&self.unsent)
+    fn send(&mut self) {
+        match self
+            .socket
+            .as_ref()
+            .filter(|_| !self.unsent.is_empty())
+            .map(|it| it.try_write(&self.unsent))
         {
-            self.unsent.drain(..sent);
-            (self.has_sent, self.active) = (true, Instant::now());
-        }
-        let mut buffer = [0; 16384];
-        match socket.read(&mut buffer) {
-            Ok(count @ 1..) => {
-                self.active = Instant::now();
-                return Ok(output::write(&buffer[..count])?.then_some(count));
+            Some(Ok(sent)) => {
+                self.unsent.drain(..sent);
+                (self.has_sent, self.active) = (true, Instant::now());
             }
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => {
-                self.socket = None;
-                // A daemon that hangs up at once must not make this spin.
-                std::thread::sleep(RECONNECT);
-            }
+            Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => self.socket = None,
+            _ => {}
         }
-        Ok(Some(0))
     }
+
+    fn receive(&mut self, out: &Outlet) {
+        let mut buffer = [0; BACKLOG];
+        match self.socket.as_ref().map(|it| it.try_read(&mut buffer)) {
+            Some(Ok(count @ 1..)) => {
+                self.active = Instant::now();
+                out.write(buffer[..count].into());
+            }
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+            _ => self.socket = None,
+        }
+    }
+}
+
+/// Reads standard input on a thread, since it may be a file, and its flags are not ours to change.
+fn read_input() -> mpsc::Receiver<Vec<u8>> {
+    let (sender, receiver) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        let mut buffer = [0; 4096];
+        loop {
+            match sys::retry(|| nix::unistd::read(io::stdin(), &mut buffer)) {
+                Ok(count @ 1..) if sender.blocking_send(buffer[..count].into()).is_ok() => {}
+                Err(nix::Error::EAGAIN) => {
+                    let _ = sys::poll_one(io::stdin(), PollFlags::POLLIN, None);
+                }
+                _ => return,
+            }
+        }
+    });
+    receiver
 }
 
 /// Passes the window's size to the virtio console, if there are both.
 fn tell_size(guest: &Guest) {
-    let (Ok(size), Ok(status)) = (termios::tcgetwinsize(io::stdout()), guest.status()) else {
+    let (Ok(size), Ok(slots)) = (sys::tcgetwinsize(io::stdout()), guest.slots()) else {
         return;
     };
-    let console = Slot::all(&status)
-        .into_iter()
-        .find(|slot| slot.kind == "console");
+    let console = slots
+        .iter()
+        .find(|slot| slot.kind == SlotKind::Virtio(DeviceType::CONSOLE));
     if let Some(console) = console.filter(|_| size.ws_col != 0) {
-        let control = khv_daemon::control::slot_path(guest.number(), console.slot);
+        let control = paths::control_socket(guest.number(), console.slot);
         let size = format!("{}x{}", size.ws_col, size.ws_row);
         // On a thread, so that a stuck daemon does not hold up the escape key.
-        std::thread::spawn(move || khv_daemon::control::set(&control, &[("size", &size)]));
+        std::thread::spawn(move || control::set(&control, &[("size", &size)]));
     }
 }

@@ -1,18 +1,17 @@
 //! `khv service`.
 
-use std::os::unix::fs::MetadataExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
 
 use khv::config::{self, Config};
-use khv::run::supervise;
-use khv::service::{self, Units};
-use khv::signals::{ENDING, Signals};
-use khv::{Board, Context, Error, Guest, GuestRef, Name, Result, note};
-use khv_net::{Mac, TapOptions, Wire};
+use khv::supervise::{Ending, Launcher, Source, Supervisor, Units, complain, note, saved};
+use khv::{Board, Context, Error, Guest, GuestRef, Name, Result};
 
-use super::check::report;
-use super::run::conclude;
-use super::{DONE, Outcome, life};
+use super::attach::become_program;
+use super::output::Outcome;
+use super::{run, runtime};
 
 #[derive(clap::Subcommand)]
 pub enum Service {
@@ -23,115 +22,101 @@ pub enum Service {
         /// Its file
         file: PathBuf,
     },
-    /// Set a tap up, and leave it to one user
-    Tap(Tap),
+    /// Set a tap up, and leave it to one user. This runs `khv-net tap`
+    #[command(disable_help_flag = true)]
+    Tap {
+        /// Its arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 impl Service {
     pub fn run(self) -> Outcome {
         match self {
-            Self::Guest { name, file } => guest(&name, &file),
-            Self::Tap(tap) => tap.run(),
+            Self::Guest { name, file } => {
+                runtime::run(async |ending, _| guest(name, file, ending).await)
+            }
+            Self::Tap { arguments } => {
+                become_program("khv-net", ["tap".into()].into_iter().chain(arguments))
+            }
         }
     }
 }
 
-fn guest(name: &Name, file: &Path) -> Outcome {
-    // From before the guest exists, so that no signal can leave it behind.
-    let ending = Signals::catch(ENDING)?;
-    let label = file.display().to_string();
-    let mut config = match Config::read(file) {
-        Ok(config) => config,
-        Err(mistakes) => return report(&mistakes),
-    };
-    if let Some(other) = config.spec.name.replace(name.clone())
-        && other != *name
-    {
-        return Err(Error::new(format!("{label} names its guest {other}"))
-            .remedy(format!("remove the name, or rename the file {other}.toml")));
-    }
-
+async fn guest(name: Name, file: PathBuf, ending: &mut Ending) -> Outcome {
+    let (label, mut units) = (file.display().to_string(), Units::of(&name));
     let board = Board::open()?;
-    let units = Units::of(name);
-    let (guest, started) = match adopt(&board, name, &units)? {
-        Some(guest) => (guest, Ok(())),
+    let adopted = adopt(&board, &name, &mut units).await?;
+    let source: Source = Arc::new(move || read(&name, &file));
+    let refuse = |problems: Vec<Error>| {
+        problems.iter().for_each(complain);
+        Ok(ExitCode::FAILURE)
+    };
+    let in_effect = adopted
+        .as_ref()
+        .and_then(|guest| Some(saved(guest.number())?.0));
+    let config = match source().or_else(|mistakes| in_effect.ok_or(mistakes)) {
+        Ok(config) => config,
+        Err(mistakes) => return refuse(mistakes),
+    };
+    let guest = match adopted {
+        Some(guest) => guest,
         None => {
-            service::make_socket_folders(&config).context(|| &label)?;
-            let problems = config::check(&[(label, config.clone())], Some(&board))?;
+            units.make_ready_for(&config).context(|| &label)?;
+            let problems = config::check(&[(label, config.clone())], Some(&board), &[])?;
             if !problems.is_empty() {
-                return report(&problems);
+                return refuse(problems);
             }
-            let guest = board.create(&config.guest())?;
-            let started = units.start(guest.number(), &config.devices);
-            (guest, started)
+            units.begin()?;
+            match board.create(&config.guest()) {
+                Ok(guest) => guest,
+                Err(error) => {
+                    units.finish(false).await;
+                    return Err(error);
+                }
+            }
         }
     };
-    // systemd tends the daemons, which leaves the guest alone to be supervised.
-    config.devices.clear();
-    let title = board.title(guest.number());
-    let end = started.and_then(|()| supervise(&board, &guest, &config, &ending));
-    units.stop().unwrap_or_else(note);
-    let outcome = conclude(&board, guest, &title, end);
-    if board.find(&GuestRef::Name(name.clone()))?.is_none() {
-        units.forget()?;
+    run::to_the_end(
+        Supervisor::new(board, guest, config, source, units, ending)?,
+        None,
+    )
+    .await
+}
+
+fn read(name: &Name, file: &Path) -> Result<Config, Vec<Error>> {
+    let mut config = Config::read(file)?;
+    if let Some(other) = config
+        .spec
+        .name
+        .replace(name.clone())
+        .filter(|it| it != name)
+    {
+        let error = Error::invalid(format!("{} names its guest {other}", file.display()));
+        return Err(vec![error.remedy(format!(
+            "remove the name, or rename the file {other}.toml"
+        ))]);
     }
-    outcome
+    config
+        .arrange()
+        .map(|()| config)
+        .map_err(|error| vec![error])
 }
 
 /// The guest that a killed predecessor left running. One that has stopped is cleared away.
-fn adopt(board: &Board, name: &Name, units: &Units) -> Result<Option<Guest>> {
+async fn adopt(board: &Board, name: &Name, units: &mut Units) -> Result<Option<Guest>> {
     match board.find(&GuestRef::Name(name.clone()))? {
         // The checks will refuse the name.
         Some(_) if !units.exist() => return Ok(None),
         Some(guest) if guest.state()?.is_active() => {
             note(format!("taking over {}", board.title(guest.number())));
-            khv_daemon::notify_ready();
             return Ok(Some(guest));
         }
-        Some(guest) => life::destroy(board, guest).map(drop)?,
+        Some(guest) => drop(guest.destroy(board)?),
         None => {}
     }
-    units.stop().and_then(|()| units.forget()).map(|()| None)
-}
-
-#[derive(clap::Args)]
-pub struct Tap {
-    /// The tap, which is created if it is missing
-    name: String,
-    /// Put it into this bridge, unless that is empty
-    #[arg(long, value_name = "NAME")]
-    bridge: Option<String>,
-    /// Its MTU
-    #[arg(long, value_name = "BYTES")]
-    mtu: Option<u16>,
-    /// Leave it to the owner of this file [default: to root]
-    #[arg(long, value_name = "PATH")]
-    for_owner_of: Option<PathBuf>,
-    /// Delete it instead
-    #[arg(long, conflicts_with_all = ["bridge", "mtu", "for_owner_of"])]
-    delete: bool,
-}
-
-impl Tap {
-    fn run(self) -> Outcome {
-        // systemd picks a unit's user as it starts, and tells no command the number.
-        let owner = match &self.for_owner_of {
-            Some(path) => path.metadata().context(|| path.display())?.uid(),
-            None => 0,
-        };
-        let machine = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
-        let wire = Wire::tap(&TapOptions {
-            name: Some(&self.name),
-            bridge: self.bridge.as_deref().filter(|name| !name.is_empty()),
-            mtu: self.mtu,
-            address: Some(Mac::derive(&format!("{machine} {}", self.name)).for_host()),
-            ..TapOptions::default()
-        });
-        wire.and_then(|wire| match self.delete {
-            true => wire.delete(),
-            false => wire.reserve_for(owner),
-        })
-        .map_err(Error::new)?;
-        DONE
-    }
+    units.dismiss().await;
+    units.finish(false).await;
+    Ok(None)
 }

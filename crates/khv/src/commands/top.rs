@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use khv::config::parse_timeout;
 use khv::{Board, Result};
+use khv_client::control::QueueStats;
 use khv_units::Size;
 
-use super::harts::Hart;
+use super::harts;
 use super::list::Description;
-use super::output::{self, Table, or_dash};
+use super::output::{self, DONE, Outcome, Table, or_dash};
 use super::stats::Report;
-use super::{DONE, Outcome};
 
 #[derive(clap::Args)]
 pub struct Top {
@@ -64,6 +64,7 @@ fn screen(board: &Board, rates: &mut Rates) -> Result<String> {
         "ON",
         "MEMORY",
         "TRAPS/S",
+        "SBI-CALLS/S",
         "DOORBELLS/S",
     ]);
     let mut devices = Table::new(&[
@@ -78,7 +79,8 @@ fn screen(board: &Board, rates: &mut Rates) -> Result<String> {
     ]);
     for guest in board.guests()? {
         // A guest may be destroyed at any moment.
-        let (Ok(it), Ok(report)) = (Description::of(board, &guest), Report::of(&guest)) else {
+        let (Ok(it), Ok(report)) = (Description::of(board, &guest), Report::of(board, &guest))
+        else {
             continue;
         };
         let mut rate = |slot, name, value| rates.of((it.guest, slot, name), value);
@@ -90,20 +92,20 @@ fn screen(board: &Board, rates: &mut Rates) -> Result<String> {
             &it.running(),
             &it.memory(),
             &or_dash(rate(None, "traps", Some(report.totals.traps))),
+            &or_dash(rate(None, "calls", report.totals.sbi_calls)),
             &or_dash(rate(None, "doorbells", Some(report.totals.doorbells))),
         ]);
         for device in &report.slots {
-            let (slot, queues) = (&device.slot, device.daemon["queues"].as_array());
-            let sum = |name| {
-                queues
-                    .filter(|all| !all.is_empty())?
-                    .iter()
-                    .map(|queue| queue[name].as_u64())
-                    .sum()
+            let (slot, queues) = (&device.slot, device.daemon.as_ref().map(|it| &it.queues));
+            let mut sum = |name, figure: fn(&QueueStats) -> u64| {
+                let sum = queues
+                    .filter(|all| !all.is_empty())
+                    .map(|all| all.iter().map(figure).sum());
+                rate(Some(slot.slot), name, sum)
             };
-            let [requests, to_guest, from_guest] =
-                ["requests", "bytes_to_guest", "bytes_from_guest"]
-                    .map(|name| rate(Some(slot.slot), name, sum(name)));
+            let requests = sum("requests", |it| it.requests);
+            let to_guest = sum("in", |it| it.bytes_to_guest);
+            let from_guest = sum("out", |it| it.bytes_from_guest);
             devices.row(&[
                 &it.guest,
                 &slot.slot,
@@ -122,5 +124,11 @@ fn screen(board: &Board, rates: &mut Rates) -> Result<String> {
         Size(info.pool_free),
         Size(info.pool_size)
     );
-    Ok([pool, Hart::table(board)?, guests.render(), devices.render()].join("\n"))
+    Ok([
+        pool,
+        harts::table(board)?,
+        guests.render(),
+        devices.render(),
+    ]
+    .join("\n"))
 }

@@ -2,20 +2,47 @@
 
 use std::path::Path;
 
-use khv_abi::{MAX_GUEST_HARTS, MAX_GUESTS};
+use clap::FromArgMatches;
+use khv_client::{Error, Result};
+use khv_options::{Form, KINDS, Keys, Kind};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::keys::{CONSOLE, DEVICES, EXCLUSIVE, GUEST_KEYS, Kind, SYNONYMS, Type};
-use super::text::Text;
+use super::device::{Device, Setting};
+use super::model::Config;
+use super::options::RunOptions;
+use super::text::{self, Text};
 use super::value::{self, scalar};
-use super::{Config, Device, nearest, parse_timeout};
-use crate::{Boot, Error, Policy, Result, Spec, harts};
+use crate::boot::Boot;
+use crate::guest::Spec;
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
 /// More than this many mistakes means that it is some other kind of file.
 const MOST_MISTAKES: usize = 30;
+
+/// What people who come from other tools write, and our word for it.
+const SYNONYMS: &[(&str, &str)] = &[
+    ("cpus", "harts"),
+    ("vcpus", "harts"),
+    ("cores", "harts"),
+    ("smp", "harts"),
+    ("min_harts", "harts"),
+    ("ram", "memory"),
+    ("id", "number"),
+    ("image", "kernel"),
+    ("initramfs", "initrd"),
+    ("cmdline", "append"),
+    ("bootargs", "append"),
+    ("boot_args", "append"),
+    ("drive", "disk"),
+    ("blk", "disk"),
+    ("file", "path"),
+    ("socket", "path"),
+    ("backing_file", "backing"),
+    ("ro", "read_only"),
+    ("cid", "guest_cid"),
+];
 
 struct Parser<'a> {
     file: &'a Text,
@@ -23,7 +50,19 @@ struct Parser<'a> {
     mistakes: Vec<(usize, Error)>,
 }
 
-pub fn parse(file: &Text) -> std::result::Result<Config, Vec<Error>> {
+impl Config {
+    /// Reads a file, or gives all its mistakes, each with its line and column.
+    pub fn read(path: &Path) -> Result<Self, Vec<Error>> {
+        Self::parse(&text::read(path).map_err(|error| vec![error])?, path)
+    }
+
+    /// Like [`read`](Self::read), for bytes that stand for the file at `path`.
+    pub fn parse(bytes: &[u8], path: &Path) -> Result<Self, Vec<Error>> {
+        parse(&Text::decode(bytes, path).map_err(|error| vec![error])?)
+    }
+}
+
+fn parse(file: &Text) -> Result<Config, Vec<Error>> {
     let root = DeTable::parse(&file.text).map_err(|error| vec![syntax(file, &error)])?;
     let folder = file.path.parent().unwrap_or(Path::new(""));
     let mut parser = Parser {
@@ -89,7 +128,7 @@ fn syntax(file: &Text, error: &toml::de::Error) -> Error {
         _ if line.contains('\\') => "a backslash is literal only between single quotes".into(),
         _ => "each line is key = \"value\", a [table] or a # comment (docs/guest-toml.md)".into(),
     };
-    file.at(offset, Error::new(error.message()).remedy(remedy))
+    file.at(offset, Error::invalid(error.message()).remedy(remedy))
 }
 
 impl Parser<'_> {
@@ -109,7 +148,7 @@ impl Parser<'_> {
             let (offset, name) = (key.span().start, key.get_ref().replace('-', "_"));
             match known.iter().find(|known| **known == name) {
                 Some(name) if entries.iter().any(|(seen, _)| seen == name) => {
-                    self.report(offset, Error::new(format!("{name} is given twice")));
+                    self.report(offset, Error::invalid(format!("{name} is given twice")));
                 }
                 Some(name) => entries.push((*name, value)),
                 None => self.report(offset, unknown(key.get_ref(), known, inside)),
@@ -118,77 +157,63 @@ impl Parser<'_> {
         entries
     }
 
+    /// The settings in these entries, in the order of their keys.
+    fn settings(&mut self, keys: &Keys, entries: &[(&str, &Value<'_>)]) -> Vec<Setting> {
+        let mut settings = Vec::new();
+        for key in keys.all() {
+            let Some((_, value)) = entries.iter().find(|(name, _)| *name == key.name) else {
+                continue;
+            };
+            match value::values(key, value.get_ref(), self.folder) {
+                Ok(texts) => {
+                    settings.extend(texts.into_iter().map(|text| (key.name.clone(), text)))
+                }
+                Err(error) => self.report(value.span().start, error.context(&key.name)),
+            }
+        }
+        settings
+    }
+
     fn guest(&mut self, root: &DeTable<'_>) -> Config {
         let mut config = Config::new(Spec::new(Boot::new("")));
-        config.devices.clear();
         let stem = self.file.path.file_stem().and_then(|stem| stem.to_str());
         config.spec.name = stem
             .filter(|stem| *stem != "guest")
             .and_then(|stem| stem.parse().ok());
+        // A path that is no text cannot be recorded. Such a guest runs, but cannot be reloaded.
+        config.spec.file = std::path::absolute(&self.file.path)
+            .ok()
+            .filter(|it| it.to_str().is_some());
 
-        let entries = self.entries(root, &top_keys(), None);
-        let all_known = self.mistakes.is_empty();
-        for (name, value) in &entries {
-            if let Some(kind) = DEVICES.iter().find(|kind| kind.table == *name) {
-                let devices = self.devices(kind, value);
-                config.devices.extend(devices);
-            } else if let Err(error) = self.set(&mut config, name, value.get_ref()) {
-                self.report(value.span().start, error.context(name));
-            }
-        }
-
+        let (keys, entries) = (RunOptions::keys(), self.entries(root, &top_keys(), None));
         let given = |wanted| entries.iter().any(|(name, _)| *name == wanted);
-        if !given("console") {
-            config.devices.push(Device::new(&CONSOLE));
-        }
-        if !given("harts") {
-            config.spec.harts = config.spec.hart_ids.count_ones().max(1);
-        }
-        if !given("kernel") && all_known {
+        // A key that is missing because it was misspelt has been reported.
+        if !given("kernel") && self.mistakes.is_empty() {
             self.report(
                 0,
-                Error::new("no kernel is named").remedy("add a line such as kernel = \"Image\""),
+                Error::invalid("no kernel is named")
+                    .remedy("add a line such as kernel = \"Image\""),
             );
         }
-        config
-    }
-
-    fn set(&self, config: &mut Config, name: &str, value: &DeValue<'_>) -> Result<()> {
-        let spec = &mut config.spec;
-        let count = |most: u32| value::number(&scalar(value)?, 1, most.into()).map(|n| n as u32);
-        let size = || khv_units::parse_size(&scalar(value)?).map_err(Error::new);
-        let path = || value::path(&scalar(value)?, self.folder);
-        let policy = || {
-            value::choice(&scalar(value)?, &["restart", "stop", "keep"]).map(|word| match word {
-                "restart" => Policy::Restart,
-                "stop" => Policy::Stop,
-                _ => Policy::Keep,
-            })
-        };
-        match name {
-            "name" => spec.name = Some(scalar(value)?.trim().parse()?),
-            "number" => spec.number = Some(count(MAX_GUESTS)?),
-            "harts" => spec.harts = count(MAX_GUEST_HARTS)?,
-            "max_harts" => spec.max_harts = Some(count(MAX_GUEST_HARTS)?),
-            "hart_ids" => spec.hart_ids = harts::parse(&value::scalars(value)?.join(","))?,
-            "memory" => spec.memory = size()?,
-            "memory_base" => spec.memory_base = Some(size()?),
-            "cluster" => spec.cluster = Some(scalar(value)?.trim().parse()?),
-            "min_memory" => spec.min_memory = Some(size()?),
-            "sealed" => spec.sealed = value::truth(&scalar(value)?)?,
-            "shared_memory" => spec.shared_memory = Some(size()?),
-            "device" => spec.devices = value::scalars(value)?,
-            "trusted" => spec.trusted = value::truth(&scalar(value)?)?,
-            "kernel" => spec.boot.kernel = path()?.into(),
-            "flat" => spec.boot.flat = value::truth(&scalar(value)?)?,
-            "initrd" => spec.boot.initrd = Some(path()?.into()),
-            "append" => spec.boot.append = value::scalars(value)?.join(" "),
-            "on_reboot" => spec.on_reboot = policy()?,
-            "on_crash" => spec.on_crash = policy()?,
-            "stop_timeout" => config.stop_timeout = parse_timeout(&scalar(value)?)?,
-            _ => unreachable!("{name} is in GUEST_KEYS"),
+        let settings = self.settings(keys, &entries).into_iter();
+        let words = settings.filter_map(|(name, value)| keys.get(&name)?.word(&value));
+        let matches = keys.parse(&Vec::from_iter(["khv".into()].into_iter().chain(words)));
+        match matches.and_then(|it| RunOptions::from_arg_matches(&it).map_err(Error::invalid)) {
+            Ok(options) => options.apply(&mut config),
+            Err(error) => self.report(0, error),
         }
-        Ok(())
+
+        for (name, value) in &entries {
+            config.devices.extend(
+                Kind::named(name)
+                    .into_iter()
+                    .flat_map(|kind| self.devices(kind, value)),
+            );
+        }
+        if !given("console") {
+            config.devices.extend(Device::simple("console", None));
+        }
+        config
     }
 
     fn devices(&mut self, kind: &'static Kind, value: &Value<'_>) -> Vec<Device> {
@@ -196,7 +221,7 @@ impl Parser<'_> {
             return self.device(kind, value).into_iter().collect();
         };
         if let Some(second) = members.get(1).filter(|_| !kind.many) {
-            let error = Error::new(format!("a guest has at most one {}", kind.table));
+            let error = Error::invalid(format!("a guest has at most one {}", kind.table));
             self.report(second.span().start, error);
         }
         members
@@ -208,71 +233,37 @@ impl Parser<'_> {
     /// Reads a table, or a single value that stands for one.
     fn device(&mut self, kind: &'static Kind, value: &Value<'_>) -> Option<Device> {
         let before = self.mistakes.len();
-        let entries = match value.get_ref() {
-            DeValue::Table(table) => self.entries(
-                table,
-                &kind.keys().map(|key| key.name).collect::<Vec<_>>(),
-                Some(kind),
-            ),
-            DeValue::Boolean(false) => return None,
-            DeValue::Boolean(true) => Vec::new(),
-            single if kind.needs.is_empty() => {
-                match scalar(single).and_then(|text| value::truth(&text)) {
-                    Ok(wanted) => return wanted.then(|| Device::new(kind)),
-                    Err(error) => {
-                        self.report(value.span().start, error.context(kind.table));
-                        return None;
-                    }
-                }
+        let entries = match (value.get_ref(), kind.main_key()) {
+            (DeValue::Table(table), _) => self.entries(table, &names(kind.keys()), Some(kind)),
+            (DeValue::Boolean(false), _) => return None,
+            (DeValue::Boolean(true), _) => Vec::new(),
+            (_, Some(main)) => vec![(main, value)],
+            (single, None) => {
+                let wanted = scalar(single).and_then(|text| value::truth(&text));
+                let wanted = wanted
+                    .map_err(|error| self.report(value.span().start, error.context(kind.table)));
+                wanted.ok()?.then(Vec::new)?
             }
-            _ => vec![(kind.keys[0].name, value)],
         };
-
-        let mut device = Device::new(kind);
-        for key in kind.keys() {
-            let Some((_, value)) = entries.iter().find(|(name, _)| *name == key.name) else {
-                continue;
-            };
-            match value::setting(key.takes, value.get_ref(), self.folder) {
-                Ok(texts) if texts.is_empty() => device.declined.push(key.name),
-                Ok(texts) => device
-                    .settings
-                    .extend(texts.into_iter().map(|text| (key, text))),
-                Err(error) => self.report(value.span().start, error.context(key.name)),
-            }
+        let settings = self.settings(kind.keys(), &entries);
+        if self.mistakes.len() != before {
+            return None;
         }
-        // A key that is missing because it was misspelt has been reported.
-        if self.mistakes.len() == before {
-            let has = |name: &&str| device.get(name).is_some();
-            let needs = if kind.table == "vhost_user" && has(&"path") {
-                &["type"]
-            } else {
-                kind.needs
-            };
-            let lack = (!needs.is_empty() && !needs.iter().any(has))
-                .then(|| format!("needs the key {}", needs.join(" or ")));
-            let both = EXCLUSIVE
-                .iter()
-                .filter(|(one, other)| has(one) && has(other));
-            for problem in both
-                .map(|(one, other)| format!("cannot have both {one} and {other}"))
-                .chain(lack)
-            {
-                self.report(
-                    value.span().start,
-                    Error::new(format!("this {} {problem}", kind.table)),
-                );
-            }
-        }
-        Some(device)
+        Device::new(kind, settings)
+            .map_err(|error| self.report(value.span().start, error))
+            .ok()
     }
 }
 
+fn names(keys: &'static Keys) -> Vec<&'static str> {
+    keys.all().iter().map(|key| key.name.as_str()).collect()
+}
+
 fn top_keys() -> Vec<&'static str> {
-    GUEST_KEYS
-        .iter()
-        .copied()
-        .chain(DEVICES.iter().map(|kind| kind.table))
+    let tables = KINDS.iter().map(|kind| kind.table);
+    names(RunOptions::keys())
+        .into_iter()
+        .chain(tables)
         .collect()
 }
 
@@ -284,12 +275,12 @@ fn unknown(key: &str, known: &[&'static str], inside: Option<&Kind>) -> Error {
     let synonym = SYNONYMS
         .iter()
         .find(|(theirs, ours)| *theirs == name && known.contains(ours));
-    let owner = DEVICES.iter().find(|kind| {
-        kind.keys
-            .iter()
-            .any(|key| key.name == name && key.takes != Type::Path)
+    let owner = KINDS.iter().find(|kind| {
+        kind.keys()
+            .get(&name)
+            .is_some_and(|key| key.form() != Form::Path)
     });
-    Error::new(format!("unknown key {key:?}{place}")).remedy(match (synonym, inside, owner) {
+    Error::invalid(format!("unknown key {key:?}{place}")).remedy(match (synonym, inside, owner) {
         (Some((_, ours)), ..) => format!("did you mean {ours}?"),
         (_, Some(_), _) if top_keys().contains(&name.as_str()) => {
             "it is a key of the guest: move it above the first [table]".into()
@@ -303,4 +294,11 @@ fn unknown(key: &str, known: &[&'static str], inside: Option<&Kind>) -> Error {
             nearest(&name, known.iter().copied()).unwrap_or_default()
         ),
     })
+}
+
+/// The candidate that `word` is most likely a slip for.
+fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |name: &&str| (strsim::jaro_winkler(&word, name) * 1000.0) as u32;
+    candidates.into_iter().max_by_key(likeness)
 }

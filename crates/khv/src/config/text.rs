@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::{Context, Error, Result};
+use khv_client::{Context, Error, Result};
 
 /// Far above any real file, and low enough to refuse a disk image at once.
 const LARGEST: u64 = 1 << 20;
@@ -16,7 +16,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
         .context(|| format!("cannot read {}", path.display()))?;
     if bytes.len() as u64 > LARGEST {
         return Err(
-            Error::new(format!("{} is larger than 1 MiB", path.display()))
+            Error::invalid(format!("{} is larger than 1 MiB", path.display()))
                 .remedy("a guest's file is a few lines of TOML (docs/guest-toml.md)"),
         );
     }
@@ -50,7 +50,7 @@ impl Text {
         match text.text.find([char::REPLACEMENT_CHARACTER, '\0']) {
             Some(at) => Err(text.at(
                 at,
-                Error::new("this is not UTF-8 text").remedy("save the file as UTF-8"),
+                Error::invalid("this is not UTF-8 text").remedy("save the file as UTF-8"),
             )),
             None => Ok(text),
         }

@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use khv_console::Port;
-use rustix::event::{PollFd, PollFlags};
-use rustix::net::{Shutdown, sockopt};
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::socket::{Shutdown, setsockopt, shutdown, sockopt};
 
 use crate::receipt;
 
@@ -101,9 +101,9 @@ impl Client {
     /// What to wait for. A hang-up is reported unasked.
     pub fn interest(&self, port: &Port) -> PollFd<'_> {
         let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, self.sends && port.input_room() > 0);
-        flags.set(PollFlags::OUT, self.is_due(port));
-        PollFd::new(&self.file, flags)
+        flags.set(PollFlags::POLLIN, self.sends && port.input_room() > 0);
+        flags.set(PollFlags::POLLOUT, self.is_due(port));
+        PollFd::new(self.file.as_fd(), flags)
     }
 
     /// Whether there is output to write to it.
@@ -115,17 +115,17 @@ impl Client {
 
     /// Moves one chunk each way. Returns how much output the client was too slow for.
     pub fn advance(&mut self, port: &Port, events: PollFlags) -> u64 {
-        if events.intersects(PollFlags::HUP | PollFlags::ERR) {
+        if events.intersects(PollFlags::POLLHUP | PollFlags::POLLERR) {
             self.receives = false;
             self.take_last_input(port);
-        } else if events.contains(PollFlags::IN) {
+        } else if events.contains(PollFlags::POLLIN) {
             let mut chunk = [0; CHUNK];
             if let room @ 1.. = port.input_room().min(CHUNK) {
                 let count = self.read(&mut chunk[..room]);
                 port.write_input(&chunk[..count]);
             }
         }
-        match events.contains(PollFlags::OUT) && self.receives {
+        match events.contains(PollFlags::POLLOUT) && self.receives {
             true => self.write(port),
             false => 0,
         }
@@ -135,7 +135,7 @@ impl Client {
     pub fn wind_up(&mut self, port: &Port) {
         if self.terminal.is_none() {
             // This fails only for a client that has left, and then it is moot.
-            let _ = rustix::net::shutdown(&self.file, Shutdown::Read);
+            let _ = shutdown(self.file.as_raw_fd(), Shutdown::Read);
         }
         self.take_last_input(port);
     }
@@ -144,7 +144,7 @@ impl Client {
     /// read, so it is only for a client that has shown that it stays.
     pub fn hand_over(&mut self) {
         if self.terminal.is_none() {
-            let _ = sockopt::set_socket_send_buffer_size(&self.file, i32::MAX as usize);
+            let _ = setsockopt(&self.file, sockopt::SndBuf, &(i32::MAX as usize));
             self.paced = false;
         }
     }

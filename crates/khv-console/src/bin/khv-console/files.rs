@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use khv_client::{Error, Result};
 use khv_console::Port;
-use khv_daemon::{Result, anyhow};
 
 /// Gives `port` its two files, beside its `socket`. A guest that `is_new` starts with empty ones,
 /// whatever an earlier guest left at that path.
@@ -16,10 +16,9 @@ pub fn attach(port: &Port, socket: &Path, is_new: bool) -> Result<()> {
         open(&path, is_new)
             .and_then(|file| spool(port, file))
             .map_err(|cause| {
-                anyhow!(
-                    "cannot keep a port's bytes in {path:?}: {cause}\n  \
-                     remove that file, or give the port another path"
-                )
+                Error::from(cause)
+                    .context(format!("cannot keep a port's bytes in {path:?}"))
+                    .remedy("remove that file, or give the port another path")
             })?;
         khv_daemon::remove_at_exit_if_empty(&path)
     };

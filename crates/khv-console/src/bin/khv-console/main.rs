@@ -12,10 +12,12 @@ use std::process::ExitCode;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 
-use khv_console::{Console, Port, Uart, WindowSize};
-use khv_daemon::{Daemon, Error, Flags, Result, Sandbox, Value, anyhow, bail, json};
+use khv_client::{Error, paths};
+use khv_console::{Console, Port, Uart};
+use khv_daemon::{Daemon, Result, Sandbox, Value, anyhow, bail, json};
+use khv_options::console::Options;
 use khv_transport::Signal;
-use khv_units::{Size, parse_size};
+use nix::libc;
 
 use crate::outlet::Outlet;
 
@@ -23,70 +25,16 @@ use crate::outlet::Outlet;
 /// keeps its registers in the one before.
 const HAS_FILES: usize = 1;
 
-/// Gives a guest a console, which you attach to with `khv console` or any Unix socket client
-#[derive(clap::Parser)]
-#[command(name = "khv-console", version)]
-struct Arguments {
-    /// Be a 16550 UART instead of a virtio console
-    #[arg(long, requires = "guest")]
-    #[arg(conflicts_with_all = ["port", "size", "socket_path", "fd"])]
-    uart: bool,
-
-    /// The socket to attach at [default: /run/khv/GUEST/console or uart, or SOCKET-PATH.console]
-    #[arg(long, value_name = "PATH")]
-    listen: Option<PathBuf>,
-
-    /// Add a port, /dev/virtio-ports/NAME in the guest [default PATH: port-NAME beside the console]
-    #[arg(long, value_name = "NAME[=PATH]", value_parser = parse_port)]
-    port: Vec<(String, Option<PathBuf>)>,
-
-    /// Also offer each port as a pseudo-terminal, linked at its socket's path plus .pty
-    #[arg(long)]
-    pty: bool,
-
-    /// How much of each port's output to keep for its readers; on a named port, the guest then waits
-    #[arg(long, value_name = "SIZE", default_value = "256K", value_parser = parse_backlog)]
-    backlog: usize,
-
-    /// The window size until a client gives one, such as 80x24
-    #[arg(long, value_name = "COLUMNSxROWS")]
-    size: Option<WindowSize>,
-
-    #[command(flatten)]
-    daemon: Flags,
-}
-
-fn parse_port(text: &str) -> Result<(String, Option<PathBuf>)> {
-    let (name, path) = text
-        .split_once('=')
-        .map_or((text, None), |(name, path)| (name, Some(path.into())));
-    // The name becomes part of a path, here and in the guest.
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    if !(1..=64).contains(&name.len()) || !name.bytes().all(plain) || name.starts_with('.') {
-        bail!(
-            "a port's name has 1 to 64 letters, digits, dots, dashes and underscores, and no leading dot"
-        );
-    }
-    Ok((name.into(), path))
-}
-
-fn parse_backlog(text: &str) -> Result<usize> {
-    // Attached clients are served from the backlog too.
-    let (least, most) = (4 << 10, 64 << 20);
-    match parse_size(text)? {
-        size if (least..=most).contains(&size) => Ok(size as usize),
-        _ => bail!("a backlog is from {} to {}", Size(least), Size(most)),
-    }
-}
-
-impl Arguments {
-    fn path(&self, given: &Option<PathBuf>, name: &str) -> Result<PathBuf> {
-        match (given, self.daemon.guest()?, self.daemon.socket_path()) {
-            (Some(path), ..) => Ok(path.clone()),
-            (_, Some(guest), _) => Ok(khv_daemon::run_dir(guest).join(name)),
-            (.., Some(socket)) => Ok(socket.with_added_extension(name)),
-            _ => bail!("there is no path for {name:?}\n  give --listen PATH, and --port NAME=PATH"),
-        }
+/// A socket's path: the one that is given, or else the usual one for this name.
+fn socket(options: &Options, given: &Option<PathBuf>, name: &str) -> Result<PathBuf> {
+    match (given, options.daemon.guest()?, options.daemon.socket_path()) {
+        (Some(path), ..) => Ok(path.clone()),
+        (_, Some(guest), _) => Ok(paths::run_dir(guest).join(name)),
+        (.., Some(socket)) => Ok(socket.with_added_extension(name)),
+        _ => bail!(
+            Error::invalid(format!("there is no path for {name:?}"))
+                .remedy("give --listen PATH, and --port NAME=PATH")
+        ),
     }
 }
 
@@ -94,33 +42,24 @@ fn main() -> ExitCode {
     khv_daemon::main("console", &[], run)
 }
 
-fn run(arguments: Arguments) -> Result<()> {
-    let kind = if arguments.uart { "uart" } else { "console" };
-    let (first, mut named) = (Arc::new(Port::new(arguments.backlog)?), Vec::new());
-    for (name, _) in &arguments.port {
-        if named.iter().any(|(other, _)| other == name) {
-            bail!("two ports are named {name:?}\n  give each a name of its own");
-        }
-        named.push((name.clone(), Arc::new(Port::lossless(arguments.backlog)?)));
+fn run(options: Options) -> Result<()> {
+    let (kind, daemon) = (options.name(), Daemon::for_options(&options)?);
+    let (first, mut named) = (Arc::new(Port::new(options.backlog)?), Vec::new());
+    for (name, _) in &options.port {
+        named.push((name.clone(), Arc::new(Port::lossless(options.backlog)?)));
     }
     let console = Console::new(first.clone(), named.clone())?;
-    console.set_size(arguments.size.unwrap_or_default());
-
-    let identity = match &arguments.listen {
-        Some(path) => format!("{kind}:{}", std::path::absolute(path)?.display()),
-        None => kind.into(),
-    };
-    let daemon = Daemon::new(arguments.daemon.clone(), &identity)?;
+    console.set_size(options.size.unwrap_or_default());
 
     let keepsake = daemon.guest().map(|(_, slot)| slot.keepsake());
     let has_files = keepsake.as_ref().map(|words| &words[HAS_FILES]);
     let is_new = has_files.is_some_and(|word| word.load(SeqCst) == 0);
     let open =
-        |name: &str, path: PathBuf, port| Outlet::open(name, &path, port, arguments.pty, is_new);
-    let path = arguments.path(&arguments.listen, kind)?;
+        |name: &str, path: PathBuf, port| Outlet::open(name, &path, port, options.pty, is_new);
+    let path = socket(&options, &options.listen, kind)?;
     let mut outlets = vec![open(kind, path, first.clone())?];
-    for ((name, port), (_, path)) in named.into_iter().zip(&arguments.port) {
-        let path = arguments.path(path, &format!("port-{name}"))?;
+    for ((name, port), (_, path)) in named.into_iter().zip(&options.port) {
+        let path = socket(&options, path, &format!("port-{name}"))?;
         outlets.push(open(&name, path, port)?);
     }
     has_files.inspect(|word| word.store(1, SeqCst));
@@ -147,7 +86,7 @@ fn run(arguments: Arguments) -> Result<()> {
             json!({ "size": shown.size().to_string(), "ports": ports })
         });
 
-    let served = if arguments.uart {
+    let served = if options.uart {
         let (_, slot) = daemon
             .guest()
             .ok_or_else(|| anyhow!("--uart needs --guest"))?;
@@ -156,9 +95,8 @@ fn run(arguments: Arguments) -> Result<()> {
     } else {
         daemon
             .setting("size", move |text| {
-                text.parse()
-                    .map(|size| resized.set_size(size))
-                    .map_err(Error::msg)
+                resized.set_size(text.parse()?);
+                Ok(())
             })
             .serve(Arc::new(console))
     };

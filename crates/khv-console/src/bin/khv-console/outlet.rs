@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use khv_client::sys;
 use khv_console::{Port, Waiting, WindowSize};
 use khv_daemon::{Result, Value, json};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use nix::poll::{PollFd, PollFlags};
 
 use crate::client::Client;
 use crate::files;
@@ -94,7 +95,7 @@ impl Outlet {
 
     /// What to wait for. The listener comes after the clients, whose indices it changes.
     pub fn interests(&self) -> impl Iterator<Item = (Source, PollFd<'_>)> {
-        let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
+        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         // With nobody attached, the guest's output wakes nothing here.
         let port =
             (!self.clients.is_empty()).then(|| (Source::Port, readable(self.port.changed())));
@@ -102,14 +103,17 @@ impl Outlet {
         let receipts = self.port.is_lossless().then_some(receipts);
         let clients = self.clients.iter().enumerate();
         let clients = clients.map(|(at, client)| (Source::Client(at), client.interest(&self.port)));
-        let listener = (Source::Listener, PollFd::new(&self.listener, PollFlags::IN));
+        let listener = (
+            Source::Listener,
+            PollFd::new(self.listener.as_fd(), PollFlags::POLLIN),
+        );
         let first = port.into_iter().chain(receipts);
         first.chain(clients).chain([listener])
     }
 
     /// The pseudo-terminal's size, if this is a key press there and its user has changed it.
     pub fn resized(&mut self, source: Source, events: PollFlags) -> Option<WindowSize> {
-        let is_typing = matches!(source, Source::Client(0)) && events.contains(PollFlags::IN);
+        let is_typing = matches!(source, Source::Client(0)) && events.contains(PollFlags::POLLIN);
         self.pty.as_mut().filter(|_| is_typing)?.resized()
     }
 
@@ -163,9 +167,9 @@ impl Outlet {
     fn dismiss_those_that_left(&mut self) {
         for client in &mut self.clients[self.pty.is_some().into()..] {
             let mut fds = [client.interest(&self.port)];
-            let _ = poll(&mut fds, Some(&Timespec::default()));
-            if fds[0].revents().contains(PollFlags::HUP) {
-                client.advance(&self.port, PollFlags::HUP);
+            let _ = sys::poll(&mut fds, Some(std::time::Duration::ZERO));
+            if sys::happened(&fds[0]).contains(PollFlags::POLLHUP) {
+                client.advance(&self.port, PollFlags::POLLHUP);
             }
         }
         self.tidy();

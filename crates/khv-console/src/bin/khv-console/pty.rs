@@ -1,17 +1,17 @@
 //! A port's pseudo-terminal.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use khv_client::sys::tcgetwinsize;
+use khv_client::{Error, Result};
 use khv_console::WindowSize;
-use khv_daemon::{Result, anyhow};
-use rustix::fs::{Mode, OFlags};
-use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
-use rustix::termios::{OptionalActions, tcgetattr, tcgetwinsize, tcsetattr};
+use nix::fcntl::OFlag;
+use nix::pty::{posix_openpt, ptsname_r, unlockpt};
+use nix::sys::stat::Mode;
+use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 
 /// The user's end. While the daemon holds it open too, the other end never hangs up, so there is
 /// no need to poll for the next user.
@@ -24,28 +24,29 @@ impl Pty {
     /// Makes one, links it at `path`, and returns the daemon's end with it.
     pub fn open(path: &Path) -> Result<(Self, File)> {
         let open = || -> io::Result<_> {
-            let ours = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+            let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+            let ours = posix_openpt(flags | OFlag::O_NONBLOCK)?;
             unlockpt(&ours)?;
-            rustix::io::ioctl_fionbio(&ours, true)?;
-            let name = ptsname(&ours, Vec::new())?;
-            let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-            let terminal = rustix::fs::open(&name, flags, Mode::empty())?;
+            let name = ptsname_r(&ours)?;
+            let terminal = nix::fcntl::open(name.as_str(), flags, Mode::empty())?;
             // With echo, the guest would read its own output.
             let mut modes = tcgetattr(&terminal)?;
-            modes.make_raw();
-            tcsetattr(&terminal, OptionalActions::Now, &modes)?;
+            cfmakeraw(&mut modes);
+            tcsetattr(&terminal, SetArg::TCSANOW, &modes)?;
             Ok((ours, name, terminal))
         };
         let (ours, name, terminal) = open().map_err(|cause| {
-            anyhow!("cannot make a pseudo-terminal: {cause}\n  mount devpts at /dev/pts, or leave out --pty")
+            Error::from(cause)
+                .context("cannot make a pseudo-terminal")
+                .remedy("mount devpts at /dev/pts, or leave out --pty")
         })?;
-        khv_daemon::link(Path::new(OsStr::from_bytes(name.as_bytes())), path)?;
+        khv_daemon::link(Path::new(&name), path)?;
         Ok((
             Self {
                 terminal,
                 size: WindowSize::default(),
             },
-            ours.into(),
+            OwnedFd::from(ours).into(),
         ))
     }
 

@@ -1,11 +1,13 @@
 //! The one thread that serves every outlet, and never waits for any one client.
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use khv_client::sys;
 use khv_console::WindowSize;
 use khv_daemon::Result;
 use khv_transport::Signal;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use nix::poll::{PollFd, PollFlags};
 
 use crate::outlet::{Outlet, Source};
 
@@ -75,16 +77,15 @@ fn wait(
             fds.push(fd);
         }
     }
-    fds.extend(ending.map(|signal| PollFd::new(signal, PollFlags::IN)));
-    let timeout = timeout.map(Timespec::try_from).transpose()?;
-    rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+    fds.extend(ending.map(|signal| PollFd::new(signal.as_fd(), PollFlags::POLLIN)));
+    sys::poll(&mut fds, timeout)?;
     let is_ending = fds[sources.len()..]
         .iter()
-        .any(|fd| !fd.revents().is_empty());
+        .any(|fd| !sys::happened(fd).is_empty());
     let all = sources
         .into_iter()
         .zip(fds)
-        .map(|((number, source), fd)| (number, source, fd.revents()));
+        .map(|((number, source), fd)| (number, source, sys::happened(&fd)));
     let ready = all.filter(|(.., events)| !events.is_empty());
     Ok((!is_ending).then(|| ready.collect()))
 }

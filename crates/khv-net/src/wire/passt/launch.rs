@@ -7,20 +7,22 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{F_SETFD, FdFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result, error};
 
 /// Starts passt with these arguments, and returns the socket to it. It ends when that is closed.
 pub(super) fn launch(ours: &[String], users: &[OsString]) -> Result<UnixStream> {
-    let cannot = |error| Error::cannot("start passt", error, "install the package passt");
+    let cannot = |error| error::cannot("start passt", error, "install the package passt");
     let (socket, theirs) = UnixStream::pair().map_err(cannot)?;
     socket.set_nonblocking(true).map_err(cannot)?;
     if let Some(complaint) = run(theirs, ours, users).map_err(cannot)? {
         let remedy =
             "passt needs a route to copy and user namespaces; `man passt` lists its arguments";
-        return Err(Error::new(format!("passt has failed: {complaint}"), remedy));
+        return Err(
+            Error::new(ErrorKind::Other, format!("passt has failed: {complaint}")).remedy(remedy),
+        );
     }
     Ok(socket)
 }
@@ -28,8 +30,8 @@ pub(super) fn launch(ours: &[String], users: &[OsString]) -> Result<UnixStream> 
 /// Returns passt's complaint, if it has one. Otherwise it has gone into the background, which it
 /// does once it is ready.
 fn run(socket: UnixStream, ours: &[String], users: &[OsString]) -> io::Result<Option<String>> {
-    let mut log = File::from(memfd_create("passt", MemfdFlags::CLOEXEC)?);
-    fcntl_setfd(&socket, FdFlags::empty())?;
+    let mut log = File::from(memfd_create("passt", MFdFlags::MFD_CLOEXEC)?);
+    fcntl(&socket, F_SETFD(FdFlag::empty()))?;
     let status = Command::new("passt")
         .args([
             "--quiet",

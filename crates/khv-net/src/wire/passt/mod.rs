@@ -10,14 +10,14 @@ mod resolver;
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use khv_transport::Reader;
-use rustix::event::PollFlags;
-use rustix::net::{SendFlags, send};
+use nix::poll::PollFlags;
+use nix::sys::socket::{MsgFlags, send};
 
 use super::{MOST_DISCARDED, is_ready};
 use crate::Result;
@@ -78,7 +78,11 @@ impl Passt {
     }
 
     pub fn is_running(&self) -> bool {
-        !is_ready(self, PollFlags::RDHUP, Duration::ZERO)
+        !is_ready(
+            self,
+            PollFlags::from_bits_retain(nix::libc::POLLRDHUP),
+            Duration::ZERO,
+        )
     }
 
     pub fn send(&self, mut frame: Reader) -> io::Result<()> {
@@ -124,11 +128,13 @@ impl Passt {
 
     fn push(&self, outbox: &mut Vec<u8>) -> io::Result<()> {
         while !outbox.is_empty() {
-            let sent = send(self, outbox, SendFlags::NOSIGNAL).inspect_err(|error| {
-                if error.kind() != ErrorKind::WouldBlock {
-                    outbox.clear();
-                }
-            })?;
+            let sent = send(self.socket.as_raw_fd(), outbox, MsgFlags::MSG_NOSIGNAL)
+                .map_err(io::Error::from)
+                .inspect_err(|error| {
+                    if error.kind() != ErrorKind::WouldBlock {
+                        outbox.clear();
+                    }
+                })?;
             outbox.drain(..sent);
         }
         Ok(())
@@ -136,7 +142,7 @@ impl Passt {
 
     /// Whether another frame has begun to arrive.
     pub fn has_frame(&self) -> bool {
-        !lock(&self.inbox).bytes.is_empty() || is_ready(self, PollFlags::IN, Duration::ZERO)
+        !lock(&self.inbox).bytes.is_empty() || is_ready(self, PollFlags::POLLIN, Duration::ZERO)
     }
 
     /// Puts the next frame at the start of `buffer`, which holds any frame, and returns its length.
@@ -203,7 +209,7 @@ impl Passt {
         let (start, mut count) = (Instant::now(), self.discard());
         while count != 0
             && start.elapsed() < LONGEST_WAIT
-            && is_ready(self, PollFlags::IN, QUIET)
+            && is_ready(self, PollFlags::POLLIN, QUIET)
             && self.is_running()
         {
             count += self.discard();

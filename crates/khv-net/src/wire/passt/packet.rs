@@ -1,5 +1,6 @@
 //! As much of IP as it takes to look at the frames that cross to and from passt.
 
+use nix::libc;
 use std::net::IpAddr;
 
 /// Where the IP header starts. passt ignores frames that have a VLAN tag.

@@ -7,7 +7,8 @@ mod tap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use khv_daemon::{Value, control};
+use khv_client::control;
+use khv_daemon::Value;
 use khv_rig::{Process, in_network_namespace, sh};
 use tempfile::TempDir;
 
@@ -126,10 +127,10 @@ impl Daemon {
 
     /// The device's own figures.
     pub fn stats(&self) -> Value {
-        control::stats(&self.socket).unwrap()["device"].take()
+        control::stats(&self.socket).unwrap().device.take()
     }
 
-    pub fn set(&self, name: &str, value: &str) -> khv_daemon::Result<()> {
+    pub fn set(&self, name: &str, value: &str) -> khv_client::Result<()> {
         control::set(&self.socket, &[(name, value)])
     }
 }

@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use khv_rig::DEADLINE;
+use nix::libc;
 use rustix::net::sockopt::{self, Timeout};
 
 use super::{HEADER, attribute};

@@ -1,13 +1,11 @@
 //! What the forwarder must know of each kind of device.
 
-use crate::{Error, Result};
+use virtio_bindings::virtio_ids::*;
+
+use crate::{Result, error};
 
 /// The feature bits that virtio leaves to each kind of device.
 pub(super) const DEVICE_FEATURES: u64 = 0xff_ffff | u64::MAX << 50;
-
-const BLOCK: u32 = 2;
-const CONSOLE: u32 = 3;
-const SCSI: u32 = 8;
 
 /// What a vhost-user backend does not say about itself.
 #[derive(Clone, Debug)]
@@ -48,7 +46,7 @@ impl Foreign {
         // Secure erase and zones have fields past the 60 bytes that every backend gives.
         Self {
             hidden_features: 1 << 16 | 1 << 17,
-            ..Self::new(BLOCK, 60)
+            ..Self::new(VIRTIO_ID_BLOCK, 60)
         }
     }
 
@@ -62,7 +60,7 @@ impl Foreign {
             config: mac.into(),
             added_features: 1 << 5,
             hidden_features: DEVICE_FEATURES & !OFFLOADS,
-            ..Self::new(1, 0)
+            ..Self::new(VIRTIO_ID_NET, 0)
         }
     }
 
@@ -70,7 +68,7 @@ impl Foreign {
     pub fn fs(tag: &str) -> Result<Self> {
         const TAG_SIZE: usize = 36;
         if tag.is_empty() || tag.len() > TAG_SIZE || tag.contains('\0') {
-            return Err(Error::Protocol(format!(
+            return Err(error::protocol(format!(
                 "the tag {tag:?} is not 1 to {TAG_SIZE} bytes of text"
             )));
         }
@@ -83,7 +81,7 @@ impl Foreign {
             queue_size: 1024,
             config,
             hidden_features: 1,
-            ..Self::new(26, 0)
+            ..Self::new(VIRTIO_ID_FS, 0)
         })
     }
 
@@ -98,11 +96,11 @@ impl Foreign {
     pub(super) fn config_for(&self, queues: u16) -> Vec<u8> {
         let mut config = self.config.clone();
         let (field, most) = match self.id {
-            BLOCK => (34..36, queues),
+            VIRTIO_ID_BLOCK => (34..36, queues),
             // Each port has a pair of queues, and one more pair controls them.
-            CONSOLE => (4..8, (queues / 2).saturating_sub(1)),
+            VIRTIO_ID_CONSOLE => (4..8, (queues / 2).saturating_sub(1)),
             // The control and the event queue come before the request queues.
-            SCSI => (0..4, queues.saturating_sub(2)),
+            VIRTIO_ID_SCSI => (0..4, queues.saturating_sub(2)),
             _ => return config,
         };
         if let Some(field) = config.get_mut(field) {

@@ -13,12 +13,12 @@ use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures a
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 
 use crate::device::F_VERSION_1;
-use crate::error::Doing;
+use crate::message::F_PROTOCOL_FEATURES;
+use crate::message::{Inbox, Mail, NEED_REPLY};
 use crate::signal::wait_for;
 use crate::slot::Slot;
-use crate::vhost_user::F_PROTOCOL_FEATURES;
-use crate::vhost_user::message::{Inbox, Mail, NEED_REPLY};
-use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
+use crate::{Interest, Layout, Poller, Result, Signal, Watched, error};
+use khv_client::Context;
 
 /// How long a backend may take over one exchange, which can include draining a disk.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -84,7 +84,7 @@ impl Link {
             ))
         })?;
         if link.features & F_VERSION_1 == 0 {
-            return Err(Error::Protocol(
+            return Err(error::protocol(
                 "the backend is legacy only: it lacks VERSION_1".into(),
             ));
         }
@@ -112,7 +112,7 @@ impl Link {
             let result = exchange(&mut self.frontend);
             drop(done);
             result.map_err(|error| {
-                Error::Protocol(match watchdog.join() {
+                error::protocol(match watchdog.join() {
                     Ok(true) => format!(
                         "cannot {action}: the backend has not answered in {PATIENCE:?}; \
                          is it serving another frontend?"
@@ -140,7 +140,7 @@ impl Link {
         ];
         let [gone, spoke] = wait_for(fds, Some(Duration::ZERO)).doing("poll the backend")?;
         if gone {
-            return Err(Error::Protocol(
+            return Err(error::protocol(
                 "the backend has closed its connection".into(),
             ));
         }

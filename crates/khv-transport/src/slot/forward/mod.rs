@@ -6,7 +6,7 @@
 mod foreign;
 mod link;
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -18,8 +18,8 @@ use self::link::{Inflight, Link};
 use super::Slot;
 use super::backend::{Backend, News};
 use crate::device::RING_FEATURES;
-use crate::error::Doing;
-use crate::{Error, Interest, Layout, Poller, Result, Signal, Watched};
+use crate::{Interest, Layout, Poller, Result, Signal, Watched, error};
+use khv_client::Context;
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -151,7 +151,7 @@ impl Remote<'_> {
         let missing = self.offered & !self.foreign.added_features & !link.features;
         if missing != 0 {
             let reason = format!("the new backend lacks features {missing:#x} of the one before");
-            return Err(Error::Protocol(reason));
+            return Err(error::protocol(reason));
         }
         link.watch(&self.poller)?;
         if self.foreign.config_from_backend {
@@ -219,7 +219,7 @@ impl Backend for Remote<'_> {
 
     fn set_features(&mut self, features: u64) -> Result<()> {
         if features & !self.offered != 0 {
-            return Err(Error::Features(features & !self.offered));
+            return Err(error::features(features & !self.offered));
         }
         self.accepted = features & !self.foreign.added_features;
         Ok(())
@@ -231,7 +231,7 @@ impl Backend for Remote<'_> {
             if layout.size > self.foreign.queue_size || !layout.fits(&self.slot.memory) {
                 let reason =
                     format!("{layout:x?} is too large, misaligned or outside guest memory");
-                return Err(Error::Queue { queue, reason });
+                return Err(error::queue(queue, reason));
             }
         }
         for &(queue, layout) in queues {
@@ -271,7 +271,7 @@ impl Backend for Remote<'_> {
     }
 
     fn wake_on(&self) -> BorrowedFd<'_> {
-        self.poller.epoll()
+        self.poller.epoll().0.as_fd()
     }
 
     fn patience(&self) -> Option<Duration> {

@@ -13,9 +13,9 @@ use khv_rig::Protocol;
 use super::common::{Echo, FEATURES, SLOW, Server, raw};
 use super::firmware::{Daemon, Guest, RUNNING, STATUS};
 use crate::Device;
+use crate::message::{Inbox, Mail};
 use crate::signal::wait_for;
 use crate::slot::{Foreign, Forwarder};
-use crate::vhost_user::message::{Inbox, Mail};
 
 fn forward(guest: &mut Guest, foreign: Foreign, path: Arc<Mutex<PathBuf>>) -> Daemon {
     let dial = move || UnixStream::connect(&*path.lock().unwrap());

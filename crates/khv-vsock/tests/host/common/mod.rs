@@ -157,7 +157,7 @@ impl Host {
     }
 
     pub fn stat(&self, name: &str) -> usize {
-        let stats = khv_daemon::control::stats(&self.path("vhost")).unwrap();
+        let stats = khv_daemon::json!(khv_client::control::stats(&self.path("vhost")).unwrap());
         stats["device"][name].as_u64().unwrap() as usize
     }
 

@@ -1,0 +1,143 @@
+//! `khv-blk`'s command line.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+
+use khv_backing::{FirstSector, Header, Layer, Problem, RAW_ATTRIBUTE};
+use khv_client::{Error, Result, sys};
+use khv_units::{parse_byte_rate, parse_count_rate};
+
+use super::{Flags, Resource};
+use crate::library::disk::{Config, Engine, Format};
+
+/// Serves a disk image or a block device as a virtio disk
+#[derive(clap::Parser, Clone, Debug)]
+#[command(name = "khv-blk", version, long_about = None)]
+#[non_exhaustive]
+pub struct Options {
+    /// The image or block device
+    #[arg(long = "disk", value_name = "PATH", visible_alias = "blk-file")]
+    pub path: PathBuf,
+
+    /// How it is opened.
+    #[command(flatten)]
+    pub config: Config,
+
+    /// Limit the bytes read and written each second, such as 50M
+    #[arg(long, value_name = "RATE", default_value = "off", value_parser = parse_byte_rate)]
+    pub bps: u64,
+
+    /// Limit the requests each second, such as 10k
+    #[arg(long, value_name = "RATE", default_value = "off", value_parser = parse_count_rate)]
+    pub iops: u64,
+
+    /// What every daemon takes.
+    #[command(flatten)]
+    pub daemon: Flags,
+}
+
+impl super::Options for Options {
+    fn flags(&self) -> &Flags {
+        &self.daemon
+    }
+
+    fn identity(&self) -> String {
+        // A successor finds its slot however the path is spelt.
+        format!(
+            "blk:{}",
+            self.path
+                .canonicalize()
+                .as_ref()
+                .unwrap_or(&self.path)
+                .display()
+        )
+    }
+
+    fn check(&self) -> Result<()> {
+        self.config.check()?;
+        match self.config.queues {
+            queues if self.daemon.guest.is_some() && u32::from(queues) > khv_abi::MAX_QUEUES => {
+                Err(
+                    Error::invalid(format!("cannot have {queues} queues")).remedy(format!(
+                        "a slot carries at most {}; ask for fewer",
+                        khv_abi::MAX_QUEUES
+                    )),
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn resources(&self) -> Result<Vec<Resource>> {
+        let image = Resource::Image {
+            path: self.path.clone(),
+            writable: !self.config.read_only,
+        };
+        // Opening what is no disk, such as a FIFO, could wait for ever.
+        image.check_file()?;
+        let serial = self
+            .config
+            .serial
+            .clone()
+            .map(|it| Resource::Label("serial", it));
+        let backing = self.backing_files()?.into_iter().map(Resource::Backing);
+        Ok([image].into_iter().chain(serial).chain(backing).collect())
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        let (file, mut sector): (_, FirstSector) = (File::open(&self.path)?, [0; _]);
+        std::io::copy(&mut (&file).take(sector.len() as u64), &mut &mut sector[..])?;
+        let is_device = file.metadata()?.file_type().is_block_device();
+        let is_marked_raw = sys::fgetxattr(&file, RAW_ATTRIBUTE, &mut [0u8; 0][..]).is_ok();
+        match (
+            self.config.format,
+            khv_backing::recognize(&sector, is_device),
+        ) {
+            (None, Some(signature)) if !is_marked_raw => Err(signature.refusal()),
+            (Some(Format::Qcow2), _) if !Header::starts(&sector) => {
+                Err(Error::invalid("it has no qcow2 header")
+                    .remedy("if it is a raw image, leave the format out"))
+            }
+            _ if self.config.engine == Some(Engine::Mmap) && !khv_backing::is_in_memory(&file) => {
+                Err(
+                    Error::invalid("the mmap engine needs an image in memory, as on tmpfs")
+                        .remedy("leave the engine out"),
+                )
+            }
+            _ if !self.config.backing.is_empty() && self.config.format != Some(Format::Qcow2) => {
+                Err(Error::invalid("only a qcow2 image has backing files")
+                    .remedy("add format = \"qcow2\""))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Options {
+    fn backing_files(&self) -> Result<Vec<Layer>> {
+        if self.config.format != Some(Format::Qcow2) {
+            return Ok(Vec::new());
+        }
+        let allowed = &self.config.backing;
+        khv_backing::follow(&self.path, &File::open(&self.path)?, allowed).map_err(|error| {
+            let remedy = match &error.problem {
+                Problem::NotAllowed(file) => {
+                    // A string of JSON is one of TOML too.
+                    let quote = |path: &PathBuf| serde_json::Value::from(path.to_string_lossy()).to_string();
+                    let files: Vec<_> = allowed.iter().chain([file]).map(quote).collect();
+                    let value = match &files[..] {
+                        [only] => only.clone(),
+                        _ => format!("[{}]", files.join(", ")),
+                    };
+                    let flag = khv_backing::shell_word(file);
+                    format!("if the guest may read that file, give the disk backing = {value}, or give `khv run` --backing {flag}")
+                }
+                _ => error.remedy(),
+            };
+            let below = (error.image != self.path).then(|| format!("below it, {:?}: ", error.image));
+            Error::invalid(format!("{}{error}", below.unwrap_or_default())).remedy(remedy)
+        })
+    }
+}

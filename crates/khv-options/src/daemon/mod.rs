@@ -1,0 +1,20 @@
+//! Each daemon's command line, and what `khv` makes of it.
+
+pub mod attach;
+pub mod balloon;
+pub mod console;
+pub mod disk;
+mod flags;
+mod key;
+mod kind;
+pub mod net;
+mod options;
+mod resource;
+pub mod rng;
+pub mod vsock;
+
+pub use flags::{Flags, LogLevel, within};
+pub use key::{Form, Key, Keys};
+pub use kind::{KINDS, Kind};
+pub use options::Options;
+pub use resource::Resource;

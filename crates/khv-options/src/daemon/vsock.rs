@@ -1,0 +1,76 @@
+//! `khv-vsock`'s command line.
+
+use khv_client::{GuestRef, Result};
+
+use super::{Flags, Resource};
+use crate::library::vsock::{Config, FIRST_CID};
+
+/// Gives a guest vsock, whose host side is Unix sockets, as in Firecracker
+#[derive(clap::Parser, Clone, Debug)]
+#[command(name = "khv-vsock", version, long_about = None)]
+#[non_exhaustive]
+pub struct Options {
+    /// The device.
+    #[command(flatten)]
+    pub config: Config,
+
+    /// What every daemon takes.
+    #[command(flatten)]
+    pub daemon: Flags,
+}
+
+impl Options {
+    /// The device's settings, with the guest's default address if it is given none.
+    pub fn resolved(&self) -> Result<Config> {
+        let mut config = self.config.clone();
+        config.guest_cid = config
+            .guest_cid
+            .or(self.daemon.guest_ref()?.as_ref().map(default_cid));
+        Ok(config)
+    }
+}
+
+impl super::Options for Options {
+    fn flags(&self) -> &Flags {
+        &self.daemon
+    }
+
+    /// A guest can have one vsock device only, so it needs no further name.
+    fn identity(&self) -> String {
+        "vsock".into()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.resolved()?.check()
+    }
+
+    fn resources(&self) -> Result<Vec<Resource>> {
+        let address = self
+            .config
+            .guest_cid
+            .map(|cid| Resource::Address("guest_cid", cid.to_string()));
+        let peers = self
+            .config
+            .peer
+            .iter()
+            .map(|(_, path)| Resource::Peer(path.clone()));
+        Ok([Resource::Listener(self.config.uds_path.clone())]
+            .into_iter()
+            .chain(address)
+            .chain(peers)
+            .collect())
+    }
+}
+
+/// The address of a guest that is given none.
+pub fn default_cid(guest: &GuestRef) -> u32 {
+    // Those of names lie above what people pick by hand, and below 2^31, which some tools need.
+    const NAMED: std::ops::Range<u64> = 1 << 16..1 << 31;
+    match guest {
+        GuestRef::Number(number) => FIRST_CID + number - 1,
+        GuestRef::Name(name) => {
+            (NAMED.start + khv_units::hash(name.as_str().as_bytes()) % (NAMED.end - NAMED.start))
+                as u32
+        }
+    }
+}

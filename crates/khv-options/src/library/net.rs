@@ -1,0 +1,136 @@
+//! A network device's address, and the limits of its other settings.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use khv_client::{Error, Result};
+
+/// The most queue pairs of one device: with the control queue, they fit a KHV slot's 32 queues.
+pub const MAX_PAIRS: u16 = 15;
+/// The MTUs that both virtio and a tap allow.
+pub const MTU_RANGE: RangeInclusive<u16> = 68..=65520;
+
+/// Refuses a number of queue pairs that is out of range.
+pub fn check_pairs(pairs: usize) -> Result<()> {
+    if !(1..=MAX_PAIRS.into()).contains(&pairs) {
+        let problem = format!("a device cannot have {pairs} queue pairs");
+        return Err(Error::invalid(problem).remedy(format!("give 1 to {MAX_PAIRS}")));
+    }
+    Ok(())
+}
+
+/// Refuses an MTU that is out of range.
+pub fn check_mtu(mtu: Option<u16>) -> Result<()> {
+    if let Some(mtu) = mtu.filter(|mtu| !MTU_RANGE.contains(mtu)) {
+        let remedy = format!("give {} to {}", MTU_RANGE.start(), MTU_RANGE.end());
+        return Err(Error::invalid(format!("an MTU of {mtu} is out of range")).remedy(remedy));
+    }
+    Ok(())
+}
+
+/// Refuses what Linux would not take as an interface's name, and `%`, which it would replace.
+pub fn check_interface(name: &str) -> Result<()> {
+    let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
+    if !(1..=15).contains(&name.len()) || name.contains(forbidden) || [".", ".."].contains(&name) {
+        return Err(
+            Error::invalid(format!("{name:?} cannot be an interface's name"))
+                .remedy("give 1 to 15 bytes, with no space, `/`, `:` or `%`"),
+        );
+    }
+    Ok(())
+}
+
+/// A unicast Ethernet address. It parses from `02:00:5e:10:00:01`, with `-` or `:`, in either case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mac([u8; 6]);
+
+impl From<[u8; 6]> for Mac {
+    fn from(bytes: [u8; 6]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl Mac {
+    /// A locally administered address that is the same whenever `seed` is, in every release.
+    pub fn derive(seed: &str) -> Self {
+        let hash = khv_units::hash(seed.as_bytes());
+        let [a, b, c, d, e, ..] = (hash ^ hash >> 40).to_le_bytes();
+        Self([0x02, a, b, c, d, e])
+    }
+
+    /// An address for the host's end of this guest's link. A bridge takes the lowest address among
+    /// its ports, so a high one keeps it from changing as guests come and go.
+    pub fn for_host(self) -> Self {
+        let mut bytes = self.0;
+        bytes[0] = if bytes[0] == 0xfe { 0xfa } else { 0xfe };
+        Self(bytes)
+    }
+
+    /// The six bytes.
+    pub fn bytes(self) -> [u8; 6] {
+        self.0
+    }
+}
+
+impl FromStr for Mac {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let byte = |pair: &str| {
+            let digits = pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+            u8::from_str_radix(pair, 16).ok().filter(|_| digits)
+        };
+        let bytes: Option<Vec<u8>> = text.trim().split([':', '-']).map(byte).collect();
+        let problem = match bytes.and_then(|bytes| <[u8; 6]>::try_from(bytes).ok()) {
+            None => "is not six pairs of hexadecimal digits",
+            Some([0, 0, 0, 0, 0, 0]) => "is all zeros",
+            Some([first, ..]) if first & 1 != 0 => {
+                "is a multicast address, as its first byte is odd"
+            }
+            Some(bytes) => return Ok(Self(bytes)),
+        };
+        Err(Error::invalid(format!("{text:?} {problem}"))
+            .remedy("give an address such as 02:00:00:00:00:01"))
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_parse_as_people_write_them() {
+        for text in [
+            "52:54:00:ab:cd:0f",
+            "52-54-00-AB-CD-0F",
+            " 52:54:00:Ab:cD:0f\r\n",
+        ] {
+            assert_eq!(
+                text.parse::<Mac>().unwrap().to_string(),
+                "52:54:00:ab:cd:0f"
+            );
+        }
+        for text in [
+            "",
+            "52:54:00:ab:cd",
+            "52:54:00:ab:cd:+f",
+            "00:00:00:00:00:00",
+            "01:00:5e:00:00:01",
+        ] {
+            assert!(text.parse::<Mac>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_derived_address_never_changes() {
+        // FNV-1a of "a" is 0xaf63dc4c8601ec8c.
+        assert_eq!(Mac::derive("a").to_string(), "02:50:8f:ae:86:4c");
+    }
+}

@@ -1,0 +1,21 @@
+//! Other people's text: showing it safely, and turning it into a number that lasts.
+
+/// Writes control characters as escapes, so that text from a user or a guest can neither drive a
+/// terminal nor forge a line. Those in `keep` stay as they are.
+pub fn escape(text: &str, keep: &[char]) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() && !keep.contains(&c) {
+            true => shown.extend(c.escape_default()),
+            false => shown.push(c),
+        }
+    }
+    shown
+}
+
+/// FNV-1a. Addresses and records depend on it, so it is the same in every release, which the
+/// standard library's hashers are not.
+pub fn hash(bytes: &[u8]) -> u64 {
+    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}

@@ -1,0 +1,15 @@
+//! The board: its harts, its pool of memory, its clusters, and the devices that guests can own.
+
+mod census;
+pub mod cpus;
+pub mod doctor;
+mod handle;
+pub mod harts;
+mod holders;
+mod lock;
+pub mod owned;
+
+pub use census::{Cluster, Range};
+pub use handle::Board;
+pub(crate) use handle::check_size;
+pub(crate) use lock::Lock;

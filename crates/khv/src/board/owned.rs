@@ -1,0 +1,250 @@
+//! Giving a guest one of the SoC's own devices, or a PCI function.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use khv_abi::ioctl::{AddDevice, DEVICE_NEEDS_FENCE};
+use khv_client::{Context, Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::cpus::{ROOT_TREE, number, strings};
+use super::handle::Board;
+
+const PAGE: u64 = 4096;
+const PCI_DEVICES: &str = "/sys/bus/pci/devices";
+
+/// A device tree does not say which devices can do DMA, so all count as able but these.
+const WITHOUT_DMA: &[&str] = &[
+    "google,goldfish-rtc",
+    "ns16550",
+    "ns16550a",
+    "snps,dw-apb-uart",
+    "sifive,gpio0",
+    "sifive,i2c0",
+    "sifive,pwm0",
+    "sifive,spi0",
+    "sifive,uart0",
+];
+
+/// Parts of the names of properties that are written anew, or point to nodes that stay the root's.
+const NOT_COPIED: &[&str] = &[
+    "interrupt",
+    "phandle",
+    "clocks",
+    "clock-names",
+    "assigned-clock",
+    "reset",
+    "pinctrl",
+    "power-domain",
+    "dma",
+    "gpios",
+    "supply",
+    "iommu",
+    "phys",
+    "iopmp",
+];
+
+/// A device that a guest owns, as its tree is to describe it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owned {
+    /// Its node's path in the root's tree, or its PCI address.
+    pub path: String,
+    /// Its registers.
+    pub registers: Vec<Range<u64>>,
+    /// Its interrupt's source in the guest's PLIC, or 0.
+    pub source: u32,
+    /// The node's other properties.
+    pub properties: BTreeMap<String, Vec<u8>>,
+}
+
+/// The pages that a node's registers lie in, in its parent's addresses.
+fn pages(node: &Path) -> Vec<Range<u64>> {
+    let cells = |name, default| number(&node.join(".."), name).unwrap_or(default) as usize;
+    let (address, size) = (4 * cells("#address-cells", 2), 4 * cells("#size-cells", 1));
+    let value = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .fold(0, |sum: u64, &byte| sum << 8 | u64::from(byte))
+    };
+    let reg = fs::read(node.join("reg")).unwrap_or_default();
+    let entries = reg.chunks_exact((address + size).max(1));
+    entries
+        .map(|entry| (value(&entry[..address]), value(&entry[address..])))
+        .map(|(base, size)| base / PAGE..base.saturating_add(size).div_ceil(PAGE))
+        .collect()
+}
+
+/// Refuses a node that is not there, or that PMP could not fence in.
+fn check_node(path: &str) -> Result<PathBuf> {
+    let node = Path::new(ROOT_TREE).join(path.trim_start_matches('/'));
+    let own = pages(&node);
+    if path.contains("..") || own.is_empty() {
+        return Err(
+            Error::invalid("the root's device tree has no such node with registers").remedy(
+                format!("give a path under {ROOT_TREE}, such as /soc/rtc@101000"),
+            ),
+        );
+    }
+    for sibling in fs::read_dir(node.join(".."))? {
+        let name = sibling?.file_name();
+        let overlaps = |other: &Range<u64>| {
+            own.iter()
+                .any(|it| it.start < other.end && other.start < it.end)
+        };
+        if node.file_name() != Some(&name)
+            && pages(&node.with_file_name(&name)).iter().any(overlaps)
+        {
+            return Err(Error::invalid(format!(
+                "it shares a 4 KiB page with {}, and PMP cannot tell them apart",
+                name.display()
+            ))
+            .remedy("pick a device whose registers have pages of their own"));
+        }
+    }
+    Ok(node)
+}
+
+/// Refuses a function that is not there, is a bridge, or has a BAR that may share its page.
+fn check_function(address: &str) -> Result<PathBuf> {
+    const MEMORY: u64 = 0x200;
+
+    let folder = Path::new(PCI_DEVICES).join(address);
+    let resources = fs::read_to_string(folder.join("resource"));
+    let (Ok(resources), false) = (resources, address.contains('/')) else {
+        return Err(Error::invalid("the root has no such PCI function").remedy(format!(
+            "give a name in {PCI_DEVICES}, or a path in the device tree, such as /soc/rtc@101000"
+        )));
+    };
+    if folder.join("pci_bus").exists() {
+        return Err(Error::invalid("it is a bridge").remedy("give the function behind it"));
+    }
+    for (bar, line) in resources.lines().take(6).enumerate() {
+        let numbers = line.split(' ').map(|word| word.trim_start_matches("0x"));
+        let numbers = numbers.filter_map(|digits| u64::from_str_radix(digits, 16).ok());
+        if let [first, last, flags] = numbers.collect::<Vec<_>>()[..]
+            && flags & MEMORY != 0
+            && last.wrapping_sub(first) < PAGE - 1
+        {
+            return Err(Error::invalid(format!(
+                "its BAR {bar} is smaller than a 4 KiB page, which another device may share"
+            ))
+            .remedy("pick a device whose registers have pages of their own"));
+        }
+    }
+    Ok(folder)
+}
+
+/// The name on the platform bus of the device that has this node.
+fn bus_name(node: &Path) -> Result<String> {
+    let node = node.canonicalize()?;
+    for device in fs::read_dir("/sys/bus/platform/devices")? {
+        let device = device?;
+        if device
+            .path()
+            .join("of_node")
+            .canonicalize()
+            .is_ok_and(|its| its == node)
+        {
+            return Ok(device.file_name().to_string_lossy().into());
+        }
+    }
+    Err(Error::invalid("the root has no platform device for it")
+        .remedy("set its status to \"okay\""))
+}
+
+fn properties(node: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+    let mut copied = BTreeMap::new();
+    for entry in fs::read_dir(node)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let left = ["name", "reg", "status"].contains(&name.as_str())
+            || NOT_COPIED.iter().any(|part| name.contains(part));
+        if entry.file_type()?.is_file() && !left {
+            copied.insert(name, fs::read(entry.path())?);
+        }
+    }
+    Ok(copied)
+}
+
+/// A device of the root's that could be given to a guest.
+pub(crate) struct Device {
+    path: String,
+    bus_name: String,
+    may_do_dma: bool,
+    properties: BTreeMap<String, Vec<u8>>,
+}
+
+impl Device {
+    /// Finds it by its path in the root's tree, or by its PCI address.
+    pub fn find(path: &str) -> Result<Self> {
+        let found = match path.starts_with('/') {
+            true => Self::node(path),
+            false => Self::function(path),
+        };
+        found.context(|| format!("the device {path}"))
+    }
+
+    fn node(path: &str) -> Result<Self> {
+        let node = check_node(path)?;
+        let harmless = |name: &String| WITHOUT_DMA.contains(&name.as_str());
+        Ok(Self {
+            path: path.into(),
+            bus_name: bus_name(&node)?,
+            may_do_dma: !strings(&node, "compatible").iter().any(harmless),
+            properties: properties(&node)?,
+        })
+    }
+
+    /// It is compatible with `pciVENDOR,DEVICE`, as in Open Firmware's binding of PCI.
+    fn function(address: &str) -> Result<Self> {
+        let folder = check_function(address)?;
+        let [vendor, device] = ["vendor", "device"].map(|name| {
+            let id = fs::read_to_string(folder.join(name))?;
+            Ok::<_, Error>(id.trim().trim_start_matches(['0', 'x']).to_owned())
+        });
+        let compatible = format!("pci{},{}\0", vendor?, device?);
+        Ok(Self {
+            path: address.into(),
+            bus_name: address.into(),
+            may_do_dma: true,
+            properties: [("compatible".into(), compatible.into_bytes())].into(),
+        })
+    }
+}
+
+impl Owned {
+    /// The name of its node in the guest's tree.
+    pub(crate) fn node_name(&self) -> String {
+        let node = Some(Path::new(&self.path)).filter(|path| path.is_absolute());
+        match (node.and_then(Path::file_name), self.registers.first()) {
+            (Some(name), _) => name.to_string_lossy().into(),
+            (None, first) => format!("device@{:x}", first.map_or(0, |it| it.start)),
+        }
+    }
+}
+
+impl Board {
+    /// Takes a device from the root for a guest that is being created on this file.
+    pub(crate) fn pass_through(&self, guest: u32, device: Device, trusted: bool) -> Result<Owned> {
+        let mut request = AddDevice {
+            guest,
+            flags: DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && !trusted),
+            ..Default::default()
+        };
+        (request.name.iter_mut())
+            .zip(device.bus_name.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        let request = self
+            .ask(request)
+            .context(|| format!("the device {}", device.path))?;
+        let ranges = request.ranges.iter().filter(|range| range.size != 0);
+        Ok(Owned {
+            path: device.path,
+            registers: ranges.map(|it| it.base..it.base + it.size).collect(),
+            source: request.source as u32,
+            properties: device.properties,
+        })
+    }
+}

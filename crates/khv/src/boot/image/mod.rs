@@ -1,0 +1,209 @@
+//! Reads kernels and initrds, checks that they fit, and copies them into a guest's memory.
+//!
+//! The kernel goes at the bottom of memory, the device tree at the top, and the initrd below it.
+
+mod elf;
+mod kernel;
+mod linux;
+mod source;
+mod unpack;
+
+use std::fs::File;
+use std::ops::Range;
+
+use khv_abi::MEMORY_GRAIN;
+use khv_client::{Context, Error, Result};
+use khv_units::Size;
+use serde::{Deserialize, Serialize};
+
+use self::kernel::Kernel;
+use self::source::{Source, Stamp};
+use super::files::Boot;
+use super::memory::Memory;
+
+/// Room for the device tree, with 32 CPUs and the longest script.
+pub const TREE_SIZE: u64 = 128 << 10;
+const PAGE: u64 = 4096;
+
+fn parse(source: &Source, flat: bool) -> Result<Kernel> {
+    if flat {
+        Ok(Kernel::contiguous(false, 0, source.len(), source.len()))
+    } else if source.has(0, &object::elf::ELFMAG) {
+        elf::parse(source)
+    } else {
+        linux::parse(source)
+    }
+}
+
+/// Refuses what does not even start as a kernel for riscv64.
+fn check_header(source: &Source) -> Result<()> {
+    if source.has(0, &object::elf::ELFMAG) {
+        elf::header(source).map(drop)
+    } else if linux::has_header(source, 0) {
+        Ok(())
+    } else {
+        Err(linux::stranger(source))
+    }
+}
+
+/// What is in a guest's memory, and from which versions of the files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loaded {
+    /// Address of the first instruction.
+    pub entry: u64,
+    /// The initrd's addresses.
+    pub initrd: Option<Range<u64>>,
+    /// The kernel has Linux's header.
+    pub(crate) linux: bool,
+    stamps: Vec<Stamp>,
+}
+
+impl Loaded {
+    /// Whether no file has been changed or replaced. One that is gone has no newer version.
+    pub(crate) fn is_current(&self, boot: &Boot) -> bool {
+        boot.files().zip(&self.stamps).all(|(path, stamp)| {
+            std::fs::metadata(path).map_or(true, |now| Stamp::of(&now) == *stamp)
+        })
+    }
+}
+
+/// A kernel and its initrd: open, understood, and known to fit.
+pub struct Images {
+    kernel: Kernel,
+    source: Source,
+    initrd: Option<Source>,
+    memory_size: u64,
+    name: String,
+}
+
+impl Images {
+    /// Opens the files for a guest with `memory_size` bytes.
+    pub fn open(boot: &Boot, memory_size: u64) -> Result<Self> {
+        let name = format!("the kernel {}", boot.kernel.display());
+        let mut source = Source::open(&boot.kernel).context(|| &name)?;
+        if !boot.flat {
+            source = unpack::unpack(source, memory_size, check_header).context(|| &name)?;
+        }
+        let kernel = parse(&source, boot.flat).context(|| &name)?;
+        let initrd = boot
+            .initrd
+            .as_ref()
+            .map(|path| Source::open(path).context(|| format!("the initrd {}", path.display())))
+            .transpose()?;
+        let images = Self {
+            kernel,
+            source,
+            initrd,
+            memory_size,
+            name,
+        };
+        images.check_fit(0)?;
+        Ok(images)
+    }
+
+    /// Where memory should start, if the kernel runs at one address only.
+    pub fn wanted_base(&self) -> Option<u64> {
+        self.kernel.base
+    }
+
+    /// How many bytes of memory the images and the tree take.
+    pub fn footprint(&self) -> u64 {
+        self.kernel.extent + self.top()
+    }
+
+    /// Bytes at the top of memory that the initrd and the tree take.
+    fn top(&self) -> u64 {
+        self.initrd
+            .as_ref()
+            .map_or(0, |initrd| initrd.len().next_multiple_of(PAGE))
+            + TREE_SIZE
+    }
+
+    fn check_fit(&self, offset: u64) -> Result<()> {
+        let kernel_end = offset.saturating_add(self.kernel.extent);
+        // Linux keeps the rest of its last huge page for itself.
+        let grain = if self.kernel.linux {
+            MEMORY_GRAIN
+        } else {
+            PAGE
+        };
+        let needed = kernel_end
+            .checked_next_multiple_of(grain)
+            .unwrap_or(u64::MAX);
+        let needed = needed.saturating_add(self.top());
+        if needed <= self.memory_size {
+            return Ok(());
+        }
+        let initrd = self
+            .initrd
+            .as_ref()
+            .map(|file| format!(" and the initrd {}", Size(file.len())));
+        Err(Error::invalid(format!(
+            "{} takes {}{}, but the guest has only {}",
+            self.name,
+            Size(kernel_end),
+            initrd.unwrap_or_default(),
+            Size(self.memory_size)
+        ))
+        .remedy(format!(
+            "give it more memory: it needs {} to load, and more to run",
+            Size(
+                needed
+                    .checked_next_multiple_of(MEMORY_GRAIN)
+                    .unwrap_or(needed)
+            )
+        )))
+    }
+
+    /// Where the kernel's base is in memory that starts at `memory_base`.
+    pub fn offset_in(&self, memory_base: u64) -> Result<u64> {
+        let base = self.kernel.base.unwrap_or(memory_base);
+        let offset = base
+            .checked_sub(memory_base)
+            .filter(|&offset| offset < self.memory_size);
+        let offset = offset.ok_or_else(|| {
+            Error::invalid(format!(
+                "{} is linked for {base:#x}, outside the guest's {} at {memory_base:#x}",
+                self.name,
+                Size(self.memory_size)
+            ))
+            .remedy(format!(
+                "give the guest a memory base of {base:#x}, or link the kernel anew"
+            ))
+        })?;
+        self.check_fit(offset)?;
+        Ok(offset)
+    }
+
+    /// Copies the images into `memory`, whose first byte has the guest's address `memory_base`.
+    pub fn load(&self, memory: &File, memory_base: u64) -> Result<Loaded> {
+        let base = self.offset_in(memory_base)?;
+        let memory = Memory::writable(memory, self.memory_size)?;
+        for segment in &self.kernel.segments {
+            let (start, len) = (base + segment.offset, segment.file.end - segment.file.start);
+            let copied = self
+                .source
+                .copy_to(memory.bytes(start, len), segment.file.start);
+            copied.context(|| format!("cannot load {}", self.name))?;
+            for done in (0..segment.zeros).step_by(PAGE as usize) {
+                (memory.bytes(start + len + done, segment.zeros - done))
+                    .copy_from(&[0u8; PAGE as usize]);
+            }
+        }
+        let mut loaded = Loaded {
+            entry: memory_base + base + self.kernel.entry,
+            initrd: None,
+            linux: self.kernel.linux,
+            stamps: vec![self.source.stamp()],
+        };
+        if let Some(initrd) = &self.initrd {
+            let offset = self.memory_size - self.top();
+            initrd
+                .copy_to(memory.bytes(offset, initrd.len()), 0)
+                .doing("load the initrd")?;
+            loaded.initrd = Some(memory_base + offset..memory_base + offset + initrd.len());
+            loaded.stamps.push(initrd.stamp());
+        }
+        Ok(loaded)
+    }
+}

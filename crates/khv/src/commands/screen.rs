@@ -1,0 +1,105 @@
+//! What `khv run` shows: the guest's log and its console.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use khv::config::Config;
+use khv::supervise::{Outlet, blocking, note};
+use khv::{Guest, Result};
+use khv_client::paths;
+use khv_options::console;
+use nix::sys::signal::{Signal, raise};
+
+use super::logs::{LOG_INTERVAL, printable};
+use super::relay::{BACKLOG, Event, Relay};
+
+pub struct Screen<'a> {
+    out: &'a Outlet,
+    /// With the name of the console's socket.
+    relay: Option<(Relay, &'static str)>,
+    /// How far the log has been shown. It is not if the kernel prints it on the console too.
+    position: Option<u64>,
+}
+
+impl<'a> Screen<'a> {
+    pub fn new(config: &Config, title: &str, out: &'a Outlet) -> Result<Self> {
+        let consoles = config
+            .devices
+            .iter()
+            .filter_map(|it| it.options::<console::Options>());
+        let is_kernels = |it: &&console::Options| {
+            config.spec.boot.append.contains(if it.uart {
+                "console=ttyS"
+            } else {
+                "console=hvc"
+            })
+        };
+        let kernels = consoles.clone().find(is_kernels);
+        let name = kernels
+            .or(consoles.clone().next())
+            .map(console::Options::name);
+        let relay = name
+            .map(|name| Relay::new(name.into()).map(|it| (it, name)))
+            .transpose()?;
+        if relay.as_ref().is_some_and(|(it, _)| it.is_interactive()) {
+            note(format!("on the console of {title}; Ctrl-] stops the guest"));
+        }
+        Ok(Self {
+            out,
+            relay,
+            position: kernels.is_none().then_some(0),
+        })
+    }
+
+    pub fn shows_log(&self) -> bool {
+        self.position.is_some()
+    }
+
+    /// Shows a guest for as long as this is polled.
+    pub async fn show(&mut self, guest: &Arc<Guest>) -> Infallible {
+        let (out, position) = (self.out, &mut self.position);
+        let log = async {
+            while position.is_some() && out.drained_to(BACKLOG).await {
+                show_log(guest, position, out).await;
+                tokio::time::sleep(LOG_INTERVAL).await;
+            }
+        };
+        let console = async {
+            let (relay, name) = self.relay.as_mut()?;
+            relay.path = paths::run_dir(guest.number()).join(name);
+            loop {
+                match relay.step(guest, out).await {
+                    Event::Nothing => {}
+                    Event::Escape => drop(raise(Signal::SIGINT)),
+                    Event::OutputClosed => return Some(()),
+                }
+            }
+        };
+        tokio::join!(log, console);
+        std::future::pending().await
+    }
+
+    /// Shows the rest of what a guest has said, before it goes.
+    pub async fn finish(&mut self, guest: &Arc<Guest>) {
+        show_log(guest, &mut self.position, self.out).await;
+        self.position = self.position.and(Some(0));
+        if let Some((relay, _)) = self
+            .relay
+            .as_mut()
+            .filter(|_| guest.state().is_ok_and(|it| !it.is_active()))
+        {
+            // No reader may keep the guest from being cleared away.
+            relay.drain(self.out, usize::MAX).await;
+        }
+    }
+}
+
+async fn show_log(guest: &Arc<Guest>, position: &mut Option<u64>, out: &Outlet) {
+    let (Some(from), guest) = (*position, guest.clone()) else {
+        return;
+    };
+    if let Ok(log) = blocking(move || guest.log(from)).await {
+        *position = Some(log.end);
+        out.write(printable(log, note));
+    }
+}

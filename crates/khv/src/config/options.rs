@@ -1,0 +1,153 @@
+//! The guest's own options: the flags of `khv create` and `khv run`, and the first keys of a file.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use clap::{Args, Command};
+use khv_abi::{MAX_GUEST_HARTS, MAX_GUESTS};
+use khv_client::{Error, Name, Result};
+use khv_options::{Keys, within};
+use khv_units::parse_size;
+
+use super::model::Config;
+use crate::board::harts;
+use crate::guest::{Policy, Spec};
+
+// Not a doc comment, which clap would take for the command's description.
+#[allow(missing_docs)]
+#[derive(Args, Clone, Debug)]
+pub struct GuestOptions {
+    /// A RISC-V Image or ELF file, also compressed with gzip or zstd, or in an EFI zboot wrapper
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initial RAM disk
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// Text for the kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    append: Vec<String>,
+    /// The kernel is a raw binary: copy it to the start of memory, and enter it there
+    #[arg(long)]
+    flat: bool,
+    /// A name, to use in place of the number: a letter, then up to 31 letters, digits, -, _ and .
+    /// [default: that of its file, unless that is guest.toml]
+    #[arg(long)]
+    name: Option<Name>,
+    /// How many harts are always there for the guest [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = within(1..=MAX_GUEST_HARTS))]
+    harts: Option<u32>,
+    /// Which harts those are, such as 2,3
+    #[arg(long, value_name = "LIST", value_parser = harts::parse)]
+    hart_ids: Option<u64>,
+    /// Most harts that it may run at once, by taking spare ones [default: as many as are always there]
+    #[arg(long, value_name = "COUNT", value_parser = within(1..=MAX_GUEST_HARTS))]
+    max_harts: Option<u32>,
+    /// Its memory, a multiple of 2 MiB [default: 256M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The physical address at which its memory starts [default: anywhere in the pool]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_size)]
+    memory_base: Option<u64>,
+    /// Make it a VM guest of this cluster, with scattered pages that it can share
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<Name>,
+    /// For a VM guest: the memory that is always there for it. Without this it starts with all of its
+    /// memory, and a balloon can take any part
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    min_memory: Option<u64>,
+    /// Once started, the root can neither read it, stop it, nor reset the machine under it
+    #[arg(long)]
+    sealed: bool,
+    /// For a sealed guest: how much at the end of its memory its daemons reach [default: 2M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    shared_memory: Option<u64>,
+    /// Give it a device of the root's, such as /soc/rtc@101000 or 0000:00:08.0
+    #[arg(long, value_name = "NODE")]
+    device: Vec<String>,
+    /// Let it own devices whose DMA could reach all memory
+    #[arg(long)]
+    trusted: bool,
+}
+
+impl GuestOptions {
+    /// Lays the options that were given over `spec`.
+    pub fn apply(self, spec: &mut Spec) {
+        spec.boot.kernel = self.kernel.unwrap_or(spec.boot.kernel.clone());
+        spec.boot.initrd = self.initrd.or(spec.boot.initrd.take());
+        spec.boot.flat |= self.flat;
+        for text in self.append {
+            spec.boot.append = format!("{} {text}", spec.boot.append).trim().into();
+        }
+        spec.name = self.name.or(spec.name.take());
+        if let Some(harts) = self.harts.or(self.hart_ids.map(u64::count_ones)) {
+            spec.harts = harts;
+            spec.hart_ids = self.hart_ids.unwrap_or(0);
+        }
+        spec.max_harts = self.max_harts.or(spec.max_harts);
+        spec.cluster = self.cluster.or(spec.cluster.take());
+        spec.min_memory = self.min_memory.or(spec.min_memory);
+        spec.sealed |= self.sealed;
+        spec.shared_memory = self.shared_memory.or(spec.shared_memory);
+        spec.devices.extend(self.device);
+        spec.trusted |= self.trusted;
+        spec.memory = self.memory.unwrap_or(spec.memory);
+        spec.memory_base = self.memory_base.or(spec.memory_base);
+    }
+}
+
+#[allow(missing_docs)]
+#[derive(Args, Clone, Debug)]
+pub struct RunOptions {
+    #[command(flatten)]
+    guest: GuestOptions,
+    /// Its number, from 1 to 16 [default: the lowest free one]
+    #[arg(long, value_name = "N", value_parser = within(1..=MAX_GUESTS))]
+    number: Option<u32>,
+    /// What follows a reboot [default: restart]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    on_reboot: Option<Policy>,
+    /// What follows a crash [default: stop]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
+    on_crash: Option<Policy>,
+    /// How long it has to power off when its supervisor is told to end; 0 forces it at once
+    /// [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    stop_timeout: Option<Duration>,
+}
+
+impl RunOptions {
+    /// The keys at the top of a file, besides the devices.
+    pub fn keys() -> &'static Keys {
+        static KEYS: LazyLock<Keys> =
+            LazyLock::new(|| Keys::new(RunOptions::augment_args(Command::new("khv")), &[], None));
+        &KEYS
+    }
+
+    /// Lays the options that were given over `config`.
+    pub fn apply(self, config: &mut Config) {
+        let spec = &mut config.spec;
+        self.guest.apply(spec);
+        spec.number = self.number.or(spec.number);
+        spec.on_reboot = self.on_reboot.unwrap_or(spec.on_reboot);
+        spec.on_crash = self.on_crash.unwrap_or(spec.on_crash);
+        config.stop_timeout = self.stop_timeout.unwrap_or(config.stop_timeout);
+    }
+}
+
+/// Reads a duration. A bare number is seconds, as it is for timeout(1).
+pub fn parse_timeout(text: &str) -> Result<Duration> {
+    let time = match text.trim().parse::<f64>() {
+        Ok(_) => khv_units::parse_duration(&format!("{}s", text.trim())),
+        Err(_) => khv_units::parse_duration(text),
+    };
+    match time? {
+        // Whoever writes `off` means to wait for ever, and zero would force a guest at once.
+        Duration::ZERO if !text.contains('0') => Err(Error::invalid(format!(
+            "this time cannot be {}",
+            text.trim()
+        ))
+        .remedy("give a long one, such as 1h, or 0 for no wait at all")),
+        time => Ok(time),
+    }
+}

@@ -1,0 +1,115 @@
+//! What the module keeps of a guest for the tools.
+
+use std::path::PathBuf;
+
+use khv_abi::ioctl::NOTE_SIZE;
+use khv_abi::records::NOTE_VERSION;
+use khv_client::{Context, Error, ErrorKind, Name, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::board::Board;
+use crate::board::cpus::Cpus;
+use crate::board::owned::Owned;
+use crate::boot::Boot;
+use crate::boot::image::Loaded;
+
+/// What `khv run` does when its guest reboots or crashes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Policy {
+    /// Load the images again, and start the guest.
+    Restart,
+    /// Stay down: destroy the guest.
+    Stop,
+    /// Stay down, and keep the guest's memory and log for `khv dump` and `khv logs`.
+    Keep,
+}
+
+/// The tools' note on a guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    #[serde(default)]
+    pub(crate) version: u32,
+    /// The guest.toml that it was made from.
+    pub file: Option<PathBuf>,
+    /// Its name.
+    pub name: Option<Name>,
+    /// What it boots, by absolute paths.
+    pub boot: Boot,
+    /// What follows a reboot.
+    pub on_reboot: Policy,
+    /// What follows a crash.
+    pub on_crash: Policy,
+    /// The root's devices that it owns.
+    pub owned: Vec<Owned>,
+    /// Kept here so that a start need not read the root's device tree.
+    pub(crate) cpus: Cpus,
+    /// The process that created the guest. Its daemons are younger.
+    pub(crate) creator: u32,
+    /// What `create` put in memory. It is stale once the guest has run.
+    pub(crate) loaded: Option<Loaded>,
+}
+
+impl Record {
+    fn read(note: &[u8]) -> Result<Self> {
+        let problem = match serde_json::from_slice::<Self>(note) {
+            Ok(record) if record.version <= NOTE_VERSION => return Ok(record),
+            Ok(record) => format!("it has version {}", record.version),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("its record was not written by this version of khv ({problem})"),
+        )
+        .remedy("use the khv that created it, or destroy the guest and create it again"))
+    }
+}
+
+impl Board {
+    /// The tools' note on a guest.
+    pub fn record(&self, guest: u32) -> Result<Record> {
+        Record::read(&self.read_note(guest).doing("read the guest's record")?)
+    }
+
+    pub(super) fn store(&self, guest: u32, record: &Record) -> Result<()> {
+        let note = serde_json::to_vec(record)
+            .map_err(|error| Error::from(error).remedy("rename the file"))?;
+        if note.len() > NOTE_SIZE as usize {
+            return Err(Error::invalid(format!(
+                "its paths and command line exceed {NOTE_SIZE} bytes"
+            ))
+            .remedy("shorten them"));
+        }
+        self.commit(guest, &note)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release writes it.
+    const VERSION_0: &str = r#"{"name":"web","boot":{"kernel":"/k","flat":false,"initrd":"/i","append":"quiet"},
+        "on_reboot":"restart","on_crash":"keep","owned":[{"path":"/soc/rtc@101000",
+        "registers":[{"start":1052672,"end":1056768}],"source":18,"properties":{"compatible":[0]}}],
+        "cpus":{"count":3,"timebase":10000000,"extensions":["i"],"mmu":"riscv,sv57","block_sizes":{}},"creator":7,
+        "loaded":{"entry":3221225472,"initrd":{"start":1,"end":2},"linux":true,"stamps":[[1,2,3,4,5]]}}"#;
+
+    #[test]
+    fn a_record_of_the_first_release_is_read_whole_and_one_of_a_later_form_is_refused() {
+        let mut again = serde_json::json!(Record::read(VERSION_0.as_bytes()).unwrap());
+        again
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| key != "version" && key != "file");
+        assert_eq!(again, VERSION_0.parse::<serde_json::Value>().unwrap());
+
+        let later = VERSION_0.replacen('{', r#"{"version":2,"#, 1);
+        assert_eq!(
+            Record::read(later.as_bytes()).unwrap_err().kind(),
+            ErrorKind::Unsupported
+        );
+    }
+}
