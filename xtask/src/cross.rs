@@ -8,9 +8,9 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, ensure};
 
 use crate::cache::{self, fingerprint};
-use crate::command::{Run, say, step, tool};
-use crate::files;
+use crate::command::{Run, step, tool};
 use crate::workspace::{self, Target, Workspace};
+use crate::{files, setup};
 
 const LINUX: &str = "riscv64gc-unknown-linux-gnu";
 const BARE: &str = "riscv64gc-unknown-none-elf";
@@ -180,37 +180,14 @@ pub fn cargo_sharing_dependencies(workspace: &Workspace, args: &[&str]) -> Resul
 pub fn aim(cargo: &mut Command, target: &str, crates: &str) -> Result<()> {
     cargo.args(["--target", target]);
     let rustlib = Path::new(rustc(&["--print", "sysroot"])?.trim()).join("lib/rustlib");
-    if rustlib.join(target).exists() {
-        return Ok(());
+    let installed = || rustlib.join(target).exists();
+    if !installed() {
+        setup::install_rust_target(target)?;
     }
-    let _lock = files::lock(&cache::dir()?.join("setup.lock"))?;
-    let version = rustc(&["--version"])?;
-    let version = version
-        .split(' ')
-        .nth(1)
-        .context("rustc names no version")?;
-    let gave_up = cache::dir()?.join(format!("no-rustup-targets-{version}"));
-    if !gave_up.exists() {
-        say(&format!("installing Rust's {target} target"));
-        match tool("rustup")
-            .args(["target", "add", target])
-            .current_dir(workspace::path(""))
-            .capture()
-        {
-            Ok(_) => return Ok(()),
-            Err(error) => say(&format!(
-                "{error:#}\nbuilding its standard library from source instead"
-            )),
-        }
+    if !installed() {
+        cargo.env("RUSTC_BOOTSTRAP", "1");
+        cargo.arg(format!("-Zbuild-std={crates}"));
     }
-    let source = rustlib.join("src/rust");
-    if !source.join("library").exists() {
-        files::symlink(rust_source(version)?.join("lib/rustlib/src/rust"), &source)?;
-    }
-    files::write(&gave_up, "")?;
-    cargo
-        .env("RUSTC_BOOTSTRAP", "1")
-        .arg(format!("-Zbuild-std={crates}"));
     Ok(())
 }
 
@@ -220,17 +197,4 @@ pub fn rustc(args: &[&str]) -> Result<String> {
         .args(args)
         .current_dir(workspace::path(""))
         .capture()
-}
-
-fn rust_source(version: &str) -> Result<PathBuf> {
-    let entry = cache::entry("rust-src", version, |dir| {
-        tool("micromamba")
-            .args(["create", "--yes", "--no-deps", "--always-copy", "--override-channels", "--channel=conda-forge", "--prefix"])
-            .arg(dir.join("prefix"))
-            .arg(format!("rust-src={version}"))
-            .capture()
-            .context("Rust's riscv64 targets come from rustup, or else from micromamba; make one of them work")?;
-        Ok(())
-    })?;
-    Ok(entry.join("prefix"))
 }

@@ -18,7 +18,7 @@ Each task first installs and builds what it needs. See docs/development.md.
   test [FILTER]        Lint, and run the tests; or run only one test file, the tests
                        whose names hold FILTER, or `firmware`
       --all            Also run the slow tests that have passed with the same inputs
-  lint                 Run rustfmt, shellcheck, clippy and rustdoc
+  lint                 Check formatting, warnings, dependencies and licences
   fuzz [NAME]          Run a fuzz target, or each in turn
       --seconds N      For how long each runs (600)
   soak [NAME]          Run the long tests

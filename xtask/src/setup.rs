@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +11,9 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{Run, say, tool};
 use crate::workspace::{self, Workspace};
 use crate::{apt, cache, files};
+
+/// Installs what does not come from Debian, and knows where else to get it.
+const SCRIPT: &str = "xtask/setup.sh";
 
 /// Installs the Debian packages that the workspace's packages name in `[package.metadata.khv]`.
 pub fn install(workspace: &Workspace) -> Result<()> {
@@ -63,8 +67,33 @@ pub(crate) fn install_rust_component(component: &str, subcommand: &str) -> Resul
     {
         return Ok(());
     }
-    say(&format!("installing Rust's {component}"));
-    tool("rustup").args(["component", "add", component]).show()
+    script(&["component", component])?.show()
+}
+
+/// Gives the toolchain a target's standard library, or else the source to build that from.
+pub(crate) fn install_rust_target(target: &str) -> Result<()> {
+    let cache = cache::dir()?;
+    let _lock = files::lock(&cache.join("setup.lock"))?;
+    script(&["target", target])?.arg(cache).show()
+}
+
+/// Returns the path of cargo-deny, which is kept in the cache.
+pub(crate) fn cargo_deny() -> Result<PathBuf> {
+    // The script names the version.
+    let inputs = cache::fingerprint(&workspace::path(SCRIPT))?;
+    let entry = cache::entry("cargo-deny", inputs, |dir| {
+        script(&["cargo-deny"])?.arg(dir.join("prefix")).show()
+    })?;
+    Ok(entry.join("prefix/bin/cargo-deny"))
+}
+
+/// The set-up script, with its output kept off our standard output.
+fn script(args: &[&str]) -> Result<Command> {
+    let mut script = Command::new(workspace::path(SCRIPT));
+    script
+        .args(args)
+        .stdout(io::stderr().as_fd().try_clone_to_owned()?);
+    Ok(script)
 }
 
 fn missing<'a>(packages: &[&'a str], as_backport: bool) -> Result<BTreeSet<&'a str>> {
@@ -131,8 +160,7 @@ fn apt_get(args: &[&str]) -> Result<Command> {
 
 /// `env`, run as root, with its output kept off our standard output.
 fn as_root() -> Result<Command> {
-    // SAFETY: geteuid has no preconditions.
-    let root = unsafe { libc::geteuid() } == 0;
+    let root = nix::unistd::geteuid().is_root();
     let mut command = tool(if root { "env" } else { "sudo" });
     command
         .args((!root).then_some("env"))

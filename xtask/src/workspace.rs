@@ -56,7 +56,13 @@ impl Target<'_> {
 impl Workspace {
     /// Asks Cargo.
     pub fn load() -> Result<Self> {
-        let json = cargo(&["metadata", "--no-deps", "--format-version=1"]).capture()?;
+        Self::load_from("")
+    }
+
+    /// The same for the workspace in another folder of the checkout.
+    pub(crate) fn load_from(folder: &str) -> Result<Self> {
+        let mut ask = cargo(&["metadata", "--no-deps", "--format-version=1"]);
+        let json = ask.current_dir(path(folder)).capture()?;
         let metadata: Value = serde_json::from_str(&json)?;
         let target = metadata["target_directory"].as_str();
         Ok(Self {
@@ -104,6 +110,21 @@ impl Workspace {
             );
         }
         sources
+    }
+
+    /// The names of the packages below a folder of the checkout.
+    pub(crate) fn packages_in(&self, folder: &str) -> Vec<&str> {
+        let inside = self.packages.iter().filter(|package| {
+            let manifest = package["manifest_path"].as_str();
+            manifest.is_some_and(|it| Path::new(it).starts_with(path(folder)))
+        });
+        inside.filter_map(|it| it["name"].as_str()).collect()
+    }
+
+    /// The first file of every library, program, test, benchmark and example.
+    pub(crate) fn crate_roots(&self) -> impl Iterator<Item = &Path> {
+        let targets = self.packages.iter().flat_map(|it| items(&it["targets"]));
+        targets.filter_map(|target| target["src_path"].as_str().map(Path::new))
     }
 
     /// Every target of a kind, such as `bin` or `bench`.

@@ -11,7 +11,7 @@ use xtask::board::{Config, Layout, Machine, Stream};
 use xtask::command::say;
 use xtask::suite::withheld_daemons;
 
-use crate::{Builder, GuestBuilder, QUICK_BOOT, Turn, must, pool, quote};
+use crate::{Kind, QUICK_BOOT, Turn, must, pool, quote};
 
 /// Generous, as emulation on a loaded machine is very slow.
 const DEADLINE: Duration = Duration::from_secs(240);
@@ -43,24 +43,11 @@ pub struct Board {
     /// Set if later tests may have this board.
     shared_as: Option<Config>,
     deadline: Cell<Duration>,
-    pub(crate) kind: Cell<crate::Kind>,
+    pub(crate) kind: Cell<Kind>,
     _turn: Turn,
 }
 
 impl Board {
-    /// A default board, which earlier tests may have used.
-    ///
-    /// The last test's guests, processes, files, mounts and network devices are gone. If that test
-    /// failed, or left what cannot be undone, the board is booted anew.
-    pub fn shared() -> Self {
-        Self::builder().shared()
-    }
-
-    /// Describes another board.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
     pub(crate) fn acquire(mut config: Config, shared: bool) -> Self {
         if config.debian.is_none() {
             config.append += &format!(" {QUICK_BOOT}");
@@ -72,7 +59,7 @@ impl Board {
             machine: RefCell::new(Some(machine)),
             shared_as: shared.then_some(config),
             deadline: Cell::new(DEADLINE),
-            kind: Cell::new(crate::Kind::BareMetal),
+            kind: Cell::new(Kind::BareMetal),
             _turn: turn,
         };
         let withheld = withheld_daemons(&test_name()).join(" ");
@@ -87,7 +74,17 @@ impl Board {
     pub fn clean(&self) {
         let config = self.shared_as.as_ref().expect("the board is not shared");
         assert!(reset(&mut self.machine(), config));
-        self.kind.set(crate::Kind::BareMetal);
+        self.kind.set(Kind::BareMetal);
+    }
+
+    /// Makes this test's probes and sample guests of this kind. VM guests get a cluster of `memory`.
+    #[track_caller]
+    pub fn with_guests(self, kind: Kind, memory: &str) -> Self {
+        if kind == Kind::Vm {
+            self.sh(&format!("khv cluster create vms --memory {memory}"));
+        }
+        self.kind.set(kind);
+        self
     }
 
     fn machine(&self) -> RefMut<'_, Machine> {
@@ -167,11 +164,6 @@ impl Board {
     #[track_caller]
     pub fn copy_in(&self, path: impl AsRef<Path>) {
         must(self.machine().copy_in(path.as_ref()));
-    }
-
-    /// Describes a sample guest with this number.
-    pub fn guest(&self, id: u32) -> GuestBuilder<'_> {
-        GuestBuilder::new(self, id).flags(self.kind.get().flags())
     }
 
     /// Where the control region and the pool are.

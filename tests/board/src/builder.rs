@@ -9,6 +9,21 @@ use crate::{Board, must};
 #[must_use]
 pub struct Builder(Config);
 
+impl Board {
+    /// A default board, which earlier tests may have used.
+    ///
+    /// The last test's guests, processes, files, mounts and network devices are gone. If that test
+    /// failed, or left what cannot be undone, the board is booted anew.
+    pub fn shared() -> Self {
+        Self::builder().shared()
+    }
+
+    /// Describes another board.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
 impl Builder {
     /// The number of harts.
     pub fn harts(mut self, harts: u32) -> Self {

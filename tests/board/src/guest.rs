@@ -24,8 +24,15 @@ pub struct Guest<'a> {
     id: u32,
 }
 
+impl Board {
+    /// Describes a sample guest with this number.
+    pub fn guest(&self, id: u32) -> GuestBuilder<'_> {
+        GuestBuilder::new(self, id).flags(self.kind.get().flags())
+    }
+}
+
 impl<'a> GuestBuilder<'a> {
-    pub(crate) fn new(board: &'a Board, id: u32) -> Self {
+    fn new(board: &'a Board, id: u32) -> Self {
         let (append, flags, daemons) = Default::default();
         Self {
             board,

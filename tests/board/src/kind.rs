@@ -1,7 +1,5 @@
 //! Running one test's code on bare-metal guests and on VM guests.
 
-use crate::Board;
-
 /// A kind of guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -18,18 +16,6 @@ impl Kind {
             Self::BareMetal => "",
             Self::Vm => "--cluster vms",
         }
-    }
-}
-
-impl Board {
-    /// Makes this test's probes and sample guests of this kind. VM guests get a cluster of `memory`.
-    #[track_caller]
-    pub fn with_guests(self, kind: Kind, memory: &str) -> Self {
-        if kind == Kind::Vm {
-            self.sh(&format!("khv cluster create vms --memory {memory}"));
-        }
-        self.kind.set(kind);
-        self
     }
 }
 

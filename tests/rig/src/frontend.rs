@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags};
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag, VhostUserInflight};
 use vhost::vhost_user::{
     FrontendReqHandler, HandlerResult, VhostUserFrontend, VhostUserFrontendReqHandler,
@@ -17,6 +18,7 @@ use vhost::vhost_user::{
 use vhost::{VhostBackend, VhostUserDirtyLogRegion, VhostUserMemoryRegionInfo, VringConfigData};
 
 use crate::memory::memfd;
+use crate::wait::wait_for_events;
 use crate::{DEADLINE, Memory, Protocol, Ring, feature};
 
 /// One bit of the dirty log stands for this many bytes.
@@ -241,17 +243,15 @@ impl Frontend {
         // The handler holds both ends of its channel, so the main socket tells when to stop.
         let main = self.socket.try_clone().expect("dup");
         std::thread::spawn(move || {
-            let mut fds =
-                [(handler.as_raw_fd(), libc::POLLIN), (main.as_raw_fd(), 0)].map(|(fd, events)| {
-                    libc::pollfd {
-                        fd,
-                        events,
-                        revents: 0,
-                    }
-                });
-            // SAFETY: `fds` is an array of that length.
-            while unsafe { libc::poll(fds.as_mut_ptr(), 2, -1) } < 0
-                || fds[0].revents != 0 && handler.handle_request().is_ok()
+            // SAFETY: `handler` keeps its channel open until this thread ends.
+            let channel = unsafe { BorrowedFd::borrow_raw(handler.as_raw_fd()) };
+            let mut fds = [
+                PollFd::new(channel, PollFlags::POLLIN),
+                PollFd::new(main.as_fd(), PollFlags::empty()),
+            ];
+            while wait_for_events(&mut fds, None)
+                && fds[0].any() != Some(false)
+                && handler.handle_request().is_ok()
             {}
         });
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use vm_memory::{ByteValued, FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap};
 
 /// One memfd-backed region of guest memory, with a bump allocator. Clones share it.
@@ -22,7 +22,7 @@ struct Region {
 }
 
 pub(crate) fn memfd(name: &str, size: u64) -> File {
-    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC).expect("memfd_create"));
+    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC).expect("memfd_create"));
     file.set_len(size).expect("size a memfd");
     file
 }

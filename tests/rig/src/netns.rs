@@ -22,7 +22,7 @@ pub fn in_network_namespace(body: impl FnOnce()) {
     die_with_parent(&mut command)
         .env(INSIDE, "1")
         .args(["--net", "--mount"]);
-    if !rustix::process::geteuid().is_root() {
+    if !nix::unistd::geteuid().is_root() {
         command.args(["--user", "--map-root-user"]);
     }
     command.arg(env::current_exe().expect("this program's path"));

@@ -9,8 +9,11 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::time::{ClockId, clock_getcpuclockid};
+use nix::unistd::Pid;
 
 use crate::memory::memfd;
 use crate::{wait_for, wait_until};
@@ -35,7 +38,7 @@ pub fn sh(script: &str) -> String {
 /// Makes the kernel kill the child when the thread that spawns it ends.
 pub(crate) fn die_with_parent(command: &mut Command) -> &mut Command {
     // SAFETY: one system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) }
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) }
 }
 
 /// A process's resident memory in bytes. Shared memory, such as the guest's, is not counted.
@@ -62,7 +65,7 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
         let output = memfd("output", 0);
-        fcntl_setfl(&output, OFlags::APPEND).expect("O_APPEND");
+        fcntl(&output, FcntlArg::F_SETFL(OFlag::O_APPEND)).expect("O_APPEND");
         let copy = || output.try_clone().expect("dup");
         die_with_parent(command).stdout(copy()).stderr(copy());
 
@@ -93,6 +96,10 @@ impl Process {
     /// The process ID.
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.id() as i32)
     }
 
     /// All that it has printed so far.
@@ -149,15 +156,15 @@ impl Process {
     /// Sends a signal, such as `libc::SIGSTOP`, unless it has exited.
     pub fn signal(&mut self, signal: i32) {
         if self.is_running() {
-            let signal = Signal::from_named_raw(signal).expect("a signal's number");
-            kill_process(Pid::from_child(&self.child), signal).expect("kill");
+            let signal = Signal::try_from(signal).expect("a signal's number");
+            kill(self.pid(), signal).expect("kill");
         }
     }
 
     /// Sends SIGTERM and waits for the exit.
     #[track_caller]
     pub fn terminate(&mut self) -> ExitStatus {
-        self.signal(libc::SIGTERM);
+        self.signal(Signal::SIGTERM as i32);
         self.wait()
     }
 
@@ -169,18 +176,9 @@ impl Process {
 
     /// The CPU time of all its threads so far, in user and kernel mode.
     pub fn cpu_time(&self) -> Duration {
-        let mut clock = 0;
-        let mut time = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
-        };
-        // SAFETY: each call writes only the variable that it is given.
-        let failed = unsafe {
-            libc::clock_getcpuclockid(self.id() as libc::pid_t, &mut clock) != 0
-                || libc::clock_gettime(clock, &mut time) != 0
-        };
-        assert!(!failed, "{} has exited", self.name);
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+        let time = clock_getcpuclockid(self.pid()).and_then(ClockId::now);
+        time.unwrap_or_else(|_| panic!("{} has exited", self.name))
+            .into()
     }
 
     /// Waits until it sleeps for 200 ms on end. Panics if it spins or ticks instead.

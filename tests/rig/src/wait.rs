@@ -3,7 +3,8 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
 
 /// How long a test waits for anything. Only a failing test takes this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -42,8 +43,15 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 pub(crate) fn readable(fd: &impl AsRawFd, timeout: Duration) -> bool {
     // SAFETY: `fd` is borrowed, and so stays open, for the whole call.
     let fd = unsafe { BorrowedFd::borrow_raw(fd.as_raw_fd()) };
-    let timeout = Timespec::try_from(timeout).expect("a timeout that fits a timespec");
-    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)))
-        .expect("poll")
-        > 0
+    wait_for_events(&mut [PollFd::new(fd, PollFlags::POLLIN)], Some(timeout))
+}
+
+/// Sleeps until one of `fds` has an event; false if `timeout` passes first.
+pub(crate) fn wait_for_events(fds: &mut [PollFd], timeout: Option<Duration>) -> bool {
+    loop {
+        match ppoll(fds, timeout.map(Into::into), None) {
+            Err(Errno::EINTR) => {}
+            ready => return ready.expect("ppoll") > 0,
+        }
+    }
 }

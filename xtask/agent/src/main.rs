@@ -5,12 +5,17 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
-use std::{mem, ptr};
 
 use khv_board_agent::{Kind, receive, send};
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::setsid;
 
 const JOBS: &str = "/var/lib/jobs";
 /// What a pipe holds, so one read empties it.
@@ -32,7 +37,7 @@ struct Agent {
 
 fn main() -> io::Result<()> {
     fs::create_dir_all(JOBS)?;
-    let mut deaths = child_signals()?;
+    let deaths = child_signals()?;
     let mut agent = Agent {
         port: io::stdin().as_fd().try_clone_to_owned()?.into(),
         shells: HashMap::new(),
@@ -40,14 +45,15 @@ fn main() -> io::Result<()> {
     };
     send(&agent.port, Kind::Ready, 0, &[])?;
     loop {
-        let pipes = agent.streams.iter().map(|stream| &stream.pipe);
-        let ready = readable([&agent.port, &deaths].into_iter().chain(pipes), -1)?;
+        let pipes = agent.streams.iter().map(|stream| stream.pipe.as_fd());
+        let own = [agent.port.as_fd(), deaths.as_fd()];
+        let ready = readable(own.into_iter().chain(pipes), PollTimeout::NONE)?;
         if ready[0] {
             agent.serve()?;
         }
         let mut ended = Vec::new();
         if ready[1] {
-            deaths.read_exact(&mut [0; size_of::<libc::signalfd_siginfo>()])?;
+            deaths.read_signal()?;
             ended = agent.reap();
         }
         // After the reaping and before its report, so that a job's output precedes its status.
@@ -77,8 +83,8 @@ impl Agent {
         // SAFETY: the closure makes only async-signal-safe calls, on a set of its own.
         unsafe {
             shell.pre_exec(|| {
-                libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
-                libc::setsid();
+                SigSet::empty().thread_set_mask()?;
+                setsid()?;
                 Ok(())
             })
         };
@@ -97,6 +103,7 @@ impl Agent {
         let mut ended = Vec::new();
         loop {
             let mut raw = 0;
+            // nix's `waitpid` would lose a child that a real-time signal has killed.
             // SAFETY: `raw` is a valid place for the status.
             let id = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG) };
             if id <= 0 {
@@ -114,7 +121,8 @@ impl Agent {
 
     /// Sends the host whatever the pipes hold now.
     fn relay(&mut self) -> io::Result<()> {
-        let ready = readable(self.streams.iter().map(|stream| &stream.pipe), 0)?;
+        let pipes = self.streams.iter().map(|stream| stream.pipe.as_fd());
+        let ready = readable(pipes, PollTimeout::ZERO)?;
         let mut buffer = [0; PIPE_SIZE];
         for index in (0..ready.len()).rev().filter(|index| ready[*index]) {
             let stream = &mut self.streams[index];
@@ -128,34 +136,23 @@ impl Agent {
 }
 
 /// A file that is readable when a child has died.
-fn child_signals() -> io::Result<File> {
-    // SAFETY: a zeroed set is empty, and nothing else owns the new descriptor.
-    unsafe {
-        let mut set = mem::zeroed();
-        libc::sigaddset(&mut set, libc::SIGCHLD);
-        libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut());
-        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
-            -1 => Err(io::Error::last_os_error()),
-            fd => Ok(File::from_raw_fd(fd)),
-        }
-    }
+fn child_signals() -> nix::Result<SignalFd> {
+    let set = SigSet::from(Signal::SIGCHLD);
+    set.thread_block()?;
+    SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC)
 }
 
-/// Which of `files` can be read without blocking, after waiting `milliseconds` (-1: for ever).
-fn readable<'a>(files: impl Iterator<Item = &'a File>, milliseconds: i32) -> io::Result<Vec<bool>> {
-    let mut polls: Vec<_> = files
-        .map(|file| libc::pollfd {
-            fd: file.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        })
-        .collect();
-    // SAFETY: the pointer and the length are those of `polls`.
-    while unsafe { libc::poll(polls.as_mut_ptr(), polls.len() as _, milliseconds) } < 0 {
-        let error = io::Error::last_os_error();
-        if error.kind() != io::ErrorKind::Interrupted {
-            return Err(error);
+/// Which of `files` can be read without blocking, once one can or `timeout` has passed.
+fn readable<'a>(
+    files: impl Iterator<Item = BorrowedFd<'a>>,
+    timeout: PollTimeout,
+) -> nix::Result<Vec<bool>> {
+    let mut polls = Vec::from_iter(files.map(|file| PollFd::new(file, PollFlags::POLLIN)));
+    loop {
+        match poll(&mut polls, timeout) {
+            Ok(_) => return Ok(polls.iter().map(|it| it.any() != Some(false)).collect()),
+            Err(Errno::EINTR) => {}
+            Err(error) => return Err(error),
         }
     }
-    Ok(polls.iter().map(|poll| poll.revents != 0).collect())
 }

@@ -1,7 +1,6 @@
 //! A booted board: running scripts in its root, and looking at it from outside.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io::BufReader;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
@@ -15,6 +14,7 @@ use super::qemu::Qemu;
 use super::{Config, Layout, Parts};
 use crate::command::quote;
 use crate::files;
+use crate::qmp::Qmp;
 
 const BOOT_TIME: Duration = Duration::from_secs(300);
 const COPY_TIME: Duration = Duration::from_secs(600);
@@ -35,7 +35,7 @@ pub struct Machine {
     qemu: Qemu,
     layout: Layout,
     messages: Receiver<Message>,
-    monitor: Option<BufReader<UnixStream>>,
+    monitor: Option<Qmp>,
     jobs: u32,
     background: Vec<u8>,
 }
@@ -168,12 +168,10 @@ impl Machine {
             Some(monitor) => monitor,
             unused => {
                 self.qemu.monitor.set_read_timeout(Some(BOOT_TIME))?;
-                let monitor = unused.insert(BufReader::new(self.qemu.monitor.try_clone()?));
-                ask(monitor, "qmp_capabilities", json!({}))?;
-                monitor
+                unused.insert(Qmp::new(self.qemu.monitor.try_clone()?)?)
             }
         };
-        ask(monitor, command, arguments)
+        monitor.execute(command, arguments)
     }
 
     /// Reads physical memory. This works whatever state the root is in.
@@ -211,24 +209,4 @@ impl Machine {
         let tail = lines[lines.len().saturating_sub(60)..].join("\n");
         anyhow!("{what}. The serial log ends:\n{tail}")
     }
-}
-
-fn ask(monitor: &mut BufReader<UnixStream>, command: &str, arguments: Value) -> Result<Value> {
-    let request = json!({ "execute": command, "arguments": arguments });
-    monitor
-        .get_mut()
-        .write_all(request.to_string().as_bytes())?;
-    // The greeting and events come on the same socket.
-    for line in monitor.lines() {
-        let mut reply: Value = serde_json::from_str(&line?)?;
-        ensure!(
-            reply["error"].is_null(),
-            "QEMU refused {command}: {}",
-            reply["error"]["desc"]
-        );
-        if let Some(result) = reply.get_mut("return") {
-            return Ok(result.take());
-        }
-    }
-    Err(anyhow!("QEMU ended before it answered {command}"))
 }

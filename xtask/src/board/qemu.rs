@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -12,6 +12,10 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::device_tree::{self, INITRD};
 use super::{Config, Interrupts, Layout, Parts};
@@ -104,14 +108,17 @@ impl Qemu {
             .append(true)
             .open(dir.join("log"))?;
         qemu.stderr(log.try_clone()?);
-        // SAFETY: the closure makes only async-signal-safe calls, which take no pointers.
+        // SAFETY: the closure makes only async-signal-safe calls, and both sockets stay open until
+        // QEMU has started.
         unsafe {
             qemu.pre_exec(move || {
                 for fd in inherited {
-                    libc::fcntl(fd, libc::F_SETFD, 0);
+                    fcntl(
+                        BorrowedFd::borrow_raw(fd),
+                        FcntlArg::F_SETFD(FdFlag::empty()),
+                    )?;
                 }
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM);
-                Ok(())
+                Ok(set_pdeathsig(Signal::SIGTERM)?)
             })
         };
 
@@ -145,8 +152,7 @@ impl Qemu {
 impl Drop for Qemu {
     fn drop(&mut self) {
         // SIGTERM lets it restore the terminal.
-        // SAFETY: the process is our child and is not yet reaped, so the ID is still its own.
-        unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) };
+        let _ = kill(Pid::from_raw(self.process.id() as i32), Signal::SIGTERM);
         let _ = self.process.wait();
     }
 }

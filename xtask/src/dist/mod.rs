@@ -3,6 +3,7 @@
 mod deb;
 mod firmware;
 mod module;
+mod options;
 mod programs;
 mod sample;
 
@@ -10,39 +11,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-pub use self::programs::Architecture;
+pub use self::options::{Architecture, Dist, VERSION};
 use crate::workspace::Workspace;
 use crate::{files, setup};
-
-/// The version of every part.
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// What to build.
-#[derive(Clone, Debug)]
-pub struct Dist {
-    /// The programs are built for each. Firmware, module and sample guest come with riscv64.
-    pub architectures: Vec<Architecture>,
-    /// An OpenSBI tree to use instead of Debian 13's.
-    pub opensbi: Option<PathBuf>,
-    /// The headers of a kernel to build the module for, instead of Debian 13's.
-    pub kernel_headers: Option<PathBuf>,
-    /// The packages' Debian revision, which must grow for an upgrade within one version.
-    pub revision: u32,
-    /// Pack the emulated board's riscv64 programs, and compress lightly.
-    pub quick: bool,
-}
-
-impl Default for Dist {
-    fn default() -> Self {
-        Self {
-            architectures: vec![Architecture::Riscv64, Architecture::Amd64],
-            opensbi: None,
-            kernel_headers: None,
-            revision: 1,
-            quick: false,
-        }
-    }
-}
 
 impl Dist {
     /// Builds it all into the folder `out`, and returns the new files.

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::deb::{self, Deb};
-use super::{Dist, VERSION};
+use super::{Architecture, Dist, VERSION};
 use crate::command::{Run, step, tool};
 use crate::workspace::{self, Target, Workspace};
 use crate::{apt, cross, files, setup};
@@ -23,39 +23,7 @@ const FOLDERS: [(&str, &str); 6] = [
 ];
 const DESCRIPTORS: &str = "share/qemu/vhost-user";
 
-/// What the programs are built for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Architecture {
-    /// A board.
-    Riscv64,
-    /// A host of QEMU.
-    Amd64,
-}
-
 impl Architecture {
-    /// Debian's name for it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Riscv64 => "riscv64",
-            Self::Amd64 => "amd64",
-        }
-    }
-
-    /// QEMU's name for it.
-    fn cpu(self) -> &'static str {
-        match self {
-            Self::Riscv64 => "riscv64",
-            Self::Amd64 => "x86_64",
-        }
-    }
-
-    fn target(self) -> &'static str {
-        match self {
-            Self::Riscv64 => "riscv64gc-unknown-linux-gnu",
-            Self::Amd64 => "x86_64-unknown-linux-gnu",
-        }
-    }
-
     /// Runs a program of this architecture on this machine.
     fn command(self, program: &Path) -> Result<Command> {
         if apt::host_architecture()? == self.name() {

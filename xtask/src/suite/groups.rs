@@ -45,6 +45,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("kexec", &["khv-blk"]),
     ("lifecycle", &["khv-rng"]),
     ("many", &["khv-blk"]),
+    ("module", &[]),
     ("random_steps", &["khv-blk", "khv-rng"]),
     ("run", DAEMONS),
     ("sample_guest", &["khv-blk"]),

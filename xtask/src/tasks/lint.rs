@@ -1,11 +1,13 @@
 //! `cargo xtask lint`: every check that runs nothing of KHV.
 
+use std::process::Command;
+
 use anyhow::Result;
 
 use super::Checks;
 use crate::command::{Run, tool};
 use crate::workspace::{self, Workspace, cargo};
-use crate::{cross, files, setup};
+use crate::{cross, files, layers, setup};
 
 /// Runs all the lints, and fails if any does.
 pub fn main() -> Result<()> {
@@ -45,11 +47,24 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
             .args(DENY_WARNINGS)
             .show()
     });
+    checks.run("each feature of khv-transport", layers::transport_features);
+    checks.run("cycles between modules", layers::module_cycles);
+    checks.run("what each crate links", || layers::dependencies(workspace));
+    checks.run("licences and duplicate crates", cargo_deny);
     checks.run("the fuzz targets' code", || super::fuzz::lint(workspace));
     checks.run("rustdoc", || {
         let mut doc = cargo(&["doc", "--workspace", "--lib", "--no-deps", "--keep-going"]);
         doc.env("RUSTDOCFLAGS", "--deny warnings").show()
     });
+}
+
+/// Applies `deny.toml`. Advisories are left out, as their database would need the network each time.
+fn cargo_deny() -> Result<()> {
+    Command::new(setup::cargo_deny()?)
+        .args(["--locked", "check", "--hide-inclusion-graph"])
+        .args(["--deny=warnings", "licenses", "bans", "sources"])
+        .current_dir(workspace::path(""))
+        .show()
 }
 
 /// Checks every file that is named like a shell script or starts like one.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use lexopt::{Arg, Parser};
+use nix::libc::{STDOUT_FILENO, TIOCGWINSZ, winsize};
 
 use crate::board::Config;
 use crate::command::{quote, say};
@@ -32,14 +33,15 @@ pub fn main(mut args: Parser) -> Result<u8> {
 }
 
 fn terminal_size() -> (u16, u16) {
-    let mut size = libc::winsize {
+    nix::ioctl_read_bad!(get_size, TIOCGWINSZ, winsize);
+    let mut size = winsize {
         ws_row: 0,
         ws_col: 0,
         ws_xpixel: 0,
         ws_ypixel: 0,
     };
     // SAFETY: the call writes one `winsize`, or nothing if the output is no terminal.
-    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
+    let _ = unsafe { get_size(STDOUT_FILENO, &mut size) };
     match (size.ws_row, size.ws_col) {
         (0, _) | (_, 0) => (24, 80),
         known => known,

@@ -15,7 +15,6 @@
 //! ```
 
 mod image;
-mod qmp;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -26,9 +25,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use xtask::qmp::Qmp;
 
 use crate::{DEADLINE, Process};
-use qmp::Qmp;
 
 /// A boot or a script can take this long under emulation on a busy machine.
 const PATIENCE: Duration = DEADLINE.saturating_mul(3);
@@ -149,7 +148,7 @@ impl Qemu {
             socket
         });
         Guest {
-            qmp: Qmp::new(qmp),
+            qmp: Qmp::new(qmp).expect("QEMU's monitor"),
             shell: BufReader::new(shell),
             process,
             folder,
@@ -230,7 +229,9 @@ impl Guest {
     /// Runs a QMP command and returns its result. Panics if QEMU refuses it.
     #[track_caller]
     pub fn qmp(&mut self, command: &str, arguments: Value) -> Value {
-        self.qmp.execute(command, arguments)
+        self.qmp
+            .execute(command, arguments)
+            .expect("QEMU's monitor")
     }
 
     /// Resets the machine with no warning to the guest, and waits until it has booted again.
@@ -258,6 +259,7 @@ impl Guest {
         self.qmp("migrate", uri);
         self.process.wait_for("the migration to complete", |_| {
             let progress = self.qmp.execute("query-migrate", json!({}));
+            let progress = progress.expect("QEMU's monitor");
             assert!(
                 progress["status"] != "failed",
                 "the migration failed: {progress}"
@@ -266,7 +268,8 @@ impl Guest {
         });
         drop(self);
         target.process.wait_for("the guest to resume", |_| {
-            (target.qmp.execute("query-status", json!({}))["running"] == true).then_some(())
+            let status = target.qmp.execute("query-status", json!({}));
+            (status.expect("QEMU's monitor")["running"] == true).then_some(())
         });
         target
     }

@@ -5,6 +5,10 @@
 
 use std::{env, fs, io};
 
+use nix::errno::Errno;
+use nix::libc::{SYS_kexec_load, syscall};
+use nix::sys::reboot::{RebootMode, reboot};
+
 /// Where the firmware starts a kernel, and a place just below the RAM disk.
 const KERNEL: usize = 0x8020_0000;
 const TREE: usize = 0x83e0_0000;
@@ -28,13 +32,9 @@ fn main() -> io::Result<()> {
         address,
         room: bytes.len().next_multiple_of(4096),
     });
+    let (count, flags) = (segments.len(), 0usize);
     // SAFETY: the kernel only reads the segments, which describe live vectors.
-    unsafe {
-        let (count, flags) = (segments.len(), 0usize);
-        if libc::syscall(libc::SYS_kexec_load, KERNEL, count, &segments, flags) == 0 {
-            libc::sync();
-            libc::reboot(libc::RB_KEXEC);
-        }
-    }
-    Err(io::Error::last_os_error())
+    Errno::result(unsafe { syscall(SYS_kexec_load, KERNEL, count, &segments, flags) })?;
+    nix::unistd::sync();
+    match reboot(RebootMode::RB_KEXEC)? {}
 }
