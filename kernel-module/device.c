@@ -36,7 +36,10 @@ static u32 owner_of(struct device *device)
 	return 0;
 }
 
-/* An unbound driver would switch the clocks off, and the guest has no way to switch them on. */
+/*
+ * An unbound driver would switch the clocks off, and the guest has no way to
+ * switch them on.
+ */
 static int take_over(struct khv_device *lent)
 {
 	int count = clk_bulk_get_all(lent->device, &lent->clocks), err;
@@ -65,12 +68,14 @@ static struct resource *registers_of(struct device *device, int index)
 	struct resource *bar;
 
 	if (!dev_is_pci(device))
-		return platform_get_resource(to_platform_device(device), IORESOURCE_MEM, index);
+		return platform_get_resource(to_platform_device(device),
+					     IORESOURCE_MEM, index);
 	bar = pci_resource_n(to_pci_dev(device), index);
 	return resource_type(bar) == IORESOURCE_MEM ? bar : NULL;
 }
 
-static int add_registers(struct khv_guest *guest, struct khv_device *lent, struct khv_add_device *request)
+static int add_registers(struct khv_guest *guest, struct khv_device *lent,
+			 struct khv_add_device *request)
 {
 	for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
 		struct resource *registers = registers_of(lent->device, i);
@@ -79,20 +84,26 @@ static int add_registers(struct khv_guest *guest, struct khv_device *lent, struc
 
 		if (!registers)
 			continue;
-		range = (struct khv_range){ registers->start, resource_size(registers) };
+		range = (struct khv_range){ registers->start,
+					    resource_size(registers) };
 		pages.base = round_down(range.base, PAGE_SIZE);
 		pages.size = PAGE_ALIGN(range.base + range.size) - pages.base;
-		/* This also keeps the driver from binding again. khv checks for neighbours in the pages. */
+		/*
+		 * This also keeps the driver from binding again. khv checks for
+		 * neighbours in the pages.
+		 */
 		if (!request_mem_region(range.base, range.size, "khv guest"))
-			return khv_refuse(&request->refusal, KHV_REFUSED_DEVICE_OWNED, 0);
+			return khv_refuse(&request->refusal,
+					  KHV_REFUSED_DEVICE_OWNED, 0);
 		lent->claimed[i] = request->ranges[i] = range;
 		if (khv_is_vm(guest)) {
-			err = khv_vm_add_registers(guest->vm, pages, &request->refusal);
+			err = khv_vm_add_registers(guest->vm, pages,
+						   &request->refusal);
 			if (err)
 				return err;
 		}
-		err = khv_ask(&request->refusal, 0, KHV_SBI_GUEST_ADD_REGISTERS, guest->number,
-				     pages.base, pages.size);
+		err = khv_ask(&request->refusal, 0, KHV_SBI_GUEST_ADD_REGISTERS,
+			      guest->number, pages.base, pages.size);
 		if (err)
 			return err;
 	}
@@ -106,7 +117,8 @@ static int irq_of(struct device *device)
 	return platform_get_irq_optional(to_platform_device(device), 0);
 }
 
-static int add_interrupt(struct khv_guest *guest, struct device *device, struct khv_add_device *request)
+static int add_interrupt(struct khv_guest *guest, struct device *device,
+			 struct khv_add_device *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
 	struct device_node *controller = NULL;
@@ -124,21 +136,25 @@ static int add_interrupt(struct khv_guest *guest, struct device *device, struct 
 	    of_property_present(controller, "gpio-controller"))
 		return khv_refuse(refusal, KHV_REFUSED_NO_ROUTE, data->hwirq);
 	if (irq_has_action(irq))
-		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED, data->hwirq);
+		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED,
+				  data->hwirq);
 
 	trigger = irqd_get_trigger_type(data);
 	if (trigger == IRQ_TYPE_NONE)
 		trigger = IRQ_TYPE_LEVEL_HIGH;
-	ret = khv_sbi(KHV_SBI_GUEST_ADD_INTERRUPT, guest->number, data->hwirq, trigger);
+	ret = khv_sbi(KHV_SBI_GUEST_ADD_INTERRUPT, guest->number, data->hwirq,
+		      trigger);
 	if (ret.error && ret.value == KHV_REFUSED_DEVICE_OWNED)
-		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED, data->hwirq);
+		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED,
+				  data->hwirq);
 	if (ret.error)
 		return khv_refuse(refusal, ret.value, data->hwirq);
 	request->source = ret.value;
 	return 0;
 }
 
-static int hand_over(struct khv_guest *guest, struct khv_device *lent, struct khv_add_device *request)
+static int hand_over(struct khv_guest *guest, struct khv_device *lent,
+		     struct khv_add_device *request)
 {
 	int err;
 
@@ -165,12 +181,17 @@ static int hand_over(struct khv_guest *guest, struct khv_device *lent, struct kh
 
 static struct device *find_device(const char *name)
 {
-	struct device *device = bus_find_device_by_name(&platform_bus_type, NULL, name);
+	struct device *device =
+		bus_find_device_by_name(&platform_bus_type, NULL, name);
 
-	return device ? device : bus_find_device_by_name(&pci_bus_type, NULL, name);
+	return device ? device :
+			bus_find_device_by_name(&pci_bus_type, NULL, name);
 }
 
-/* What has been done by a failure is undone with the guest, which can no longer be committed. */
+/*
+ * What has been done by a failure is undone with the guest, which can no longer
+ * be committed.
+ */
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
@@ -180,10 +201,12 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	u32 owner;
 	int err;
 
-	if (request->flags & ~KHV_DEVICE_NEEDS_FENCE || !memchr(request->name, 0, sizeof(request->name)))
+	if (request->flags & ~KHV_DEVICE_NEEDS_FENCE ||
+	    !memchr(request->name, 0, sizeof(request->name)))
 		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
 	if (!guest->creator)
-		return khv_refuse(refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+		return khv_refuse(refusal, KHV_REFUSED_STATE,
+				  khv_guest_state(guest, NULL));
 	device = find_device(request->name);
 	if (!device)
 		return khv_refuse(refusal, KHV_REFUSED_NO_DEVICE, 0);
@@ -191,8 +214,10 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	if (owner)
 		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, owner);
 	fence = khv_dma_fence_of(device);
-	if (fence.kind == KHV_FENCE_NONE && request->flags & KHV_DEVICE_NEEDS_FENCE)
-		return khv_refuse(refusal, KHV_REFUSED_NO_FENCE, KHV_NO_FENCE_FOUND);
+	if (fence.kind == KHV_FENCE_NONE &&
+	    request->flags & KHV_DEVICE_NEEDS_FENCE)
+		return khv_refuse(refusal, KHV_REFUSED_NO_FENCE,
+				  KHV_NO_FENCE_FOUND);
 	lent = kzalloc(sizeof(*lent), GFP_KERNEL);
 	if (!lent)
 		return -ENOMEM;
@@ -206,7 +231,10 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	return err;
 }
 
-/* The firmware has given their interrupts back by now. One that cannot be stopped stays blocked. */
+/*
+ * The firmware has given their interrupts back by now. One that cannot be
+ * stopped stays blocked.
+ */
 void khv_devices_return(struct khv_guest *guest)
 {
 	struct khv_device *lent, *next;
@@ -216,18 +244,25 @@ void khv_devices_return(struct khv_guest *guest)
 		if (!khv_dma_stop(lent->device, lent->fence))
 			khv_dma_open(lent->fence);
 		if (lent->enabled) {
-			/* Its line is shared, and the guest may have left it raised. */
+			/*
+			 * Its line is shared, and the guest may have left it
+			 * raised.
+			 */
 			pci_intx(to_pci_dev(lent->device), false);
 			pci_disable_device(to_pci_dev(lent->device));
 		}
 		for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
 			if (lent->claimed[i].size)
-				release_mem_region(lent->claimed[i].base, lent->claimed[i].size);
+				release_mem_region(lent->claimed[i].base,
+						   lent->claimed[i].size);
 		}
 		if (lent->had_driver && device_attach(lent->device) <= 0)
-			dev_warn(lent->device, "no driver took it back from KHV guest %u\n", guest->number);
+			dev_warn(lent->device,
+				 "no driver took it back from KHV guest %u\n",
+				 guest->number);
 		if (lent->clock_count) {
-			clk_bulk_disable_unprepare(lent->clock_count, lent->clocks);
+			clk_bulk_disable_unprepare(lent->clock_count,
+						   lent->clocks);
 			clk_bulk_put_all(lent->clock_count, lent->clocks);
 		}
 		put_device(lent->device);

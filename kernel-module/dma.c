@@ -1,18 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Fencing the DMA of a guest's devices, with the IOMMU or the firmware's IOPMP. */
+/*
+ * Fencing the DMA of a guest's devices, with the IOMMU or the firmware's IOPMP.
+ */
 
 #include "khv.h"
 
 #include <linux/pci.h>
 #include <linux/reset.h>
 
-/* Polled, so that a device which faults without end costs the root no more than one that does not. */
+/*
+ * Polled, so that a device which faults without end costs the root no more than
+ * one that does not.
+ */
 #define REPORT_EVERY (HZ / 10)
 
 static void report(struct work_struct *work);
 static DECLARE_DELAYED_WORK(report_work, report);
 
-/* Has a root port check its device's ID, and send all that the device does up to the IOMMU. */
+/*
+ * Has a root port check its device's ID, and send all that the device does up
+ * to the IOMMU.
+ */
 static bool isolate(struct pci_dev *port)
 {
 	const u16 wanted = PCI_ACS_SV | PCI_ACS_RR | PCI_ACS_CR | PCI_ACS_UF;
@@ -27,7 +35,10 @@ static bool isolate(struct pci_dev *port)
 	return (control & wanted) == wanted;
 }
 
-/* Only where no other function's DMA can carry its ID, or reach it without passing the IOMMU. */
+/*
+ * Only where no other function's DMA can carry its ID, or reach it without
+ * passing the IOMMU.
+ */
 static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 {
 	struct device *host = pci_find_host_bridge(function->bus)->dev.parent;
@@ -37,16 +48,23 @@ static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 
 	if (!host)
 		return NULL;
-	/* A mask that drops more than the function's number gives other slots the same ID. */
+	/*
+	 * A mask that drops more than the function's number gives other slots
+	 * the same ID.
+	 */
 	of_property_read_u32(host->of_node, "iommu-map-mask", &mask);
-	if ((u16)(mask | 7) != U16_MAX || function->multifunction || PCI_FUNC(function->devfn) ||
-	    (bridge && !isolate(bridge)))
+	if ((u16)(mask | 7) != U16_MAX || function->multifunction ||
+	    PCI_FUNC(function->devfn) || (bridge && !isolate(bridge)))
 		return NULL;
-	of_map_id(host->of_node, pci_dev_id(function), "iommu-map", "iommu-map-mask", &iommu, id);
+	of_map_id(host->of_node, pci_dev_id(function), "iommu-map",
+		  "iommu-map-mask", &iommu, id);
 	return iommu;
 }
 
-/* A device can be fenced only if it can also be stopped, as its fence goes with its guest. */
+/*
+ * A device can be fenced only if it can also be stopped, as its fence goes with
+ * its guest.
+ */
 struct khv_fence khv_dma_fence_of(struct device *device)
 {
 	struct device_node *iommu __free(device_node) = NULL;
@@ -57,11 +75,14 @@ struct khv_fence khv_dma_fence_of(struct device *device)
 		iommu = iommu_of_function(to_pci_dev(device), &fence.id);
 	} else if (!of_property_present(device->of_node, "resets")) {
 		return fence;
-	} else if (of_count_phandle_with_args(device->of_node, "iommus", "#iommu-cells") == 1 &&
-		   !of_parse_phandle_with_args(device->of_node, "iommus", "#iommu-cells", 0, &link)) {
+	} else if (of_count_phandle_with_args(device->of_node, "iommus",
+					      "#iommu-cells") == 1 &&
+		   !of_parse_phandle_with_args(device->of_node, "iommus",
+					       "#iommu-cells", 0, &link)) {
 		iommu = link.np;
 		fence.id = link.args[0];
-	} else if (!of_property_read_u32(device->of_node, "khv,iopmp-rrid", &fence.id)) {
+	} else if (!of_property_read_u32(device->of_node, "khv,iopmp-rrid",
+					 &fence.id)) {
 		fence.kind = KHV_FENCE_IOPMP;
 	}
 	if (iommu && khv_iommu_is(iommu))
@@ -69,16 +90,21 @@ struct khv_fence khv_dma_fence_of(struct device *device)
 	return fence;
 }
 
-int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence, struct khv_refusal *refusal)
+int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence,
+		    struct khv_refusal *refusal)
 {
 	if (fence.kind == KHV_FENCE_NONE)
 		return 0;
 	guest->records->fences_dma = true;
 	khv_dma_watch();
 	if (fence.kind == KHV_FENCE_IOPMP) {
-		int err = khv_ask(refusal, 0, KHV_SBI_GUEST_ADD_REQUESTER, guest->number, fence.id, 0);
+		int err = khv_ask(refusal, 0, KHV_SBI_GUEST_ADD_REQUESTER,
+				  guest->number, fence.id, 0);
 
-		/* Unlike a device with no fence at all, this one is refused to a trusted guest too. */
+		/*
+		 * Unlike a device with no fence at all, this one is refused to
+		 * a trusted guest too.
+		 */
 		if (refusal->reason == KHV_REFUSED_NO_FENCE)
 			refusal->detail = KHV_NO_FENCE_IN_IOPMP;
 		return err;
@@ -97,10 +123,15 @@ int khv_dma_stop(struct device *device, struct khv_fence fence)
 {
 	if (!dev_is_pci(device))
 		return fence.kind == KHV_FENCE_NONE ? 0 : device_reset(device);
-	/* Not every function can be reset, but none starts DMA without this bit. */
+	/*
+	 * Not every function can be reset, but none starts DMA without this
+	 * bit.
+	 */
 	pci_clear_master(to_pci_dev(device));
 	if (pci_reset_function(to_pci_dev(device)))
-		dev_warn(device, "cannot be reset, so it keeps what its last owner told it\n");
+		dev_warn(
+			device,
+			"cannot be reset, so it keeps what its last owner told it\n");
 	return 0;
 }
 
@@ -122,8 +153,10 @@ static void report(struct work_struct *work)
 		if (guest->destroyed || !guest->records->fences_dma)
 			continue;
 		if (guest->page->dma_faults != guest->dma_faults_logged)
-			pr_warn_ratelimited("blocked DMA to %#llx by a device of guest %u\n",
-					    (u64)guest->page->dma_fault_address, guest->number);
+			pr_warn_ratelimited(
+				"blocked DMA to %#llx by a device of guest %u\n",
+				(u64)guest->page->dma_fault_address,
+				guest->number);
 		guest->dma_faults_logged = guest->page->dma_faults;
 		khv_dma_watch();
 	}

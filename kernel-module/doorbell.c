@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* From the firmware's doorbell to daemons' eventfds. A board with no doorbell is polled. */
+/*
+ * From the firmware's doorbell to daemons' eventfds. A board with no doorbell
+ * is polled.
+ */
 
 #include "khv.h"
 
@@ -12,7 +15,9 @@
 
 static unsigned int poll_us = 500;
 module_param(poll_us, uint, 0644);
-MODULE_PARM_DESC(poll_us, "Microseconds between looks at the guests, on a board with no doorbell");
+MODULE_PARM_DESC(
+	poll_us,
+	"Microseconds between looks at the guests, on a board with no doorbell");
 
 static DEFINE_SPINLOCK(doorbell_lock);
 static struct khv_guest *listeners[KHV_MAX_GUESTS + 1];
@@ -40,7 +45,10 @@ static void answer(void)
 	guard(spinlock_irqsave)(&doorbell_lock);
 	for_each_set_bit(number, &listening, ARRAY_SIZE(listeners)) {
 		struct khv_guest *guest = listeners[number];
-		/* Pairs with khv_ring in the firmware: what it sets after this, it rings for. */
+		/*
+		 * Pairs with khv_ring in the firmware: what it sets after this,
+		 * it rings for.
+		 */
 		unsigned long pending = xchg(&guest->page->pending, 0);
 
 		for_each_set_bit(index, &pending, KHV_MAX_SLOTS)
@@ -63,7 +71,8 @@ static int poll_guests(void *unused)
 	while (!kthread_should_stop()) {
 		unsigned int period = max(READ_ONCE(poll_us), 10u);
 
-		wait_event_idle(first_listener, READ_ONCE(listening) || kthread_should_stop());
+		wait_event_idle(first_listener,
+				READ_ONCE(listening) || kthread_should_stop());
 		answer();
 		usleep_range_state(period, period + period / 4, TASK_IDLE);
 	}
@@ -77,12 +86,16 @@ void khv_doorbell_listen(u32 number, struct khv_guest *guest)
 		__assign_bit(number, &listening, guest);
 	}
 	wake_up(&first_listener);
-	/* A guest that we take over may have rung long ago, and would never ring again. */
+	/*
+	 * A guest that we take over may have rung long ago, and would never
+	 * ring again.
+	 */
 	answer();
 }
 
 /* Takes over the caller's reference to the eventfd. */
-void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit, struct eventfd_ctx *eventfd)
+void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit,
+			   struct eventfd_ctx *eventfd)
 {
 	scoped_guard(spinlock_irqsave, &doorbell_lock)
 		swap(slot->wakes[bit], eventfd);

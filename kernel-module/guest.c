@@ -10,10 +10,15 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
-/* Harts leave at their next trap exit, so this passes only if the machine is broken. */
-#define STOP_TIMEOUT	(10 * HZ)
-/* How long daemons get to finish and go before their mappings are taken away. */
-#define HANG_UP_GRACE	(2 * HZ)
+/*
+ * Harts leave at their next trap exit, so this passes only if the machine is
+ * broken.
+ */
+#define STOP_TIMEOUT (10 * HZ)
+/*
+ * How long daemons get to finish and go before their mappings are taken away.
+ */
+#define HANG_UP_GRACE (2 * HZ)
 
 static void reclaim_lingering(struct work_struct *work);
 static DECLARE_DELAYED_WORK(reclaim_work, reclaim_lingering);
@@ -88,7 +93,10 @@ static int guest_publish(struct khv_guest *guest)
 	return 0;
 }
 
-/* Undoes as much as was done. A bare-metal guest has the partition of its own number. */
+/*
+ * Undoes as much as was done. A bare-metal guest has the partition of its own
+ * number.
+ */
 static void leave_firmware(struct khv_guest *guest)
 {
 	khv_harts_release(guest, 0);
@@ -110,20 +118,27 @@ static int check_create(struct khv_create *request)
 	    (request->shared_size && !(request->flags & KHV_CREATE_SEALED)) ||
 	    !request->min_harts || request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS || !request->memory_size ||
-	    request->memory_size % KHV_MEMORY_GRAIN || (request->min_memory && !request->cluster))
+	    request->memory_size % KHV_MEMORY_GRAIN ||
+	    (request->min_memory && !request->cluster))
 		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
 
 	if (!request->guest) {
 		do
 			request->guest++;
-		while (request->guest < KHV_MAX_GUESTS && khv_guests[request->guest]);
+		while (request->guest < KHV_MAX_GUESTS &&
+		       khv_guests[request->guest]);
 	}
 	existing = khv_guests[request->guest];
 	if (existing && existing->destroyed)
-		return khv_refuse(refusal, KHV_REFUSED_GUEST_LINGERS, request->guest);
-	/* The firmware alone has a guest that we failed to adopt, whose block must not be touched. */
+		return khv_refuse(refusal, KHV_REFUSED_GUEST_LINGERS,
+				  request->guest);
+	/*
+	 * The firmware alone has a guest that we failed to adopt, whose block
+	 * must not be touched.
+	 */
 	if (existing || firmware_has_guest(request->guest))
-		return khv_refuse(refusal, KHV_REFUSED_GUEST_EXISTS, request->guest);
+		return khv_refuse(refusal, KHV_REFUSED_GUEST_EXISTS,
+				  request->guest);
 	return 0;
 }
 
@@ -134,14 +149,17 @@ static int take_memory(struct khv_guest *guest, struct khv_create *request)
 
 	if (request->cluster) {
 		if (!KHV_HAS_VM_GUESTS)
-			return khv_refuse(&request->refusal, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_VM_GUESTS);
+			return khv_refuse(&request->refusal,
+					  KHV_REFUSED_NOT_BUILT,
+					  KHV_FEATURE_VM_GUESTS);
 		return khv_vm_create(guest, request);
 	}
-	err = khv_memory_find(&range, request->flags & KHV_CREATE_FIXED_BASE, &request->refusal);
+	err = khv_memory_find(&range, request->flags & KHV_CREATE_FIXED_BASE,
+			      &request->refusal);
 	if (err)
 		return err;
-	err = khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD, guest->number, range.base,
-		      range.size);
+	err = khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD,
+		      guest->number, range.base, range.size);
 	if (err)
 		return err;
 	khv_memory_claim(range.base, range.size, true);
@@ -152,7 +170,8 @@ static int take_memory(struct khv_guest *guest, struct khv_create *request)
 /* False while a page is still pinned, as by I/O in flight. */
 static bool free_memory(struct khv_guest *guest)
 {
-	u64 base = guest->records->memory_base, size = guest->records->memory_size;
+	u64 base = guest->records->memory_base,
+	    size = guest->records->memory_size;
 
 	if (guest->records->cluster)
 		return !khv_is_vm(guest) || khv_vm_reclaim(guest->vm);
@@ -162,27 +181,35 @@ static bool free_memory(struct khv_guest *guest)
 	return true;
 }
 
-/* Makes the firmware's side of a guest. After a failure, leave_firmware undoes it. */
+/*
+ * Makes the firmware's side of a guest. After a failure, leave_firmware undoes
+ * it.
+ */
 static int enter_firmware(struct khv_guest *guest, struct khv_create *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
 	struct khv_records *records = guest->records;
 	u32 number = guest->number;
-	u32 partition = records->cluster ? KHV_MAX_GUESTS + records->cluster : number;
+	u32 partition =
+		records->cluster ? KHV_MAX_GUESTS + records->cluster : number;
 	int err;
 
-	err = khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number, partition, 0);
+	err = khv_ask(refusal, number, KHV_SBI_GUEST_CREATE, number, partition,
+		      0);
 	if (err)
 		return err;
-	err = khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number, records->max_harts, records->limit_flags);
+	err = khv_ask(refusal, 0, KHV_SBI_GUEST_LIMIT, number,
+		      records->max_harts, records->limit_flags);
 	if (err)
 		return err;
 	if (request->flags & KHV_CREATE_SEALED) {
-		err = khv_ask(refusal, 0, KHV_SBI_GUEST_SEAL, number, request->shared_size, 0);
+		err = khv_ask(refusal, 0, KHV_SBI_GUEST_SEAL, number,
+			      request->shared_size, 0);
 		if (err)
 			return err;
 	}
-	return khv_harts_reserve(guest, request->min_harts, request->hart_ids, refusal);
+	return khv_harts_reserve(guest, request->min_harts, request->hart_ids,
+				 refusal);
 }
 
 int khv_guest_create(struct file *creator, struct khv_create *request)
@@ -211,7 +238,8 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	records->memory_size = request->memory_size;
 	records->cluster = request->cluster;
 	if (request->flags & KHV_CREATE_SEALED)
-		records->private_size = request->memory_size - request->shared_size;
+		records->private_size =
+			request->memory_size - request->shared_size;
 	records->max_harts = request->max_harts;
 	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
 
@@ -231,9 +259,11 @@ int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request)
 	void *note;
 
 	if (request->length > KHV_NOTE_SIZE)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->length);
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  request->length);
 	if (guest->spoilt)
-		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, KHV_STATE_CREATING);
+		return khv_refuse(&request->refusal, KHV_REFUSED_STATE,
+				  KHV_STATE_CREATING);
 	note = vmemdup_user(u64_to_user_ptr(request->note), request->length);
 	if (IS_ERR(note))
 		return PTR_ERR(note);
@@ -250,16 +280,25 @@ int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request)
 
 int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request)
 {
-	u32 length = min_t(u32, guest->records->note_length, KHV_NOTE_SIZE), room = request->length;
+	u32 length = min_t(u32, guest->records->note_length, KHV_NOTE_SIZE),
+	    room = request->length;
 
 	request->length = length;
 	if (room < length)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, length);
-	return copy_to_user(u64_to_user_ptr(request->note), guest->records->note, length) ? -EFAULT : 0;
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  length);
+	return copy_to_user(u64_to_user_ptr(request->note),
+			    guest->records->note, length) ?
+		       -EFAULT :
+		       0;
 }
 
-/* A kernel that touches what its PMP denies oopses, so nothing may be left that leads there. */
-static int let_go_of_private(struct khv_guest *guest, struct khv_refusal *refusal)
+/*
+ * A kernel that touches what its PMP denies oopses, so nothing may be left that
+ * leads there.
+ */
+static int let_go_of_private(struct khv_guest *guest,
+			     struct khv_refusal *refusal)
 {
 	u64 size = guest->records->private_size;
 
@@ -271,10 +310,14 @@ static int let_go_of_private(struct khv_guest *guest, struct khv_refusal *refusa
 	return 0;
 }
 
-/* The firmware starts the PLIC afresh, and writes only the words of its mirror that it uses. */
+/*
+ * The firmware starts the PLIC afresh, and writes only the words of its mirror
+ * that it uses.
+ */
 static void clear_mirror(struct khv_guest *guest)
 {
-	void *mirror = phys_to_virt(khv_control + KHV_MIRRORS + (guest->number - 1) * KHV_MIRROR_STRIDE);
+	void *mirror = phys_to_virt(khv_control + KHV_MIRRORS +
+				    (guest->number - 1) * KHV_MIRROR_STRIDE);
 
 	khv_scrub_page(mirror + KHV_MIRROR_ENABLES);
 	for (u64 at = 0; at < KHV_MIRROR_STRIDE; at += PAGE_SIZE)
@@ -287,21 +330,28 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	int err;
 
 	if (request->flags)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
-	/* Slots are emptied under this mutex, on the strength of the guest not running. */
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  request->flags);
+	/*
+	 * Slots are emptied under this mutex, on the strength of the guest not
+	 * running.
+	 */
 	guard(mutex)(&guest->mutex);
 	if (!khv_guest_is_idle(guest))
-		return khv_refuse(&request->refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+		return khv_refuse(&request->refusal, KHV_REFUSED_STATE,
+				  khv_guest_state(guest, NULL));
 	if (!khv_is_vm(guest) && !guest->records->private_size)
 		clear_mirror(guest);
 	guard(rwsem_write)(&guest->mapping_sem);
 	if (khv_is_vm(guest))
-		err = khv_vm_aim(guest->vm, &entry, &argument, &request->refusal);
+		err = khv_vm_aim(guest->vm, &entry, &argument,
+				 &request->refusal);
 	else
 		err = let_go_of_private(guest, &request->refusal);
 	if (err)
 		return err;
-	err = khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START, guest->number, entry, argument);
+	err = khv_ask(&request->refusal, entry, KHV_SBI_GUEST_START,
+		      guest->number, entry, argument);
 	if (err)
 		return err;
 	guest->records->starts++;
@@ -313,8 +363,10 @@ static int force_stop(struct khv_guest *guest, struct khv_refusal *refusal)
 {
 	int err = khv_ask(refusal, 0, KHV_SBI_GUEST_STOP, guest->number, 0, 0);
 
-	if (!err && !wait_event_timeout(guest->changed, khv_guest_is_idle(guest), STOP_TIMEOUT))
-		return khv_refuse(refusal, KHV_REFUSED_STATE, KHV_STATE_STOPPING);
+	if (!err && !wait_event_timeout(guest->changed,
+					khv_guest_is_idle(guest), STOP_TIMEOUT))
+		return khv_refuse(refusal, KHV_REFUSED_STATE,
+				  KHV_STATE_STOPPING);
 	return err;
 }
 
@@ -323,18 +375,20 @@ int khv_guest_stop(struct khv_guest *guest, struct khv_stop *request)
 	if (request->flags == KHV_STOP_FLAG_FORCE)
 		return force_stop(guest, &request->refusal);
 	if (request->flags)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
-	return khv_ask(&request->refusal, 0, KHV_SBI_GUEST_INJECT, guest->number,
-		       KHV_SOURCE_POWER_BUTTON, 0);
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  request->flags);
+	return khv_ask(&request->refusal, 0, KHV_SBI_GUEST_INJECT,
+		       guest->number, KHV_SOURCE_POWER_BUTTON, 0);
 }
 
-static int set_limit(struct khv_guest *guest, u32 max_harts, struct khv_refusal *refusal)
+static int set_limit(struct khv_guest *guest, u32 max_harts,
+		     struct khv_refusal *refusal)
 {
 	u64 reserved, running;
 
 	khv_harts_of(guest->number, &reserved, &running);
-	return khv_ask(refusal, hweight64(running), KHV_SBI_GUEST_LIMIT, guest->number, max_harts,
-		       guest->records->limit_flags);
+	return khv_ask(refusal, hweight64(running), KHV_SBI_GUEST_LIMIT,
+		       guest->number, max_harts, guest->records->limit_flags);
 }
 
 int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
@@ -343,14 +397,20 @@ int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
 	struct khv_refusal ignored;
 	int err;
 
-	if (request->flags || !request->min_harts || request->min_harts > request->max_harts ||
+	if (request->flags || !request->min_harts ||
+	    request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 
-	/* Lower the maximum first and raise it last, so that a refusal can always be undone. */
-	err = set_limit(guest, min(old_max, request->max_harts), &request->refusal);
+	/*
+	 * Lower the maximum first and raise it last, so that a refusal can
+	 * always be undone.
+	 */
+	err = set_limit(guest, min(old_max, request->max_harts),
+			&request->refusal);
 	if (!err)
-		err = khv_harts_reserve(guest, request->min_harts, 0, &request->refusal);
+		err = khv_harts_reserve(guest, request->min_harts, 0,
+					&request->refusal);
 	if (!err) {
 		khv_harts_release(guest, request->min_harts);
 		guest->records->max_harts = request->max_harts;
@@ -362,7 +422,8 @@ int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
 /* Takes back a destroyed guest's memory and number, now or later. */
 static bool reclaim(struct khv_guest *guest)
 {
-	if (khv_memory_referenced(virt_to_phys(guest->block), KHV_BLOCK_SIZE) || !free_memory(guest)) {
+	if (khv_memory_referenced(virt_to_phys(guest->block), KHV_BLOCK_SIZE) ||
+	    !free_memory(guest)) {
 		schedule_delayed_work(&reclaim_work, HZ / 10);
 		return false;
 	}
@@ -391,7 +452,10 @@ static bool in_use(struct khv_guest *guest)
 	return khv_node_mapped(guest);
 }
 
-/* After this, no open file reaches the firmware's guest of that number, or its block. */
+/*
+ * After this, no open file reaches the firmware's guest of that number, or its
+ * block.
+ */
 static void hang_up(struct khv_guest *guest)
 {
 	unsigned long deadline = jiffies + HANG_UP_GRACE;
@@ -423,29 +487,36 @@ int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request)
 }
 
 /*
- * Tells why this module cannot manage the guests that an earlier root left, if it cannot. It must
- * then keep out of the pool altogether, because it cannot tell what those guests use of it.
+ * Tells why this module cannot manage the guests that an earlier root left, if
+ * it cannot. It must then keep out of the pool altogether, because it cannot
+ * tell what those guests use of it.
  */
 struct khv_refusal khv_guests_check_inherited(void)
 {
 	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
-		struct khv_records *records = block_of(number) + KHV_BLOCK_RECORDS;
+		struct khv_records *records =
+			block_of(number) + KHV_BLOCK_RECORDS;
 
 		if (!firmware_has_guest(number))
 			continue;
 		/* Version 0 has the same fields as version 1. */
 		if (records->version > KHV_RECORDS_VERSION)
-			return (struct khv_refusal){ KHV_REFUSED_LATER_RECORDS, records->version };
-		/* We could not take the guest's memory away from its devices at its end. */
+			return (struct khv_refusal){ KHV_REFUSED_LATER_RECORDS,
+						     records->version };
+		/*
+		 * We could not take the guest's memory away from its devices at
+		 * its end.
+		 */
 		if (records->fences_dma && !KHV_HAS_PASS_THROUGH)
-			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT, KHV_FEATURE_PASS_THROUGH };
+			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT,
+						     KHV_FEATURE_PASS_THROUGH };
 	}
 	return (struct khv_refusal){};
 }
 
 /*
- * Takes over the guests that an earlier root left with the firmware. VM guests' page maps went
- * with that root, so they end here.
+ * Takes over the guests that an earlier root left with the firmware. VM guests'
+ * page maps went with that root, so they end here.
  */
 void khv_guests_adopt(void)
 {
@@ -466,12 +537,14 @@ void khv_guests_adopt(void)
 			continue;
 		}
 		records = guest->records;
-		khv_memory_claim(records->memory_base, records->memory_size, false);
+		khv_memory_claim(records->memory_base, records->memory_size,
+				 false);
 		if (!records->committed || records->cluster)
 			khv_guest_destroy(guest, &request);
 	}
 	/* The firmware refuses this for those in use. */
-	for (u32 partition = 1; partition <= KHV_MAX_GUESTS + KHV_MAX_CLUSTERS; partition++)
+	for (u32 partition = 1; partition <= KHV_MAX_GUESTS + KHV_MAX_CLUSTERS;
+	     partition++)
 		khv_sbi(KHV_SBI_PARTITION_CLEAR, partition, 0, 0);
 }
 

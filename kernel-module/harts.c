@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Moving harts between the root, the pool and guests' reservations. The firmware has the truth. */
+/*
+ * Moving harts between the root, the pool and guests' reservations. The
+ * firmware has the truth.
+ */
 
 #include "khv.h"
 
@@ -7,8 +10,9 @@
 #include <linux/cpuhotplug.h>
 #include <linux/iopoll.h>
 
-#define for_each_hart_in(hart, mask) \
-	for (u64 rest = (mask), hart; rest && (hart = fls64(rest) - 1, true); rest &= ~BIT_ULL(hart))
+#define for_each_hart_in(hart, mask)                                          \
+	for (u64 rest = (mask), hart; rest && (hart = fls64(rest) - 1, true); \
+	     rest &= ~BIT_ULL(hart))
 
 /* Linux does not export its map from hart IDs to CPUs. */
 static int cpu_of[KHV_MAX_HARTS];
@@ -18,7 +22,8 @@ static enum cpuhp_state veto_state;
 static struct khv_hart_info hart_info(u32 hart)
 {
 	u64 word = khv_sbi(KHV_SBI_HART_STATE, hart, 0, 0).value;
-	struct khv_hart_info info = { word & 0xff, word >> 8 & 0xff, word >> 16 & 0xff, cpu_of[hart] };
+	struct khv_hart_info info = { word & 0xff, word >> 8 & 0xff,
+				      word >> 16 & 0xff, cpu_of[hart] };
 
 	if (info.place == KHV_HART_ROOT && info.cpu < 0)
 		info.place = KHV_HART_UNUSABLE;
@@ -32,11 +37,14 @@ int khv_harts_list(struct khv_harts *list)
 	return 0;
 }
 
-/* Where the harts are, as one guest sees it. A running guest can change this at any time. */
+/*
+ * Where the harts are, as one guest sees it. A running guest can change this at
+ * any time.
+ */
 struct census {
-	u64 reserved, running;	/* of that guest */
+	u64 reserved, running; /* of that guest */
 	u64 spare;
-	u64 online, offline;	/* the root's */
+	u64 online, offline; /* the root's */
 };
 
 static struct census census(u32 guest)
@@ -73,17 +81,21 @@ void khv_harts_of(u32 guest, u64 *reserved, u64 *running)
 
 static bool has_stopped(u32 hart)
 {
-	struct sbiret ret = sbi_ecall(SBI_EXT_HSM, SBI_EXT_HSM_HART_STATUS, hart, 0, 0, 0, 0, 0);
+	struct sbiret ret = sbi_ecall(SBI_EXT_HSM, SBI_EXT_HSM_HART_STATUS,
+				      hart, 0, 0, 0, 0, 0);
 
 	return !ret.error && ret.value == SBI_HSM_STATE_STOPPED;
 }
 
-/* Both remove_cpu and the firmware return while the hart is still on its way. */
+/*
+ * Both remove_cpu and the firmware return while the hart is still on its way.
+ */
 static int await_stop(u32 hart)
 {
 	bool stopped;
 
-	return read_poll_timeout(has_stopped, stopped, stopped, 50, 10 * USEC_PER_SEC, false, hart);
+	return read_poll_timeout(has_stopped, stopped, stopped, 50,
+				 10 * USEC_PER_SEC, false, hart);
 }
 
 static int online(u32 hart)
@@ -107,7 +119,8 @@ static int lend(u32 hart, u32 to, struct khv_refusal *refusal)
 	if (remove_cpu(cpu) < 0 || await_stop(hart))
 		err = khv_refuse(refusal, KHV_REFUSED_HART_HOTPLUG, hart);
 	else
-		err = khv_ask(refusal, hart, KHV_SBI_HART_MOVE, hart, KHV_KEEPER_ROOT, to);
+		err = khv_ask(refusal, hart, KHV_SBI_HART_MOVE, hart,
+			      KHV_KEEPER_ROOT, to);
 	if (err) {
 		cpumask_clear_cpu(cpu, &lent_cpus);
 		if (was_online)
@@ -123,14 +136,21 @@ static int move(u32 hart, u32 from, u32 to, struct khv_refusal *refusal)
 	if (from == KHV_KEEPER_ROOT)
 		return lend(hart, to, refusal);
 	err = khv_ask(refusal, hart, KHV_SBI_HART_MOVE, hart, from, to);
-	/* The hart is the root's again either way, and can be onlined by hand. */
+	/*
+	 * The hart is the root's again either way, and can be onlined by hand.
+	 */
 	if (!err && to == KHV_KEEPER_ROOT && online(hart))
-		pr_warn("hart %u is back, but CPU %d did not come online\n", hart, cpu_of[hart]);
+		pr_warn("hart %u is back, but CPU %d did not come online\n",
+			hart, cpu_of[hart]);
 	return err;
 }
 
-/* Moves up to *wanted of the candidates, highest first. Counts *wanted down, and tells which. */
-static u64 move_some(u64 candidates, u32 from, u32 to, u32 *wanted, struct khv_refusal *refusal)
+/*
+ * Moves up to *wanted of the candidates, highest first. Counts *wanted down,
+ * and tells which.
+ */
+static u64 move_some(u64 candidates, u32 from, u32 to, u32 *wanted,
+		     struct khv_refusal *refusal)
 {
 	u64 moved = 0;
 
@@ -153,17 +173,24 @@ static void move_all(u64 harts, u32 from, u32 to)
 
 static u32 root_can_lend(const struct census *all)
 {
-	return hweight64(all->offline) + min_t(u32, hweight64(all->online), num_online_cpus() - 1);
+	return hweight64(all->offline) +
+	       min_t(u32, hweight64(all->online), num_online_cpus() - 1);
 }
 
-static u64 take_from_root(const struct census *all, u32 to, u32 *wanted, struct khv_refusal *refusal)
+static u64 take_from_root(const struct census *all, u32 to, u32 *wanted,
+			  struct khv_refusal *refusal)
 {
-	u64 taken = move_some(all->offline, KHV_KEEPER_ROOT, to, wanted, refusal);
+	u64 taken =
+		move_some(all->offline, KHV_KEEPER_ROOT, to, wanted, refusal);
 
-	return taken | move_some(all->online, KHV_KEEPER_ROOT, to, wanted, refusal);
+	return taken |
+	       move_some(all->online, KHV_KEEPER_ROOT, to, wanted, refusal);
 }
 
-/* What is left of a refusal when some harts failed to move, and others may have made up for them. */
+/*
+ * What is left of a refusal when some harts failed to move, and others may have
+ * made up for them.
+ */
 static int outcome(u32 missing, struct khv_refusal *refusal)
 {
 	if (missing)
@@ -180,13 +207,18 @@ int khv_harts_set_pool(struct khv_set_pool *request)
 	u64 moved;
 
 	if (request->spare <= spare) {
-		/* A hart that a guest takes meanwhile is not spare any more either. */
+		/*
+		 * A hart that a guest takes meanwhile is not spare any more
+		 * either.
+		 */
 		wanted = spare - request->spare;
-		move_some(all.spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, &wanted, refusal);
+		move_some(all.spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, &wanted,
+			  refusal);
 		return outcome(0, refusal);
 	}
 	if (request->spare > spare + root_can_lend(&all))
-		return khv_refuse(refusal, KHV_REFUSED_NO_HARTS, spare + root_can_lend(&all));
+		return khv_refuse(refusal, KHV_REFUSED_NO_HARTS,
+				  spare + root_can_lend(&all));
 	wanted = request->spare - spare;
 	moved = take_from_root(&all, KHV_KEEPER_POOL, &wanted, refusal);
 	if (wanted)
@@ -194,20 +226,31 @@ int khv_harts_set_pool(struct khv_set_pool *request)
 	return outcome(wanted, refusal);
 }
 
-static int check_named(const struct census *all, u64 ids, struct khv_refusal *refusal)
+static int check_named(const struct census *all, u64 ids,
+		       struct khv_refusal *refusal)
 {
-	for_each_hart_in(hart, ids & ~(all->spare | all->online | all->offline)) {
-		bool lent = cpu_of[hart] >= 0 && hart_info(hart).place > KHV_HART_ROOT;
+	for_each_hart_in(hart,
+			 ids & ~(all->spare | all->online | all->offline)) {
+		bool lent = cpu_of[hart] >= 0 &&
+			    hart_info(hart).place > KHV_HART_ROOT;
 
-		return khv_refuse(refusal, lent ? KHV_REFUSED_HART_IN_USE : KHV_REFUSED_HART_UNUSABLE, hart);
+		return khv_refuse(refusal,
+				  lent ? KHV_REFUSED_HART_IN_USE :
+					 KHV_REFUSED_HART_UNUSABLE,
+				  hart);
 	}
 	if (hweight64(ids & all->online) >= num_online_cpus())
-		return khv_refuse(refusal, KHV_REFUSED_HART_LAST, __ffs64(ids & all->online));
+		return khv_refuse(refusal, KHV_REFUSED_HART_LAST,
+				  __ffs64(ids & all->online));
 	return 0;
 }
 
-/* Brings the guest's reservation up to count: exactly these IDs, if any are given. */
-int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_refusal *refusal)
+/*
+ * Brings the guest's reservation up to count: exactly these IDs, if any are
+ * given.
+ */
+int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids,
+		      struct khv_refusal *refusal)
 {
 	u32 number = guest->number, wanted, available;
 	struct census all = census(number);
@@ -221,55 +264,70 @@ int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_re
 		all.online &= ids;
 		all.offline &= ids;
 	}
-	available = hweight64(all.reserved | borrowed | all.spare) + root_can_lend(&all);
+	available = hweight64(all.reserved | borrowed | all.spare) +
+		    root_can_lend(&all);
 	if (count > available)
 		return khv_refuse(refusal, KHV_REFUSED_NO_HARTS, available);
 
 	wanted = count - hweight64(all.reserved);
-	from_pool = move_some(borrowed, KHV_KEEPER_POOL, number, &wanted, refusal);
-	from_pool |= move_some(all.spare, KHV_KEEPER_POOL, number, &wanted, refusal);
+	from_pool =
+		move_some(borrowed, KHV_KEEPER_POOL, number, &wanted, refusal);
+	from_pool |=
+		move_some(all.spare, KHV_KEEPER_POOL, number, &wanted, refusal);
 	from_root = take_from_root(&all, number, &wanted, refusal);
 	guest->records->from_root += hweight64(from_root);
 	guest->records->root_ids |= from_root;
 	if (wanted)
-		khv_harts_release(guest, count - wanted - hweight64(from_pool | from_root));
+		khv_harts_release(guest,
+				  count - wanted -
+					  hweight64(from_pool | from_root));
 	return outcome(wanted, refusal);
 }
 
 /*
- * A hart that was running when its guest released it went to the pool, although the root is owed
- * it. At the guest's end the pool pays. If another guest has taken the hart meanwhile, that guest
- * takes over the debt, and pays it at its own end.
+ * A hart that was running when its guest released it went to the pool, although
+ * the root is owed it. At the guest's end the pool pays. If another guest has
+ * taken the hart meanwhile, that guest takes over the debt, and pays it at its
+ * own end.
  */
 static void settle_debt(struct khv_guest *guest)
 {
 	u32 *debt = &guest->records->from_root;
 	struct khv_refusal ignored;
 
-	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt, &ignored);
+	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt,
+		  &ignored);
 	khv_for_each_guest(heir) {
 		struct census all;
 
 		if (!*debt || heir == guest || heir->destroyed)
 			continue;
 		all = census(heir->number);
-		while (*debt && heir->records->from_root < hweight64(all.reserved | all.running)) {
+		while (*debt && heir->records->from_root <
+					hweight64(all.reserved | all.running)) {
 			heir->records->from_root++;
 			--*debt;
 		}
 	}
 	/* A guest may have let go of a borrowed hart between the two looks. */
-	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt, &ignored);
+	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt,
+		  &ignored);
 }
 
-/* Brings the reservation down to keep. The root gets back as many as it gave, the pool the rest. */
+/*
+ * Brings the reservation down to keep. The root gets back as many as it gave,
+ * the pool the rest.
+ */
 void khv_harts_release(struct khv_guest *guest, u32 keep)
 {
 	struct khv_records *records = guest->records;
 	u32 number = guest->number;
 	struct khv_refusal ignored;
 
-	/* A running guest can pass a reservation on to another hart under us; then look again. */
+	/*
+	 * A running guest can pass a reservation on to another hart under us;
+	 * then look again.
+	 */
 	for (int tries = 0; tries < 2 * KHV_MAX_HARTS; tries++) {
 		struct census all = census(number);
 		u64 idle = all.reserved & ~all.running;
@@ -303,9 +361,12 @@ int khv_harts_init(void)
 
 	memset(cpu_of, -1, sizeof(cpu_of));
 	for_each_possible_cpu(cpu) {
-		struct device_node *node __free(device_node) = of_get_cpu_node(cpu, NULL);
-		const __be32 *reg = node ? of_get_property(node, "reg", NULL) : NULL;
-		u64 hart = reg ? of_read_number(reg, of_n_addr_cells(node)) : KHV_MAX_HARTS;
+		struct device_node *node __free(device_node) =
+			of_get_cpu_node(cpu, NULL);
+		const __be32 *reg =
+			node ? of_get_property(node, "reg", NULL) : NULL;
+		u64 hart = reg ? of_read_number(reg, of_n_addr_cells(node)) :
+				 KHV_MAX_HARTS;
 
 		if (hart >= KHV_MAX_HARTS)
 			continue;
@@ -313,7 +374,8 @@ int khv_harts_init(void)
 		if (hart_info(hart).place > KHV_HART_ROOT)
 			cpumask_set_cpu(cpu, &lent_cpus);
 	}
-	state = cpuhp_setup_state_nocalls(CPUHP_BP_PREPARE_DYN, "khv:lent", veto_lent, NULL);
+	state = cpuhp_setup_state_nocalls(CPUHP_BP_PREPARE_DYN, "khv:lent",
+					  veto_lent, NULL);
 	veto_state = state;
 	return min(state, 0);
 }

@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * A RISC-V IOMMU that Linux has no driver for, by version 1.0 of its specification. A guest's
- * devices get its second-stage tables, and all others pass untranslated.
+ * A RISC-V IOMMU that Linux has no driver for, by version 1.0 of its
+ * specification. A guest's devices get its second-stage tables, and all others
+ * pass untranslated.
  *
- * All that the IOMMU reads is in one grain of the pool, so that the fence outlasts this kernel.
+ * All that the IOMMU reads is in one grain of the pool, so that the fence
+ * outlasts this kernel.
  */
 
 #include "khv.h"
@@ -13,49 +15,54 @@
 #include <linux/of_address.h>
 #include <linux/sizes.h>
 
-#define CAPABILITIES	0
-#define DDTP		16
-#define CQB		24
-#define CQH		32
-#define CQT		36
-#define FQB		40
-#define FQH		48
-#define FQT		52
-#define CQCSR		72
-#define FQCSR		76
+#define CAPABILITIES 0
+#define DDTP	     16
+#define CQB	     24
+#define CQH	     32
+#define CQT	     36
+#define FQB	     40
+#define FQH	     48
+#define FQT	     52
+#define CQCSR	     72
+#define FQCSR	     76
 
-#define HAS_SV39X4	BIT(17)
+#define HAS_SV39X4 BIT(17)
 /* With it, a device context has 64 bytes, and otherwise 32. */
-#define HAS_MSI_FLAT	BIT(22)
-#define DDTP_BUSY	BIT(4)
-#define DDTP_MODE	15
+#define HAS_MSI_FLAT BIT(22)
+#define DDTP_BUSY    BIT(4)
+#define DDTP_MODE    15
 /* With none, every device passes. */
-#define DDTP_LEVELS(n)	((n) + 1)
-#define QUEUE_ENABLE	BIT(0)
-#define QUEUE_ERRORS	GENMASK(11, 8)
-#define QUEUE_ON	BIT(16)
-#define QUEUE_BUSY	BIT(17)
-#define VALID		1
-#define SV39X4		(8ULL << 60)
+#define DDTP_LEVELS(n) ((n) + 1)
+#define QUEUE_ENABLE   BIT(0)
+#define QUEUE_ERRORS   GENMASK(11, 8)
+#define QUEUE_ON       BIT(16)
+#define QUEUE_BUSY     BIT(17)
+#define VALID	       1
+#define SV39X4	       (8ULL << 60)
 
-#define INVALIDATE_CONTEXTS	3
-#define INVALIDATE_PAGES	(1 | 1 << 7)
+#define INVALIDATE_CONTEXTS 3
+#define INVALIDATE_PAGES    (1 | 1 << 7)
 /* Also waits for the reads and writes that have been let through. */
-#define FENCE			(2 | BIT(12) | BIT(13))
+#define FENCE (2 | BIT(12) | BIT(13))
 
-#define PAGES		(KHV_MEMORY_GRAIN / PAGE_SIZE)
-#define COMMANDS	(PAGE_SIZE / 16)
-#define FAULTS		(PAGE_SIZE / 32)
-#define DIRECTORY	0xff
-#define LOST		0xfe
-#define TIMEOUT_US	USEC_PER_SEC
+#define PAGES	   (KHV_MEMORY_GRAIN / PAGE_SIZE)
+#define COMMANDS   (PAGE_SIZE / 16)
+#define FAULTS	   (PAGE_SIZE / 32)
+#define DIRECTORY  0xff
+#define LOST	   0xfe
+#define TIMEOUT_US USEC_PER_SEC
 
 static struct arena {
-	/* Of each page: a guest's number, DIRECTORY, LOST, or 0 if it is free. */
+	/*
+	 * Of each page: a guest's number, DIRECTORY, LOST, or 0 if it is free.
+	 */
 	u8 owners[PAGE_SIZE];
 	u64 commands[COMMANDS][2];
 	u64 faults[FAULTS][4];
-	/* By level, the tables that all untranslated devices share until one of them differs. */
+	/*
+	 * By level, the tables that all untranslated devices share until one of
+	 * them differs.
+	 */
 	u64 shared[3][PAGE_SIZE / 8];
 	u64 top[PAGE_SIZE / 8];
 } *arena;
@@ -75,23 +82,30 @@ static void *take_pages(u8 owner, u32 count)
 	for (u32 page = 0; page < PAGES; page += count) {
 		if (!memchr_inv(arena->owners + page, 0, count)) {
 			memset(arena->owners + page, owner, count);
-			return memset((void *)arena + page * PAGE_SIZE, 0, count * PAGE_SIZE);
+			return memset((void *)arena + page * PAGE_SIZE, 0,
+				      count * PAGE_SIZE);
 		}
 	}
 	return NULL;
 }
 
-/* Returns when the IOMMU has forgotten every entry from before, and no DMA uses one. */
+/*
+ * Returns when the IOMMU has forgotten every entry from before, and no DMA uses
+ * one.
+ */
 static int invalidate(void)
 {
-	static const u64 commands[] = { INVALIDATE_CONTEXTS, INVALIDATE_PAGES, FENCE };
+	static const u64 commands[] = { INVALIDATE_CONTEXTS, INVALIDATE_PAGES,
+					FENCE };
 	u32 tail = readl(registers + CQT) % COMMANDS, head;
 
-	for (int i = 0; i < ARRAY_SIZE(commands); i++, tail = (tail + 1) % COMMANDS)
+	for (int i = 0; i < ARRAY_SIZE(commands);
+	     i++, tail = (tail + 1) % COMMANDS)
 		arena->commands[tail][0] = commands[i];
 	/* writel orders the tables and the commands before it. */
 	writel(tail, registers + CQT);
-	return readl_poll_timeout(registers + CQH, head, head == tail, 10, TIMEOUT_US);
+	return readl_poll_timeout(registers + CQH, head, head == tail, 10,
+				  TIMEOUT_US);
 }
 
 /* The device's own context, or NULL if there is no room for it. */
@@ -111,7 +125,10 @@ static u64 *context_of(u32 id)
 			if (!table)
 				return NULL;
 			copy_page(table, arena->shared[below]);
-			/* The IOMMU, which walks by address, must find the copy whole. */
+			/*
+			 * The IOMMU, which walks by address, must find the copy
+			 * whole.
+			 */
 			dma_wmb();
 			WRITE_ONCE(*entry, pointer_to(table) | VALID);
 		}
@@ -119,20 +136,31 @@ static u64 *context_of(u32 id)
 	return table + id % per_leaf * context_words;
 }
 
-/* A guest's number is the GSCID of its devices. Only a context's second word has the mode's bit. */
+/*
+ * A guest's number is the GSCID of its devices. Only a context's second word
+ * has the mode's bit.
+ */
 static u32 owner_of(const u64 *context)
 {
-	return context[1] & SV39X4 ? (u16)(context[1] >> 44) % ARRAY_SIZE(khv_guests) : 0;
+	return context[1] & SV39X4 ?
+		       (u16)(context[1] >> 44) % ARRAY_SIZE(khv_guests) :
+		       0;
 }
 
 static int set_context(u64 *context, bool valid, u64 second_stage)
 {
-	/* The IOMMU may read the words in any order, so it must not look while they change. */
+	/*
+	 * The IOMMU may read the words in any order, so it must not look while
+	 * they change.
+	 */
 	WRITE_ONCE(context[0], 0);
 	if (invalidate())
 		return -ETIMEDOUT;
 	WRITE_ONCE(context[1], second_stage);
-	/* The IOMMU that finds the context valid finds its second word, and the tables behind that. */
+	/*
+	 * The IOMMU that finds the context valid finds its second word, and the
+	 * tables behind that.
+	 */
 	dma_wmb();
 	WRITE_ONCE(context[0], valid);
 	return invalidate();
@@ -140,7 +168,9 @@ static int set_context(u64 *context, bool valid, u64 second_stage)
 
 static void *new_table(struct khv_stage2 *tables)
 {
-	return take_pages(arena->owners[((void *)tables->root - (void *)arena) / PAGE_SIZE], 1);
+	return take_pages(arena->owners[((void *)tables->root - (void *)arena) /
+					PAGE_SIZE],
+			  1);
 }
 
 static void give_tables(struct khv_guest *guest, u8 owner)
@@ -166,14 +196,17 @@ static bool map_memory(struct khv_guest *guest, struct khv_stage2 *tables)
 	return khv_stage2_map(tables, base, base, guest->records->memory_size);
 }
 
-int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusal)
+int khv_iommu_attach(struct khv_guest *guest, u32 id,
+		     struct khv_refusal *refusal)
 {
 	u64 *context = context_of(id);
 
 	if (context && owner_of(context))
-		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, owner_of(context));
+		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED,
+				  owner_of(context));
 	if (context && !guest->dma_tables) {
-		struct khv_stage2 tables = { take_pages(guest->number, 4), new_table };
+		struct khv_stage2 tables = { take_pages(guest->number, 4),
+					     new_table };
 
 		if (tables.root && map_memory(guest, &tables))
 			guest->dma_tables = tables.root;
@@ -182,7 +215,9 @@ int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusa
 	}
 	if (!context || !guest->dma_tables)
 		return khv_refuse(refusal, KHV_REFUSED_FENCE_FULL, 0);
-	return set_context(context, true, SV39X4 | (u64)guest->number << 44 | virt_to_pfn(guest->dma_tables));
+	return set_context(context, true,
+			   SV39X4 | (u64)guest->number << 44 |
+				   virt_to_pfn(guest->dma_tables));
 }
 
 /* The guest's devices now reach nothing. */
@@ -193,9 +228,15 @@ void khv_iommu_release(struct khv_guest *guest)
 	for (u32 page = sizeof(*arena) / PAGE_SIZE - 1; page < PAGES; page++) {
 		u64 *words = (void *)arena + page * PAGE_SIZE;
 
-		for (u32 i = 0; arena->owners[page] == DIRECTORY && i < PAGE_SIZE / 8; i += context_words) {
-			/* An IOMMU that does not answer may still walk the tables: they are never reused. */
-			if (owner_of(words + i) == guest->number && WARN_ON(set_context(words + i, false, 0)))
+		for (u32 i = 0;
+		     arena->owners[page] == DIRECTORY && i < PAGE_SIZE / 8;
+		     i += context_words) {
+			/*
+			 * An IOMMU that does not answer may still walk the
+			 * tables: they are never reused.
+			 */
+			if (owner_of(words + i) == guest->number &&
+			    WARN_ON(set_context(words + i, false, 0)))
 				give_tables(guest, LOST);
 		}
 	}
@@ -220,10 +261,12 @@ void khv_iommu_collect(void)
 		return;
 	/* readl orders the records after it. */
 	tail = readl(registers + FQT) % FAULTS;
-	for (head = readl(registers + FQH) % FAULTS; head != tail; head = (head + 1) % FAULTS) {
+	for (head = readl(registers + FQH) % FAULTS; head != tail;
+	     head = (head + 1) % FAULTS) {
 		u64 *fault = arena->faults[head];
 		u64 *context = context_of(fault[0] >> 40);
-		struct khv_guest *guest = context ? khv_guests[owner_of(context)] : NULL;
+		struct khv_guest *guest =
+			context ? khv_guests[owner_of(context)] : NULL;
 
 		if (guest) {
 			guest->page->dma_fault_address = fault[2];
@@ -233,7 +276,8 @@ void khv_iommu_collect(void)
 	/* Our reads of the records come before the IOMMU's writes over them. */
 	mb();
 	writel(head, registers + FQH);
-	writel(QUEUE_ENABLE | (readl(registers + FQCSR) & QUEUE_ERRORS), registers + FQCSR);
+	writel(QUEUE_ENABLE | (readl(registers + FQCSR) & QUEUE_ERRORS),
+	       registers + FQCSR);
 }
 
 static int switch_queue(u32 csr, bool on)
@@ -242,7 +286,9 @@ static int switch_queue(u32 csr, bool on)
 
 	writel(on ? QUEUE_ENABLE : 0, registers + csr);
 	return readl_poll_timeout(registers + csr, state,
-				  (state & (QUEUE_ON | QUEUE_BUSY)) == (on ? QUEUE_ON : 0), 10, TIMEOUT_US);
+				  (state & (QUEUE_ON | QUEUE_BUSY)) ==
+					  (on ? QUEUE_ON : 0),
+				  10, TIMEOUT_US);
 }
 
 static bool set_ddtp(u64 wanted)
@@ -250,7 +296,8 @@ static bool set_ddtp(u64 wanted)
 	u64 ddtp;
 
 	writeq(wanted, registers + DDTP);
-	return !readq_poll_timeout(registers + DDTP, ddtp, !(ddtp & DDTP_BUSY), 10, TIMEOUT_US) &&
+	return !readq_poll_timeout(registers + DDTP, ddtp, !(ddtp & DDTP_BUSY),
+				   10, TIMEOUT_US) &&
 	       ddtp == wanted;
 }
 
@@ -265,8 +312,10 @@ static bool start(void)
 	}
 	if (switch_queue(CQCSR, false) || switch_queue(FQCSR, false))
 		return false;
-	writeq(pointer_to(arena->commands) | (ilog2(COMMANDS) - 1), registers + CQB);
-	writeq(pointer_to(arena->faults) | (ilog2(FAULTS) - 1), registers + FQB);
+	writeq(pointer_to(arena->commands) | (ilog2(COMMANDS) - 1),
+	       registers + CQB);
+	writeq(pointer_to(arena->faults) | (ilog2(FAULTS) - 1),
+	       registers + FQB);
 	writel(0, registers + CQT);
 	writel(0, registers + FQH);
 	if (switch_queue(CQCSR, true) || switch_queue(FQCSR, true))
@@ -279,17 +328,24 @@ static bool start(void)
 	return false;
 }
 
-/* Starts the IOMMU, or goes on with an earlier root's tables, which guests' devices may be using. */
+/*
+ * Starts the IOMMU, or goes on with an earlier root's tables, which guests'
+ * devices may be using.
+ */
 static bool take_up(void)
 {
-	u64 capabilities = readq(registers + CAPABILITIES), ddtp = readq(registers + DDTP);
+	u64 capabilities = readq(registers + CAPABILITIES),
+	    ddtp = readq(registers + DDTP);
 
 	arena = phys_to_virt(khv_memory_last_grain());
 	context_words = capabilities & HAS_MSI_FLAT ? 8 : 4;
 	levels = (ddtp & DDTP_MODE) - DDTP_LEVELS(0);
 	if (levels - 1 < 3)
 		return ddtp >> 10 == virt_to_pfn(arena->top);
-	/* An earlier root that did not use the IOMMU may have given the grain to a guest. */
+	/*
+	 * An earlier root that did not use the IOMMU may have given the grain
+	 * to a guest.
+	 */
 	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
 		if (!khv_sbi(KHV_SBI_GUEST_STATE, number, 0, 0).error)
 			return false;
@@ -302,8 +358,10 @@ void khv_iommu_init(void)
 {
 	node = of_find_compatible_node(NULL, NULL, "riscv,iommu");
 	/* Where Linux has a driver, that holds the registers. */
-	if (!node || !of_device_is_available(node) || of_property_present(node, "dma-noncoherent") ||
-	    of_address_to_resource(node, 0, &range) || !request_mem_region(range.start, SZ_4K, "khv"))
+	if (!node || !of_device_is_available(node) ||
+	    of_property_present(node, "dma-noncoherent") ||
+	    of_address_to_resource(node, 0, &range) ||
+	    !request_mem_region(range.start, SZ_4K, "khv"))
 		return;
 	registers = ioremap(range.start, SZ_4K);
 	if (registers && take_up()) {

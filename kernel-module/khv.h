@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
- * khv.ko: the root's side of KHV. Mechanism only; the khv command has the policy.
+ * khv.ko: the root's side of KHV. Mechanism only; the khv command has the
+ * policy.
  *
- * Locks, in order: khv_mutex (which guests exist, memory, harts), a guest's mutex (its slots and
- * records), its mapping_sem, its cluster's mutex, and the doorbell's spinlock.
+ * Locks, in order: khv_mutex (which guests exist, memory, harts), a guest's
+ * mutex (its slots and records), its mapping_sem, its cluster's mutex, and the
+ * doorbell's spinlock.
  */
 
 #ifndef KHV_H
@@ -23,14 +25,17 @@
 #include "khv_abi.h"
 
 /*
- * The build options. Each call into an optional file stands behind a test of its option, so the
- * compiler drops the call when the file is left out.
+ * The build options. Each call into an optional file stands behind a test of
+ * its option, so the compiler drops the call when the file is left out.
  */
-#define KHV_HAS_VM_GUESTS	IS_ENABLED(CONFIG_KHV_VM_GUESTS)
-#define KHV_HAS_PASS_THROUGH	IS_ENABLED(CONFIG_KHV_PASS_THROUGH)
+#define KHV_HAS_VM_GUESTS    IS_ENABLED(CONFIG_KHV_VM_GUESTS)
+#define KHV_HAS_PASS_THROUGH IS_ENABLED(CONFIG_KHV_PASS_THROUGH)
 
-/* How often a hart or a process that waits for a frame of a full cluster tries again. */
-#define KHV_FRAME_RETRY	(HZ / 100)
+/*
+ * How often a hart or a process that waits for a frame of a full cluster tries
+ * again.
+ */
+#define KHV_FRAME_RETRY (HZ / 100)
 
 struct vm_fault;
 
@@ -44,7 +49,9 @@ struct khv_irqfd {
 struct khv_slot {
 	struct file *holder;
 	struct pid *pid;
-	/* One for each bit of the FIFO. Changed under the doorbell's lock too. */
+	/*
+	 * One for each bit of the FIFO. Changed under the doorbell's lock too.
+	 */
 	struct eventfd_ctx *wakes[KHV_MAX_QUEUES + 1];
 	struct khv_irqfd irqfds[2];
 };
@@ -55,13 +62,14 @@ struct khv_guest {
 	void *block;
 	struct khv_guest_page *page;
 	struct khv_records *records;
-	struct khv_vm *vm;		/* of a VM guest */
-	struct file *creator;		/* until it is committed */
-	bool spoilt;			/* a device was added half-way, so it cannot be committed */
+	struct khv_vm *vm;    /* of a VM guest */
+	struct file *creator; /* until it is committed */
+	/* A device was added half-way, so it cannot be committed. */
+	bool spoilt;
 	struct list_head devices;
 	u64 *dma_tables;
 	u64 dma_faults_logged;
-	bool destroyed;			/* set under khv_mutex and its own */
+	bool destroyed; /* set under khv_mutex and its own */
 
 	struct mutex mutex;
 	struct khv_slot slots[KHV_MAX_SLOTS];
@@ -69,7 +77,8 @@ struct khv_guest {
 	wait_queue_head_t changed;
 
 	struct rw_semaphore mapping_sem;
-	struct file *anchor;		/* its address space holds every mapping of the guest */
+	/* Its address space holds every mapping of the guest. */
+	struct file *anchor;
 	bool revoked;
 
 	struct miscdevice node;
@@ -81,11 +90,11 @@ struct khv_cluster {
 	char name[KHV_CLUSTER_NAME_SIZE];
 	struct khv_range ranges[KHV_MAX_RANGES];
 	u32 frames;
-	u32 arena;			/* the first frames are the hypervisor's */
+	u32 arena; /* the first frames are the hypervisor's */
 
 	struct mutex mutex;
 	unsigned long *used;
-	u32 lowest_free;		/* no guest's frame below this is free */
+	u32 lowest_free; /* no guest's frame below this is free */
 	u32 free, unpromised;
 };
 
@@ -101,13 +110,18 @@ struct khv_fence {
 	u32 id;
 };
 
-/* Indexed by number. A destroyed guest stays until its memory is back in the pool. */
+/*
+ * Indexed by number. A destroyed guest stays until its memory is back in the
+ * pool.
+ */
 extern struct khv_guest *khv_guests[KHV_MAX_GUESTS + 1];
 extern struct mutex khv_mutex;
 
-#define khv_for_each_guest(guest) \
-	for (struct khv_guest **at_ = khv_guests, *guest; at_ <= khv_guests + KHV_MAX_GUESTS; at_++) \
-		if (!(guest = *at_)) {} else
+#define khv_for_each_guest(guest)                         \
+	for (struct khv_guest **at_ = khv_guests, *guest; \
+	     at_ <= khv_guests + KHV_MAX_GUESTS; at_++)   \
+		if (!(guest = *at_)) {                    \
+		} else
 
 static inline struct sbiret khv_sbi(int function, u64 a0, u64 a1, u64 a2)
 {
@@ -119,27 +133,33 @@ static __always_inline bool khv_is_vm(const struct khv_guest *guest)
 	return KHV_HAS_VM_GUESTS && guest->vm;
 }
 
-static inline struct khv_slot_page *khv_slot_page(struct khv_guest *guest, u32 slot)
+static inline struct khv_slot_page *khv_slot_page(struct khv_guest *guest,
+						  u32 slot)
 {
 	return guest->block + KHV_BLOCK_SLOTS + slot * KHV_SLOT_SIZE;
 }
 
 static inline void khv_guest_changed(struct khv_guest *guest)
 {
-	/* Pairs with the acquire in node.c: whoever sees the count sees the change. */
+	/*
+	 * Pairs with the acquire in node.c: whoever sees the count sees the
+	 * change.
+	 */
 	smp_mb__before_atomic();
 	atomic_inc(&guest->changes);
 	wake_up_all(&guest->changed);
 }
 
-static inline int khv_refuse(struct khv_refusal *refusal, u64 reason, u64 detail)
+static inline int khv_refuse(struct khv_refusal *refusal, u64 reason,
+			     u64 detail)
 {
 	*refusal = (struct khv_refusal){ reason, detail };
 	return -ECANCELED;
 }
 
 /* Calls the firmware. If it refuses, detail goes with its reason. */
-static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function, u64 a0, u64 a1, u64 a2)
+static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function,
+			  u64 a0, u64 a1, u64 a2)
 {
 	struct sbiret ret = khv_sbi(function, a0, a1, a2);
 
@@ -147,8 +167,10 @@ static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function,
 }
 
 /* main.c */
-long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mutex *lock,
-	       int (*handle)(struct file *file, unsigned int cmd, void *request));
+long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg,
+	       struct mutex *lock,
+	       int (*handle)(struct file *file, unsigned int cmd,
+			     void *request));
 
 /* guest.c. All but the first three and the last two need khv_mutex. */
 void khv_guest_put(struct khv_guest *guest);
@@ -171,7 +193,8 @@ void khv_harts_exit(void);
 int khv_harts_list(struct khv_harts *list);
 void khv_harts_of(u32 guest, u64 *reserved, u64 *running);
 int khv_harts_set_pool(struct khv_set_pool *request);
-int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids, struct khv_refusal *refusal);
+int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids,
+		      struct khv_refusal *refusal);
 void khv_harts_release(struct khv_guest *guest, u32 keep);
 
 /* memory.c. Those that look at the pool need khv_mutex. */
@@ -179,7 +202,8 @@ extern phys_addr_t khv_control;
 int khv_memory_init(struct device_node *node);
 void khv_memory_exit(void);
 void khv_memory_info(struct khv_info *info);
-int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal);
+int khv_memory_find(struct khv_range *range, bool fixed,
+		    struct khv_refusal *refusal);
 u64 khv_memory_last_grain(void);
 void khv_scrub_page(void *page);
 void khv_memory_claim(u64 base, u64 size, bool scrub);
@@ -192,7 +216,8 @@ void khv_frame_give(struct khv_cluster *cluster, u32 frame);
 void *khv_tables_take(struct khv_cluster *cluster, size_t size);
 void khv_tables_give(struct khv_cluster *cluster, void *tables, size_t size);
 struct khv_cluster *khv_cluster(u64 number);
-int khv_cluster_create(struct device *device, struct khv_create_cluster *request);
+int khv_cluster_create(struct device *device,
+		       struct khv_create_cluster *request);
 int khv_cluster_destroy(struct khv_destroy_cluster *request);
 void khv_clusters_list(struct khv_clusters *list);
 
@@ -202,32 +227,41 @@ void khv_devices_return(struct khv_guest *guest);
 
 /* dma.c and iommu.c. All but the ends need khv_mutex. */
 struct khv_fence khv_dma_fence_of(struct device *device);
-int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence, struct khv_refusal *refusal);
+int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence,
+		    struct khv_refusal *refusal);
 int khv_dma_stop(struct device *device, struct khv_fence fence);
 void khv_dma_open(struct khv_fence fence);
 void khv_dma_watch(void);
 void khv_dma_exit(void);
 void khv_iommu_init(void);
 bool khv_iommu_is(const struct device_node *candidate);
-int khv_iommu_attach(struct khv_guest *guest, u32 id, struct khv_refusal *refusal);
+int khv_iommu_attach(struct khv_guest *guest, u32 id,
+		     struct khv_refusal *refusal);
 void khv_iommu_release(struct khv_guest *guest);
 void khv_iommu_return(u32 id);
 void khv_iommu_collect(void);
 void khv_iommu_exit(void);
 
 /* stage2.c */
-bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical, u64 size);
+bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical,
+		    u64 size);
 
-/* vm.c and pages.c. The first five need khv_mutex, and the last five the guest's. */
+/*
+ * vm.c and pages.c. The first five need khv_mutex, and the last five the
+ * guest's.
+ */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
-int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal);
+int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
+			 struct khv_refusal *refusal);
 int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal);
 bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables);
 bool khv_vm_reclaim(struct khv_vm *vm);
 void khv_vm_wants_pages(struct khv_vm *vm);
-int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count);
+int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages,
+		  unsigned long count);
 void khv_vm_prepare(struct khv_vm *vm);
-int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal *refusal);
+int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
+	       struct khv_refusal *refusal);
 int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request);
 int khv_vm_allow(struct khv_vm *vm, struct khv_allow *request);
 int khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage);
@@ -240,11 +274,14 @@ void khv_node_revoke(struct khv_guest *guest);
 
 /* slot.c. All but khv_slots_prepare need the guest's mutex. */
 int khv_slot_of(struct khv_guest *guest, struct file *file);
-int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attach *request);
-int khv_slot_bind(struct khv_guest *guest, struct file *file, const struct khv_bind *request);
+int khv_slot_attach(struct khv_guest *guest, struct file *file,
+		    struct khv_attach *request);
+int khv_slot_bind(struct khv_guest *guest, struct file *file,
+		  const struct khv_bind *request);
 void khv_slot_unbind(struct khv_slot *slot);
 void khv_slot_release(struct khv_guest *guest, u32 index);
-void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *info);
+void khv_slot_info(struct khv_guest *guest, u32 index,
+		   struct khv_slot_info *info);
 int khv_slots_prepare(struct khv_guest *guest, struct khv_prepare *request);
 
 /* doorbell.c */
@@ -252,6 +289,7 @@ int khv_doorbell_init(struct device_node *node);
 void khv_doorbell_exit(void);
 bool khv_doorbell_is_interrupt(void);
 void khv_doorbell_listen(u32 number, struct khv_guest *guest);
-void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit, struct eventfd_ctx *eventfd);
+void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit,
+			   struct eventfd_ctx *eventfd);
 
 #endif

@@ -10,7 +10,9 @@
 struct khv_guest *khv_guests[KHV_MAX_GUESTS + 1];
 DEFINE_MUTEX(khv_mutex);
 
-/* The module loads even where no guest can run, so that the tools can say why. */
+/*
+ * The module loads even where no guest can run, so that the tools can say why.
+ */
 static struct khv_refusal problem;
 static u32 pmp_entries;
 static u64 firmware_features;
@@ -24,7 +26,8 @@ struct about {
 
 static void describe(struct khv_info *info)
 {
-	*info = (struct khv_info){ .problem = problem, .abi_version = KHV_ABI_VERSION };
+	*info = (struct khv_info){ .problem = problem,
+				   .abi_version = KHV_ABI_VERSION };
 	if (problem.reason)
 		return;
 	info->pmp_entries = pmp_entries;
@@ -37,7 +40,8 @@ static void describe(struct khv_info *info)
 
 static void list_features(struct khv_features *features)
 {
-	features->bits = firmware_features & ~(u64)(KHV_FEATURE_VM_GUESTS | KHV_FEATURE_PASS_THROUGH);
+	features->bits = firmware_features & ~(u64)(KHV_FEATURE_VM_GUESTS |
+						    KHV_FEATURE_PASS_THROUGH);
 	if (KHV_HAS_VM_GUESTS)
 		features->bits |= KHV_FEATURE_VM_GUESTS;
 	if (KHV_HAS_PASS_THROUGH)
@@ -60,14 +64,18 @@ static int prepare(struct khv_guest *guest, struct khv_prepare *request)
 static int guest_request(struct file *file, unsigned int cmd, void *request)
 {
 	struct about *about = request;
-	struct khv_guest *guest = about->guest <= KHV_MAX_GUESTS ? khv_guests[about->guest] : NULL;
+	struct khv_guest *guest = about->guest <= KHV_MAX_GUESTS ?
+					  khv_guests[about->guest] :
+					  NULL;
 
 	if (!guest || guest->destroyed)
 		return khv_refuse(request, KHV_REFUSED_NO_GUEST, about->guest);
 	if (cmd == KHV_IOCTL_READ_NOTE)
 		return khv_guest_read_note(guest, request);
-	if (guest->creator && (guest->creator != file || cmd == KHV_IOCTL_START))
-		return khv_refuse(request, KHV_REFUSED_STATE, KHV_STATE_CREATING);
+	if (guest->creator &&
+	    (guest->creator != file || cmd == KHV_IOCTL_START))
+		return khv_refuse(request, KHV_REFUSED_STATE,
+				  KHV_STATE_CREATING);
 
 	switch (cmd) {
 	case KHV_IOCTL_COMMIT:
@@ -80,7 +88,8 @@ static int guest_request(struct file *file, unsigned int cmd, void *request)
 		return khv_guest_stop(guest, request);
 	case KHV_IOCTL_ADD_DEVICE:
 		if (!KHV_HAS_PASS_THROUGH)
-			return khv_refuse(request, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_PASS_THROUGH);
+			return khv_refuse(request, KHV_REFUSED_NOT_BUILT,
+					  KHV_FEATURE_PASS_THROUGH);
 		return khv_device_add(guest, request);
 	case KHV_IOCTL_RESIZE:
 		return khv_guest_resize(guest, request);
@@ -116,9 +125,11 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_CREATE_CLUSTER:
 	case KHV_IOCTL_DESTROY_CLUSTER:
 		if (!KHV_HAS_VM_GUESTS)
-			return khv_refuse(request, KHV_REFUSED_NOT_BUILT, KHV_FEATURE_VM_GUESTS);
+			return khv_refuse(request, KHV_REFUSED_NOT_BUILT,
+					  KHV_FEATURE_VM_GUESTS);
 		if (cmd == KHV_IOCTL_CREATE_CLUSTER)
-			return khv_cluster_create(khv_device.this_device, request);
+			return khv_cluster_create(khv_device.this_device,
+						  request);
 		return khv_cluster_destroy(request);
 	case KHV_IOCTL_COMMIT:
 	case KHV_IOCTL_READ_NOTE:
@@ -133,11 +144,17 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	return -ENOTTY;
 }
 
-/* For both kinds of node. "handle" runs under the lock, on a copy that then goes back. */
-long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mutex *lock,
-	       int (*handle)(struct file *file, unsigned int cmd, void *request))
+/*
+ * For both kinds of node. "handle" runs under the lock, on a copy that then
+ * goes back.
+ */
+long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg,
+	       struct mutex *lock,
+	       int (*handle)(struct file *file, unsigned int cmd,
+			     void *request))
 {
-	void *request __free(kfree) = kzalloc(_IOC_SIZE(cmd) + sizeof(struct khv_refusal), GFP_KERNEL);
+	void *request __free(kfree) = kzalloc(
+		_IOC_SIZE(cmd) + sizeof(struct khv_refusal), GFP_KERNEL);
 	int err;
 
 	if (_IOC_TYPE(cmd) != _IOC_TYPE(KHV_IOCTL_INFO))
@@ -153,7 +170,8 @@ long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg, struct mu
 		return -EINTR;
 	err = handle(file, cmd, request);
 	mutex_unlock(lock);
-	if (err != -ENOTTY && copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)))
+	if (err != -ENOTTY &&
+	    copy_to_user((void __user *)arg, request, _IOC_SIZE(cmd)))
 		return -EFAULT;
 	return err;
 }
@@ -177,16 +195,16 @@ static int khv_release(struct inode *inode, struct file *file)
 }
 
 static const struct file_operations khv_fops = {
-	.owner		= THIS_MODULE,
-	.unlocked_ioctl	= board_ioctl,
-	.release	= khv_release,
+	.owner = THIS_MODULE,
+	.unlocked_ioctl = board_ioctl,
+	.release = khv_release,
 };
 
 static struct miscdevice khv_device = {
-	.minor	= MISC_DYNAMIC_MINOR,
-	.name	= "khv",
-	.mode	= 0600,
-	.fops	= &khv_fops,
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = "khv",
+	.mode = 0600,
+	.fops = &khv_fops,
 };
 
 static struct khv_refusal probe_firmware(void)
@@ -199,7 +217,8 @@ static struct khv_refusal probe_firmware(void)
 	if (ret.error)
 		return (struct khv_refusal){ KHV_REFUSED_CALLER };
 	if (ret.value != KHV_ABI_VERSION)
-		return (struct khv_refusal){ KHV_REFUSED_ABI_VERSION, ret.value };
+		return (struct khv_refusal){ KHV_REFUSED_ABI_VERSION,
+					     ret.value };
 	/* Firmware that lacks this call has no optional feature. */
 	ret = khv_sbi(KHV_SBI_FEATURES, 0, 0, 0);
 	firmware_features = ret.error ? 0 : ret.value;
@@ -210,7 +229,10 @@ static struct khv_refusal probe_firmware(void)
 	return (struct khv_refusal){};
 }
 
-/* Sets the pool up, unless it returns a reason why no guest can be managed here. */
+/*
+ * Sets the pool up, unless it returns a reason why no guest can be managed
+ * here.
+ */
 static struct khv_refusal probe_board(struct device_node *node)
 {
 	struct khv_refusal refusal = probe_firmware();
@@ -226,25 +248,29 @@ static struct khv_refusal probe_board(struct device_node *node)
 }
 
 /*
- * An earlier root may have left the IOMMU running on tables in the pool's last grain. A guest that
- * was given that memory could steer every device's DMA.
+ * An earlier root may have left the IOMMU running on tables in the pool's last
+ * grain. A guest that was given that memory could steer every device's DMA.
  */
 static void avoid_iommu_tables(void)
 {
-	struct device_node *iommu __free(device_node) = of_find_compatible_node(NULL, NULL, "riscv,iommu");
+	struct device_node *iommu __free(device_node) =
+		of_find_compatible_node(NULL, NULL, "riscv,iommu");
 
 	if (iommu)
-		khv_memory_claim(khv_memory_last_grain(), KHV_MEMORY_GRAIN, false);
+		khv_memory_claim(khv_memory_last_grain(), KHV_MEMORY_GRAIN,
+				 false);
 }
 
 static int start_parts(void)
 {
-	struct device_node *node __free(device_node) = of_find_compatible_node(NULL, NULL, "khv,root");
+	struct device_node *node __free(device_node) =
+		of_find_compatible_node(NULL, NULL, "khv,root");
 	int err;
 
 	problem = probe_board(node);
 	if (problem.reason) {
-		pr_warn("no guest can run here (reason %llu): run khv doctor\n", problem.reason);
+		pr_warn("no guest can run here (reason %llu): run khv doctor\n",
+			problem.reason);
 		return 0;
 	}
 
@@ -296,7 +322,9 @@ static int __init khv_init(void)
 	return err;
 }
 
-/* Each guest and cluster holds a reference to the module, so there is none now. */
+/*
+ * Each guest and cluster holds a reference to the module, so there is none now.
+ */
 static void __exit khv_exit(void)
 {
 	struct khv_set_pool none = {};

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The pool: reserved memory that Linux maps and has pages for, but never allocates. */
+/*
+ * The pool: reserved memory that Linux maps and has pages for, but never
+ * allocates.
+ */
 
 #include "khv.h"
 
@@ -19,25 +22,33 @@ static int region_count;
 
 phys_addr_t khv_control;
 
-#define for_each_region(r) for (struct region *r = regions; r < regions + region_count; r++)
+#define for_each_region(r) \
+	for (struct region *r = regions; r < regions + region_count; r++)
 
 static unsigned long grains(const struct region *region)
 {
 	return (region->end - region->base) / KHV_MEMORY_GRAIN;
 }
 
-static int read_region(struct device_node *node, int index, struct region *region)
+static int read_region(struct device_node *node, int index,
+		       struct region *region)
 {
-	struct device_node *target __free(device_node) = of_parse_phandle(node, "memory-region", index);
+	struct device_node *target __free(device_node) =
+		of_parse_phandle(node, "memory-region", index);
 	struct resource range;
 
 	if (!target || of_address_to_resource(target, 0, &range))
 		return -ENOENT;
-	/* With "no-map" there are no pages for O_DIRECT; with "reusable", Linux has its data there. */
-	if (of_property_present(target, "no-map") || of_property_present(target, "reusable"))
+	/*
+	 * With "no-map" there are no pages for O_DIRECT; with "reusable", Linux
+	 * has its data there.
+	 */
+	if (of_property_present(target, "no-map") ||
+	    of_property_present(target, "reusable"))
 		return -EINVAL;
 	for (u64 at = range.start; at <= range.end; at += KHV_MEMORY_GRAIN) {
-		if (!pfn_valid(PHYS_PFN(at)) || !PageReserved(pfn_to_page(PHYS_PFN(at))))
+		if (!pfn_valid(PHYS_PFN(at)) ||
+		    !PageReserved(pfn_to_page(PHYS_PFN(at))))
 			return -EINVAL;
 	}
 	region->base = range.start;
@@ -47,10 +58,14 @@ static int read_region(struct device_node *node, int index, struct region *regio
 
 int khv_memory_init(struct device_node *node)
 {
-	int count = node ? of_count_phandle_with_args(node, "memory-region", NULL) - 1 : 0;
+	int count =
+		node ? of_count_phandle_with_args(node, "memory-region", NULL) -
+				1 :
+		       0;
 	struct region control;
 
-	if (count < 1 || count > KHV_MAX_RANGES || read_region(node, 0, &control))
+	if (count < 1 || count > KHV_MAX_RANGES ||
+	    read_region(node, 0, &control))
 		return -EINVAL;
 	khv_control = control.base;
 
@@ -58,12 +73,15 @@ int khv_memory_init(struct device_node *node)
 		struct region *region = &regions[region_count];
 
 		if (!read_region(node, region_count + 1, region))
-			region->claimed = kcalloc(2 * BITS_TO_LONGS(grains(region)), sizeof(long), GFP_KERNEL);
+			region->claimed =
+				kcalloc(2 * BITS_TO_LONGS(grains(region)),
+					sizeof(long), GFP_KERNEL);
 		if (!region->claimed) {
 			khv_memory_exit();
 			return -EINVAL;
 		}
-		region->zeroed = region->claimed + BITS_TO_LONGS(grains(region));
+		region->zeroed =
+			region->claimed + BITS_TO_LONGS(grains(region));
 	}
 	return 0;
 }
@@ -77,17 +95,21 @@ void khv_memory_exit(void)
 /* Finds the first free range from *start on. */
 static bool next_free(const struct region *region, u64 *start, u64 *end)
 {
-	unsigned long first = find_next_zero_bit(region->claimed, grains(region),
-						 (*start - region->base) / KHV_MEMORY_GRAIN);
+	unsigned long first =
+		find_next_zero_bit(region->claimed, grains(region),
+				   (*start - region->base) / KHV_MEMORY_GRAIN);
 
 	*start = region->base + first * KHV_MEMORY_GRAIN;
-	*end = region->base + find_next_bit(region->claimed, grains(region), first) * KHV_MEMORY_GRAIN;
+	*end = region->base +
+	       find_next_bit(region->claimed, grains(region), first) *
+		       KHV_MEMORY_GRAIN;
 	return *start < region->end;
 }
 
-#define for_each_free_range(start, end) \
-	for_each_region(region) \
-		for (u64 start = region->base, end; next_free(region, &start, &end); start = end)
+#define for_each_free_range(start, end)             \
+	for_each_region(region)                     \
+		for (u64 start = region->base, end; \
+		     next_free(region, &start, &end); start = end)
 
 void khv_memory_info(struct khv_info *info)
 {
@@ -99,15 +121,18 @@ void khv_memory_info(struct khv_info *info)
 	}
 }
 
-/* Sets the base to the smallest free range that fits, or checks a fixed base. */
-int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *refusal)
+/*
+ * Sets the base to the smallest free range that fits, or checks a fixed base.
+ */
+int khv_memory_find(struct khv_range *range, bool fixed,
+		    struct khv_refusal *refusal)
 {
 	u64 base = range->base, size = range->size, largest = 0, best = U64_MAX;
 
 	for_each_free_range(start, end) {
 		largest = max(largest, end - start);
-		if (fixed && base >= start && base < end && size <= end - base &&
-		    !(base % KHV_MEMORY_GRAIN))
+		if (fixed && base >= start && base < end &&
+		    size <= end - base && !(base % KHV_MEMORY_GRAIN))
 			return 0;
 		if (!fixed && end - start >= size && end - start < best) {
 			best = end - start;
@@ -116,7 +141,9 @@ int khv_memory_find(struct khv_range *range, bool fixed, struct khv_refusal *ref
 	}
 	if (fixed && size <= largest)
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, base);
-	return best == U64_MAX ? khv_refuse(refusal, KHV_REFUSED_NO_MEMORY, largest) : 0;
+	return best == U64_MAX ?
+		       khv_refuse(refusal, KHV_REFUSED_NO_MEMORY, largest) :
+		       0;
 }
 
 u64 khv_memory_last_grain(void)
@@ -124,7 +151,10 @@ u64 khv_memory_last_grain(void)
 	return regions[region_count - 1].end - KHV_MEMORY_GRAIN;
 }
 
-/* Written back too: the next owner can map the page uncached, and must not find the last one's data. */
+/*
+ * Written back too: the next owner can map the page uncached, and must not find
+ * the last one's data.
+ */
 void khv_scrub_page(void *page)
 {
 	clear_page(page);
@@ -134,12 +164,16 @@ void khv_scrub_page(void *page)
 static void mark(u64 base, u64 size, bool claimed, bool scrub)
 {
 	for_each_region(region) {
-		for (u64 at = max(base, region->base); at < min(base + size, region->end);
+		for (u64 at = max(base, region->base);
+		     at < min(base + size, region->end);
 		     at += KHV_MEMORY_GRAIN) {
-			unsigned long grain = (at - region->base) / KHV_MEMORY_GRAIN;
+			unsigned long grain =
+				(at - region->base) / KHV_MEMORY_GRAIN;
 
 			if (scrub && !test_bit(grain, region->zeroed)) {
-				for (u64 page = at; page < at + KHV_MEMORY_GRAIN; page += PAGE_SIZE)
+				for (u64 page = at;
+				     page < at + KHV_MEMORY_GRAIN;
+				     page += PAGE_SIZE)
 					khv_scrub_page(phys_to_virt(page));
 				cond_resched();
 			}
@@ -162,7 +196,8 @@ void khv_memory_free(u64 base, u64 size)
 /* A reserved page has one reference. Mappings and pins add theirs. */
 bool khv_memory_referenced(phys_addr_t base, u64 size)
 {
-	for (unsigned long pfn = PHYS_PFN(base); pfn < PHYS_PFN(base + size); pfn++) {
+	for (unsigned long pfn = PHYS_PFN(base); pfn < PHYS_PFN(base + size);
+	     pfn++) {
 		if (page_ref_count(pfn_to_page(pfn)) > 1)
 			return true;
 	}

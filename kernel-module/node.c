@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* /dev/khvN: one guest's memory, log, status and slots, and nothing of any other. */
+/*
+ * /dev/khvN: one guest's memory, log, status and slots, and nothing of any
+ * other.
+ */
 
 #include "khv.h"
 
@@ -26,8 +29,12 @@ static struct khv_guest *guest_of(struct file *file)
 
 static int node_open(struct inode *inode, struct file *file)
 {
-	/* misc_open holds the lock that misc_deregister takes, so the guest is still there. */
-	struct khv_guest *guest = container_of(file->private_data, struct khv_guest, node);
+	/*
+	 * misc_open holds the lock that misc_deregister takes, so the guest is
+	 * still there.
+	 */
+	struct khv_guest *guest =
+		container_of(file->private_data, struct khv_guest, node);
 	struct node_file *own = kzalloc(sizeof(*own), GFP_KERNEL);
 
 	if (!own)
@@ -58,7 +65,8 @@ static int node_release(struct inode *inode, struct file *file)
 static bool read_digest(struct khv_guest *guest, u8 *digest)
 {
 	for (int word = 0; word < 8; word++) {
-		struct sbiret ret = khv_sbi(KHV_SBI_GUEST_DIGEST, guest->number, word, 0);
+		struct sbiret ret =
+			khv_sbi(KHV_SBI_GUEST_DIGEST, guest->number, word, 0);
 
 		if (ret.error)
 			return false;
@@ -73,7 +81,10 @@ static int status(struct file *file, struct khv_status *out)
 	struct khv_guest *guest = own->guest;
 	struct khv_records *records = guest->records;
 
-	/* Pairs with khv_guest_changed. Before looking, so that a change meanwhile is reported again. */
+	/*
+	 * Pairs with khv_guest_changed. Before looking, so that a change
+	 * meanwhile is reported again.
+	 */
 	WRITE_ONCE(own->changes_seen, atomic_read_acquire(&guest->changes));
 	out->state = khv_guest_state(guest, &out->stop_reason);
 	if (!records->committed)
@@ -94,7 +105,8 @@ static int status(struct file *file, struct khv_status *out)
 	return 0;
 }
 
-static int pages_request(struct khv_guest *guest, unsigned int cmd, void *request)
+static int pages_request(struct khv_guest *guest, unsigned int cmd,
+			 void *request)
 {
 	if (!khv_is_vm(guest))
 		return khv_refuse(request, KHV_REFUSED_NO_CLUSTER, 0);
@@ -111,7 +123,8 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 
 	if (guest->destroyed)
 		return -ENODEV;
-	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_USAGE && !(file->f_mode & FMODE_WRITE))
+	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_USAGE &&
+	    !(file->f_mode & FMODE_WRITE))
 		return -EBADF;
 
 	switch (cmd) {
@@ -141,7 +154,10 @@ static __poll_t node_poll(struct file *file, poll_table *table)
 	poll_wait(file, &own->guest->changed, table);
 	if (READ_ONCE(own->guest->destroyed))
 		return EPOLLHUP;
-	return atomic_read(&own->guest->changes) != READ_ONCE(own->changes_seen) ? EPOLLIN : 0;
+	return atomic_read(&own->guest->changes) !=
+			       READ_ONCE(own->changes_seen) ?
+		       EPOLLIN :
+		       0;
 }
 
 static loff_t node_llseek(struct file *file, loff_t offset, int whence)
@@ -151,7 +167,8 @@ static loff_t node_llseek(struct file *file, loff_t offset, int whence)
 	guard(mutex)(&guest->mutex);
 	if (guest->destroyed)
 		return -ENODEV;
-	return fixed_size_llseek(file, offset, whence, guest->records->memory_size);
+	return fixed_size_llseek(file, offset, whence,
+				 guest->records->memory_size);
 }
 
 static phys_addr_t physical(struct khv_guest *guest, u64 offset)
@@ -165,18 +182,24 @@ static phys_addr_t physical(struct khv_guest *guest, u64 offset)
 static int insert_pages(struct vm_fault *vmf)
 {
 	struct khv_guest *guest = guest_of(vmf->vma->vm_file);
-	unsigned long count = min_t(unsigned long, FAULT_AHEAD, PFN_DOWN(vmf->vma->vm_end - vmf->address));
+	unsigned long count = min_t(unsigned long, FAULT_AHEAD,
+				    PFN_DOWN(vmf->vma->vm_end - vmf->address));
 	u64 offset = PFN_PHYS(vmf->pgoff);
 	struct page *pages[FAULT_AHEAD];
 
-	/* Inserted under the lock, so that none appears after the mappings are revoked. */
+	/*
+	 * Inserted under the lock, so that none appears after the mappings are
+	 * revoked.
+	 */
 	guard(rwsem_read)(&guest->mapping_sem);
-	if (guest->revoked || (offset < guest->records->private_size && !khv_guest_is_idle(guest)))
+	if (guest->revoked || (offset < guest->records->private_size &&
+			       !khv_guest_is_idle(guest)))
 		return -EFAULT;
 	if (khv_is_vm(guest) && offset < KHV_MAP_GUEST_PAGE)
 		return khv_vm_insert(guest->vm, vmf, pages, count);
 	for (unsigned long i = 0; i < count; i++)
-		pages[i] = pfn_to_page(PHYS_PFN(physical(guest, offset + PFN_PHYS(i))));
+		pages[i] = pfn_to_page(
+			PHYS_PFN(physical(guest, offset + PFN_PHYS(i))));
 	return vm_insert_pages(vmf->vma, vmf->address, pages, &count);
 }
 
@@ -184,7 +207,10 @@ static vm_fault_t node_fault(struct vm_fault *vmf)
 {
 	int err = insert_pages(vmf);
 
-	/* The cluster has no frame for the page yet. The access faults again after a pause. */
+	/*
+	 * The cluster has no frame for the page yet. The access faults again
+	 * after a pause.
+	 */
 	if (err == -EAGAIN && !fatal_signal_pending(current)) {
 		schedule_timeout_killable(KHV_FRAME_RETRY);
 		return VM_FAULT_NOPAGE;
@@ -203,7 +229,8 @@ static bool within(struct vm_area_struct *vma, u64 offset, u64 size)
 {
 	u64 first = vma->vm_pgoff - PFN_DOWN(offset);
 
-	return first < PFN_DOWN(size) && vma_pages(vma) <= PFN_DOWN(size) - first;
+	return first < PFN_DOWN(size) &&
+	       vma_pages(vma) <= PFN_DOWN(size) - first;
 }
 
 static int node_mmap(struct file *file, struct vm_area_struct *vma)
@@ -218,12 +245,15 @@ static int node_mmap(struct file *file, struct vm_area_struct *vma)
 		return -EINVAL;
 
 	slot = khv_slot_of(guest, file);
-	if (within(vma, KHV_MAP_GUEST_PAGE, PAGE_SIZE) || within(vma, KHV_MAP_LOG, KHV_LOG_SIZE)) {
+	if (within(vma, KHV_MAP_GUEST_PAGE, PAGE_SIZE) ||
+	    within(vma, KHV_MAP_LOG, KHV_LOG_SIZE)) {
 		if (vma->vm_flags & VM_WRITE)
 			return -EACCES;
 		vm_flags_clear(vma, VM_MAYWRITE);
 	} else if (!within(vma, KHV_MAP_MEMORY, guest->records->memory_size) &&
-		   !(slot >= 0 && within(vma, KHV_MAP_SLOTS + slot * KHV_SLOT_SIZE, KHV_SLOT_SIZE))) {
+		   !(slot >= 0 &&
+		     within(vma, KHV_MAP_SLOTS + slot * KHV_SLOT_SIZE,
+			    KHV_SLOT_SIZE))) {
 		return -EINVAL;
 	}
 	vm_flags_set(vma, VM_MIXEDMAP | VM_DONTEXPAND | VM_DONTDUMP);
@@ -232,13 +262,13 @@ static int node_mmap(struct file *file, struct vm_area_struct *vma)
 }
 
 static const struct file_operations node_fops = {
-	.owner		= THIS_MODULE,
-	.open		= node_open,
-	.release	= node_release,
-	.unlocked_ioctl	= node_ioctl,
-	.poll		= node_poll,
-	.llseek		= node_llseek,
-	.mmap		= node_mmap,
+	.owner = THIS_MODULE,
+	.open = node_open,
+	.release = node_release,
+	.unlocked_ioctl = node_ioctl,
+	.poll = node_poll,
+	.llseek = node_llseek,
+	.mmap = node_mmap,
 };
 
 static const struct file_operations anchor_fops = {
@@ -248,21 +278,24 @@ static const struct file_operations anchor_fops = {
 int khv_node_register(struct khv_guest *guest)
 {
 	/*
-	 * All mappings of the guest must be in one address space, so that they can be revoked. That
-	 * of a device node will not do: there can be many nodes, and the file system of any one of
-	 * them can be unmounted while the guest lives. So the guest has an inode of its own.
+	 * All mappings of the guest must be in one address space, so that they
+	 * can be revoked. That of a device node will not do: there can be many
+	 * nodes, and the file system of any one of them can be unmounted while
+	 * the guest lives. So the guest has an inode of its own.
 	 */
-	struct file *anchor = anon_inode_create_getfile("[khv-guest]", &anchor_fops, NULL, O_RDWR, NULL);
+	struct file *anchor = anon_inode_create_getfile(
+		"[khv-guest]", &anchor_fops, NULL, O_RDWR, NULL);
 
 	if (IS_ERR(anchor))
 		return PTR_ERR(anchor);
 	guest->anchor = anchor;
-	snprintf(guest->name, sizeof(guest->name), "khv%hhu", (u8)guest->number);
+	snprintf(guest->name, sizeof(guest->name), "khv%hhu",
+		 (u8)guest->number);
 	guest->node = (struct miscdevice){
-		.minor	= MISC_DYNAMIC_MINOR,
-		.name	= guest->name,
-		.mode	= 0600,
-		.fops	= &node_fops,
+		.minor = MISC_DYNAMIC_MINOR,
+		.name = guest->name,
+		.mode = 0600,
+		.fops = &node_fops,
 	};
 	return misc_register(&guest->node);
 }

@@ -12,10 +12,15 @@ static bool has_frame(u32 entry)
 
 static void set_entry(struct khv_vm *vm, u32 page, u32 entry)
 {
-	vm->holes += (entry == KHV_VM_PAGE_HOLE) - (vm->map[page] == KHV_VM_PAGE_HOLE);
-	vm->lazy += (entry == KHV_VM_PAGE_LAZY) - (vm->map[page] == KHV_VM_PAGE_LAZY);
+	vm->holes += (entry == KHV_VM_PAGE_HOLE) -
+		     (vm->map[page] == KHV_VM_PAGE_HOLE);
+	vm->lazy += (entry == KHV_VM_PAGE_LAZY) -
+		    (vm->map[page] == KHV_VM_PAGE_LAZY);
 	vm->map[page] = entry;
-	/* Pairs with GStage::backing: the frame is zeroed before the guest can have it. */
+	/*
+	 * Pairs with GStage::backing: the frame is zeroed before the guest can
+	 * have it.
+	 */
 	smp_store_release(&((u32 *)phys_to_virt(vm->layout.map))[page], entry);
 }
 
@@ -46,7 +51,10 @@ static bool back(struct khv_vm *vm, u32 page)
 	return true;
 }
 
-/* Backs a lazy page, and the rest of its chunk. False if the page stays lazy for want of a frame. */
+/*
+ * Backs a lazy page, and the rest of its chunk. False if the page stays lazy
+ * for want of a frame.
+ */
 static bool touch(struct khv_vm *vm, u32 page)
 {
 	u32 first = round_down(page, CHUNK);
@@ -70,20 +78,27 @@ static bool touch(struct khv_vm *vm, u32 page)
 static void report_wait(struct khv_vm *vm)
 {
 	if (!vm->waiting)
-		pr_info_ratelimited("guest %u waits for memory: its cluster has none left\n", vm->guest->number);
+		pr_info_ratelimited(
+			"guest %u waits for memory: its cluster has none left\n",
+			vm->guest->number);
 	vm->waiting = true;
 }
 
-/* Once the allowance covers the lazy pages, they are backed, and the guest needs the root no more. */
+/*
+ * Once the allowance covers the lazy pages, they are backed, and the guest
+ * needs the root no more.
+ */
 static void back_lazy_if_covered(struct khv_vm *vm)
 {
-	for (u32 page = 0; vm->lazy && vm->held + vm->lazy <= vm->allowance; page++)
+	for (u32 page = 0; vm->lazy && vm->held + vm->lazy <= vm->allowance;
+	     page++)
 		touch(vm, page);
 }
 
 void khv_vm_serve_wants(struct work_struct *work)
 {
-	struct khv_vm *vm = container_of(to_delayed_work(work), struct khv_vm, want);
+	struct khv_vm *vm =
+		container_of(to_delayed_work(work), struct khv_vm, want);
 	bool served = true;
 
 	guard(mutex)(&vm->cluster->mutex);
@@ -94,10 +109,14 @@ void khv_vm_serve_wants(struct work_struct *work)
 		if (page < vm->pages && !touch(vm, page))
 			served = false;
 	}
-	/* The hart waits in the hypervisor until some guest of the cluster has freed a frame. */
+	/*
+	 * The hart waits in the hypervisor until some guest of the cluster has
+	 * freed a frame.
+	 */
 	if (!served && !khv_guest_is_idle(vm->guest)) {
 		report_wait(vm);
-		queue_delayed_work(system_highpri_wq, &vm->want, KHV_FRAME_RETRY);
+		queue_delayed_work(system_highpri_wq, &vm->want,
+				   KHV_FRAME_RETRY);
 	}
 }
 
@@ -107,15 +126,19 @@ void khv_vm_wants_pages(struct khv_vm *vm)
 }
 
 /*
- * Maps up to count pages from this one into a process, with the dummy page for holes. Returns
- * -EAGAIN if the process has to wait for a frame.
+ * Maps up to count pages from this one into a process, with the dummy page for
+ * holes. Returns -EAGAIN if the process has to wait for a frame.
  */
-int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, unsigned long count)
+int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages,
+		  unsigned long count)
 {
 	u32 *entries = vm->map + vmf->pgoff;
 	unsigned long n = 0;
 
-	/* Held to the end: a page that changes is unmapped afterwards, and must be found mapped. */
+	/*
+	 * Held to the end: a page that changes is unmapped afterwards, and must
+	 * be found mapped.
+	 */
 	guard(mutex)(&vm->cluster->mutex);
 	/* Reading alone, as for a core file, costs the cluster no frame. */
 	if (vmf->vma->vm_flags & VM_WRITE && !touch(vm, vmf->pgoff)) {
@@ -124,8 +147,9 @@ int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages, 
 			return -EAGAIN;
 		}
 		/*
-		 * A stopped guest's daemons must be able to finish, and a loader must not hang. So the
-		 * write is dropped, and the guest cannot start until it has been prepared again.
+		 * A stopped guest's daemons must be able to finish, and a
+		 * loader must not hang. So the write is dropped, and the guest
+		 * cannot start until it has been prepared again.
 		 */
 		set_entry(vm, vmf->pgoff, KHV_VM_PAGE_HOLE);
 		vm->lost_writes = true;
@@ -142,14 +166,20 @@ static void make_hole(struct khv_vm *vm, u32 page)
 	if (has_frame(vm->map[page]))
 		vm->leaving[vm->leaving_count++] = vm->map[page];
 	set_entry(vm, page, KHV_VM_PAGE_HOLE);
-	/* Pairs with the swap in GStage::refresh, after which the map is read. */
-	smp_store_release(&((u32 *)phys_to_virt(vm->layout.stale))[page / CHUNK], 1);
+	/*
+	 * Pairs with the swap in GStage::refresh, after which the map is read.
+	 */
+	smp_store_release(
+		&((u32 *)phys_to_virt(vm->layout.stale))[page / CHUNK], 1);
 }
 
 static bool harts_caught_up(struct khv_vm *vm)
 {
 	for (u32 hart = 0; hart < vm->layout.hart_count; hart++) {
-		/* Pairs with Vcpu::catch_up and step_aside: the hart's accesses to old frames are done. */
+		/*
+		 * Pairs with Vcpu::catch_up and step_aside: the hart's accesses
+		 * to old frames are done.
+		 */
 		u64 seen = smp_load_acquire(&vm->shared->harts[hart].seen);
 
 		/* A hart that was stopped by force has not said so. */
@@ -164,22 +194,29 @@ static int shoot_down(struct khv_vm *vm)
 {
 	bool done;
 
-	/* Pairs with the load in Vcpu::catch_up: the stale flags are visible. */
+	/*
+	 * Pairs with the load in Vcpu::catch_up: the stale flags are visible.
+	 */
 	smp_store_release(&vm->shared->generation, ++vm->generation);
 	/* Pairs with Vcpu::catch_up. */
 	smp_mb();
 	khv_sbi(KHV_SBI_GUEST_KICK, vm->guest->number, 0, 0);
-	return read_poll_timeout(harts_caught_up, done, done, 50, 10 * USEC_PER_SEC, false, vm);
+	return read_poll_timeout(harts_caught_up, done, done, 50,
+				 10 * USEC_PER_SEC, false, vm);
 }
 
-/* The leaving frames are in no G-stage table and no mapping. Frees those that no I/O has pinned. */
+/*
+ * The leaving frames are in no G-stage table and no mapping. Frees those that
+ * no I/O has pinned.
+ */
 static void free_unpinned(struct khv_vm *vm)
 {
 	u32 kept = 0;
 
 	guard(mutex)(&vm->cluster->mutex);
 	for (u32 i = 0; i < vm->leaving_count; i++) {
-		if (khv_memory_referenced(PFN_PHYS(vm->leaving[i]), PAGE_SIZE)) {
+		if (khv_memory_referenced(PFN_PHYS(vm->leaving[i]),
+					  PAGE_SIZE)) {
 			vm->leaving[kept++] = vm->leaving[i];
 		} else {
 			khv_frame_give(vm->cluster, vm->leaving[i]);
@@ -199,21 +236,26 @@ static int let_go(struct khv_vm *vm)
 	return err;
 }
 
-static int move_run(struct khv_vm *vm, u32 action, struct khv_run run, struct khv_refusal *refusal)
+static int move_run(struct khv_vm *vm, u32 action, struct khv_run run,
+		    struct khv_refusal *refusal)
 {
 	int err = 0;
 
 	scoped_guard(mutex, &vm->cluster->mutex) {
-		for (u32 page = run.first; !err && page < run.first + run.count; page++) {
+		for (u32 page = run.first; !err && page < run.first + run.count;
+		     page++) {
 			if (action == KHV_PAGES_GIVE_UP)
 				make_hole(vm, page);
-			else if (vm->map[page] == KHV_VM_PAGE_HOLE && !back(vm, page))
-				err = khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL, 0);
+			else if (vm->map[page] == KHV_VM_PAGE_HOLE &&
+				 !back(vm, page))
+				err = khv_refuse(refusal,
+						 KHV_REFUSED_CLUSTER_FULL, 0);
 		}
 	}
 	/* The frame goes, or the dummy page does. */
 	if (run.count)
-		khv_node_unmap(vm->guest, PFN_PHYS(run.first), PFN_PHYS(run.count));
+		khv_node_unmap(vm->guest, PFN_PHYS(run.first),
+			       PFN_PHYS(run.count));
 	return err;
 }
 
@@ -222,11 +264,14 @@ int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request)
 	bool giving = request->action == KHV_PAGES_GIVE_UP;
 	int err = 0;
 
-	if ((!giving && request->action != KHV_PAGES_TAKE_BACK) || request->count > KHV_MAX_RUNS)
+	if ((!giving && request->action != KHV_PAGES_TAKE_BACK) ||
+	    request->count > KHV_MAX_RUNS)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 	for (u32 i = 0; i < request->count; i++) {
-		if ((u64)request->runs[i].first + request->runs[i].count > vm->pages)
-			return khv_refuse(&request->refusal, KHV_REFUSED_RANGE, request->runs[i].first);
+		if ((u64)request->runs[i].first + request->runs[i].count >
+		    vm->pages)
+			return khv_refuse(&request->refusal, KHV_REFUSED_RANGE,
+					  request->runs[i].first);
 	}
 
 	if (giving && vm->pinned)
@@ -235,7 +280,8 @@ int khv_vm_move_pages(struct khv_vm *vm, struct khv_move_pages *request)
 	if (!giving)
 		err = let_go(vm);
 	for (u32 i = 0; !err && i < request->count; i++)
-		err = move_run(vm, request->action, request->runs[i], &request->refusal);
+		err = move_run(vm, request->action, request->runs[i],
+			       &request->refusal);
 	if (giving)
 		err = let_go(vm);
 	guard(mutex)(&vm->cluster->mutex);
@@ -258,21 +304,32 @@ int khv_vm_usage(struct khv_vm *vm, struct khv_usage *usage)
 {
 	guard(mutex)(&vm->cluster->mutex);
 	*usage = (struct khv_usage){
-		.minimum = vm->minimum, .allowance = vm->allowance, .held = vm->held,
-		.pinned = vm->leaving_count, .holes = vm->holes, .lazy = vm->lazy,
-		.unpromised = vm->cluster->unpromised, .exits = READ_ONCE(vm->shared->exits),
+		.minimum = vm->minimum,
+		.allowance = vm->allowance,
+		.held = vm->held,
+		.pinned = vm->leaving_count,
+		.holes = vm->holes,
+		.lazy = vm->lazy,
+		.unpromised = vm->cluster->unpromised,
+		.exits = READ_ONCE(vm->shared->exits),
 	};
 	for (u32 page = 0; page < vm->pages; page++)
-		usage->extents += has_frame(vm->map[page]) && (!page || vm->map[page - 1] + 1 != vm->map[page]);
+		usage->extents +=
+			has_frame(vm->map[page]) &&
+			(!page || vm->map[page - 1] + 1 != vm->map[page]);
 	return 0;
 }
 
-/* Takes every page from a guest that does not run. Returns whether every frame is free. */
+/*
+ * Takes every page from a guest that does not run. Returns whether every frame
+ * is free.
+ */
 bool khv_vm_strip(struct khv_vm *vm)
 {
 	struct khv_refusal ignored;
 
-	move_run(vm, KHV_PAGES_GIVE_UP, (struct khv_run){ 0, vm->pages }, &ignored);
+	move_run(vm, KHV_PAGES_GIVE_UP, (struct khv_run){ 0, vm->pages },
+		 &ignored);
 	free_unpinned(vm);
 	return !vm->leaving_count;
 }

@@ -9,7 +9,10 @@
 #include <linux/pid.h>
 #include <linux/sched/signal.h>
 
-/* A daemon that resets waits for its I/O, which a slow disk can take a while over. */
+/*
+ * A daemon that resets waits for its I/O, which a slow disk can take a while
+ * over.
+ */
 #define SETTLE_TIMEOUT (30 * HZ)
 
 int khv_slot_of(struct khv_guest *guest, struct file *file)
@@ -36,32 +39,40 @@ static u32 find(struct khv_guest *guest, const char *identity)
 {
 	u32 index = 0;
 
-	while (index < KHV_MAX_SLOTS && strcmp(guest->records->identities[index], identity))
+	while (index < KHV_MAX_SLOTS &&
+	       strcmp(guest->records->identities[index], identity))
 		index++;
 	return index;
 }
 
-/* A stopped guest's device whose daemon has gone would be removed by the next start anyway. */
+/*
+ * A stopped guest's device whose daemon has gone would be removed by the next
+ * start anyway.
+ */
 static u32 find_vacant(struct khv_guest *guest, bool idle)
 {
 	u32 index = 0;
 
-	while (index < KHV_MAX_SLOTS &&
-	       (guest->slots[index].holder || (!idle && has_device(guest, index))))
+	while (index < KHV_MAX_SLOTS && (guest->slots[index].holder ||
+					 (!idle && has_device(guest, index))))
 		index++;
 	return index;
 }
 
-int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attach *request)
+int khv_slot_attach(struct khv_guest *guest, struct file *file,
+		    struct khv_attach *request)
 {
 	struct khv_refusal *refusal = &request->refusal;
 	u32 index = request->slot;
 	bool idle = khv_guest_is_idle(guest), same;
 
 	if (!guest->records->committed)
-		return khv_refuse(refusal, KHV_REFUSED_STATE, KHV_STATE_CREATING);
-	if (!request->identity[0] || !memchr(request->identity, 0, KHV_IDENTITY_SIZE) ||
-	    (index >= KHV_MAX_SLOTS && index != KHV_SLOT_ANY) || khv_slot_of(guest, file) >= 0)
+		return khv_refuse(refusal, KHV_REFUSED_STATE,
+				  KHV_STATE_CREATING);
+	if (!request->identity[0] ||
+	    !memchr(request->identity, 0, KHV_IDENTITY_SIZE) ||
+	    (index >= KHV_MAX_SLOTS && index != KHV_SLOT_ANY) ||
+	    khv_slot_of(guest, file) >= 0)
 		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, index);
 
 	if (index == KHV_SLOT_ANY) {
@@ -69,7 +80,8 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attac
 		if (index == KHV_MAX_SLOTS)
 			index = find_vacant(guest, idle);
 		if (index == KHV_MAX_SLOTS)
-			return khv_refuse(refusal, KHV_REFUSED_NO_SLOT, KHV_MAX_SLOTS);
+			return khv_refuse(refusal, KHV_REFUSED_NO_SLOT,
+					  KHV_MAX_SLOTS);
 	}
 	if (guest->slots[index].holder)
 		return khv_refuse(refusal, KHV_REFUSED_SLOT_HELD, index);
@@ -81,7 +93,8 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file, struct khv_attac
 	request->resumed = same && has_device(guest, index);
 	if (!request->resumed) {
 		empty(guest, index);
-		strscpy(guest->records->identities[index], request->identity, KHV_IDENTITY_SIZE);
+		strscpy(guest->records->identities[index], request->identity,
+			KHV_IDENTITY_SIZE);
 	}
 	WRITE_ONCE(guest->slots[index].holder, file);
 	guest->slots[index].pid = get_pid(task_tgid(current));
@@ -95,7 +108,8 @@ static void inject(struct khv_irqfd *irqfd)
 }
 
 /* Runs inside the daemon's write, with the eventfd's lock held. */
-static int irqfd_written(wait_queue_entry_t *wait, unsigned int mode, int sync, void *key)
+static int irqfd_written(wait_queue_entry_t *wait, unsigned int mode, int sync,
+			 void *key)
 {
 	struct khv_irqfd *irqfd = container_of(wait, struct khv_irqfd, wait);
 	u64 count;
@@ -107,9 +121,11 @@ static int irqfd_written(wait_queue_entry_t *wait, unsigned int mode, int sync, 
 	return 0;
 }
 
-static void irqfd_queue(struct file *file, wait_queue_head_t *queue, poll_table *table)
+static void irqfd_queue(struct file *file, wait_queue_head_t *queue,
+			poll_table *table)
 {
-	add_wait_queue(queue, &container_of(table, struct khv_irqfd, table)->wait);
+	add_wait_queue(queue,
+		       &container_of(table, struct khv_irqfd, table)->wait);
 }
 
 static void irqfd_unbind(struct khv_irqfd *irqfd)
@@ -151,15 +167,17 @@ static int bind_wake(struct khv_guest *guest, u32 index, u32 bit, int fd)
 		return PTR_ERR(eventfd);
 	khv_doorbell_set_wake(&guest->slots[index], bit, eventfd);
 	/*
-	 * Its doorbell rang while nobody listened, and will not ring again. The doorbell's lock orders
-	 * the two: an answer sees the eventfd, or we see the bit that it was for.
+	 * Its doorbell rang while nobody listened, and will not ring again. The
+	 * doorbell's lock orders the two: an answer sees the eventfd, or we see
+	 * the bit that it was for.
 	 */
 	if (READ_ONCE(khv_slot_page(guest, index)->fifo) & BIT_ULL(bit))
 		eventfd_signal(eventfd);
 	return 0;
 }
 
-int khv_slot_bind(struct khv_guest *guest, struct file *file, const struct khv_bind *request)
+int khv_slot_bind(struct khv_guest *guest, struct file *file,
+		  const struct khv_bind *request)
 {
 	int index = khv_slot_of(guest, file);
 
@@ -169,8 +187,10 @@ int khv_slot_bind(struct khv_guest *guest, struct file *file, const struct khv_b
 		return bind_wake(guest, index, request->index, request->fd);
 	if (request->what == KHV_BIND_CONTROL && !request->index)
 		return bind_wake(guest, index, KHV_MAX_QUEUES, request->fd);
-	if (request->what == KHV_BIND_INTERRUPT && request->index < ARRAY_SIZE(guest->slots->irqfds))
-		return bind_interrupt(guest, index, request->index, request->fd);
+	if (request->what == KHV_BIND_INTERRUPT &&
+	    request->index < ARRAY_SIZE(guest->slots->irqfds))
+		return bind_interrupt(guest, index, request->index,
+				      request->fd);
 	return -EINVAL;
 }
 
@@ -198,7 +218,8 @@ void khv_slot_release(struct khv_guest *guest, u32 index)
 	khv_guest_changed(guest);
 }
 
-void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *info)
+void khv_slot_info(struct khv_guest *guest, u32 index,
+		   struct khv_slot_info *info)
 {
 	struct khv_slot_page *page = khv_slot_page(guest, index);
 
@@ -209,7 +230,8 @@ void khv_slot_info(struct khv_guest *guest, u32 index, struct khv_slot_info *inf
 	info->pid = pid_vnr(guest->slots[index].pid);
 	info->notifies = READ_ONCE(page->notifies);
 	info->interrupts = READ_ONCE(page->interrupts);
-	memcpy(info->identity, guest->records->identities[index], KHV_IDENTITY_SIZE);
+	memcpy(info->identity, guest->records->identities[index],
+	       KHV_IDENTITY_SIZE);
 }
 
 static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
@@ -218,14 +240,20 @@ static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
 	if (guest->destroyed)
 		return khv_refuse(refusal, KHV_REFUSED_NO_GUEST, guest->number);
 	if (!khv_guest_is_idle(guest))
-		return khv_refuse(refusal, KHV_REFUSED_STATE, khv_guest_state(guest, NULL));
+		return khv_refuse(refusal, KHV_REFUSED_STATE,
+				  khv_guest_state(guest, NULL));
 	for (u32 i = 0; i < KHV_MAX_SLOTS; i++) {
 		struct khv_slot_page *page = khv_slot_page(guest, i);
 
-		/* Pairs with the daemon's release: its last writes to guest memory are done. */
+		/*
+		 * Pairs with the daemon's release: its last writes to guest
+		 * memory are done.
+		 */
 		if (guest->slots[i].holder &&
-		    smp_load_acquire(&page->resets_done) != READ_ONCE(page->resets))
-			return khv_refuse(refusal, KHV_REFUSED_SLOT_UNSETTLED, i);
+		    smp_load_acquire(&page->resets_done) !=
+			    READ_ONCE(page->resets))
+			return khv_refuse(refusal, KHV_REFUSED_SLOT_UNSETTLED,
+					  i);
 	}
 	for (u32 i = 0; i < KHV_MAX_SLOTS; i++) {
 		if (!guest->slots[i].holder && has_device(guest, i))
@@ -243,7 +271,8 @@ int khv_slots_prepare(struct khv_guest *guest, struct khv_prepare *request)
 	int err;
 
 	if (request->flags)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, request->flags);
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  request->flags);
 	while ((err = try_prepare(guest, &request->refusal)) &&
 	       request->refusal.reason == KHV_REFUSED_SLOT_UNSETTLED &&
 	       time_before(jiffies, deadline) && !fatal_signal_pending(current))

@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Building Sv39x4 tables, which a hart's G-stage and an IOMMU's second stage both read. */
+/*
+ * Building Sv39x4 tables, which a hart's G-stage and an IOMMU's second stage
+ * both read.
+ */
 
 #include "khv.h"
 
 #include <linux/io.h>
 #include <linux/sizes.h>
 
-#define VALID	0x01
+#define VALID 0x01
 /* Readable, writable, user (as this stage requires), accessed and dirty. */
-#define LEAF	0xd7
+#define LEAF 0xd7
 
 static u64 *descend(struct khv_stage2 *tables, u64 *entry)
 {
@@ -22,18 +25,24 @@ static u64 *descend(struct khv_stage2 *tables, u64 *entry)
 	return pfn_to_virt(*entry >> 10);
 }
 
-/* Maps a range that overlaps none mapped before, with 2 MiB pages where it can. */
-bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical, u64 size)
+/*
+ * Maps a range that overlaps none mapped before, with 2 MiB pages where it can.
+ */
+bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical,
+		    u64 size)
 {
 	if (address + size > BIT_ULL(41))
 		return false;
 	for (u64 step; size; address += step, physical += step, size -= step) {
-		u64 *table = descend(tables, &tables->root[address >> 30]), *entry;
+		u64 *table = descend(tables, &tables->root[address >> 30]),
+		    *entry;
 
 		if (!table)
 			return false;
 		entry = &table[address >> 21 & 511];
-		step = size >= SZ_2M && IS_ALIGNED(address | physical, SZ_2M) ? SZ_2M : PAGE_SIZE;
+		step = size >= SZ_2M && IS_ALIGNED(address | physical, SZ_2M) ?
+			       SZ_2M :
+			       PAGE_SIZE;
 		if (step == PAGE_SIZE) {
 			table = descend(tables, entry);
 			if (!table)

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Making and starting a VM guest: the tables that its hypervisor and its devices are given. */
+/*
+ * Making and starting a VM guest: the tables that its hypervisor and its
+ * devices are given.
+ */
 
 #include "vm.h"
 
@@ -16,7 +19,8 @@ struct device_tables {
 
 static void *next_device_table(struct khv_stage2 *stage2)
 {
-	struct device_tables *tables = container_of(stage2, struct device_tables, stage2);
+	struct device_tables *tables =
+		container_of(stage2, struct device_tables, stage2);
 
 	if (tables->next == tables->end)
 		return NULL;
@@ -25,43 +29,58 @@ static void *next_device_table(struct khv_stage2 *stage2)
 }
 
 /*
- * The hypervisor maps only memory. Devices' registers are mapped here, once for each start. The
- * tables are built apart and then copied in, as building reads back what it wrote.
+ * The hypervisor maps only memory. Devices' registers are mapped here, once for
+ * each start. The tables are built apart and then copied in, as building reads
+ * back what it wrote.
  */
 static bool map_registers(struct khv_vm *vm)
 {
 	size_t size = KHV_VM_ROOT_SIZE + DEVICE_TABLES * PAGE_SIZE;
-	u64 *copy __free(kfree) = vm->register_count ? kzalloc(size, GFP_KERNEL) : NULL;
+	u64 *copy __free(kfree) =
+		vm->register_count ? kzalloc(size, GFP_KERNEL) : NULL;
 	struct device_tables tables = {
-		{ copy, next_device_table }, (void *)copy + KHV_VM_ROOT_SIZE, (void *)copy + size,
+		{ copy, next_device_table },
+		(void *)copy + KHV_VM_ROOT_SIZE,
+		(void *)copy + size,
 	};
 	u64 moved = (virt_to_pfn(vm->tables) - virt_to_pfn(copy)) << 10;
 
 	if (!copy)
 		return !vm->register_count;
-	for (struct khv_range *range = vm->registers; range < vm->registers + vm->register_count; range++) {
-		if (!khv_stage2_map(&tables.stage2, range->base, range->base, range->size))
+	for (struct khv_range *range = vm->registers;
+	     range < vm->registers + vm->register_count; range++) {
+		if (!khv_stage2_map(&tables.stage2, range->base, range->base,
+				    range->size))
 			return false;
 	}
 	/* An entry with no permission bit points to a table. */
 	for (size_t i = 0; i < size / sizeof(u64); i++)
-		((u64 *)vm->tables)[i] = copy[i] + ((copy[i] & 0xf) == 1 ? moved : 0);
+		((u64 *)vm->tables)[i] =
+			copy[i] + ((copy[i] & 0xf) == 1 ? moved : 0);
 	return true;
 }
 
-int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range, struct khv_refusal *refusal)
+int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
+			 struct khv_refusal *refusal)
 {
-	/* The hypervisor owns the root table's entries for the guest's memory. */
+	/*
+	 * The hypervisor owns the root table's entries for the guest's memory.
+	 */
 	u64 end = round_up(KHV_VM_MEMORY_BASE + PFN_PHYS(vm->pages), SZ_1G);
 
-	if ((range.base < end && range.base + range.size > KHV_VM_WINDOW_BASE) ||
+	if ((range.base < end &&
+	     range.base + range.size > KHV_VM_WINDOW_BASE) ||
 	    vm->register_count == KHV_MAX_RANGES)
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, range.base);
 	vm->registers[vm->register_count++] = range;
-	return map_registers(vm) ? 0 : khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, 0);
+	return map_registers(vm) ?
+		       0 :
+		       khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, 0);
 }
 
-/* A device cannot wait for a page, so its guest has them all, and keeps them. */
+/*
+ * A device cannot wait for a page, so its guest has them all, and keeps them.
+ */
 int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal)
 {
 	guard(mutex)(&vm->guest->mutex);
@@ -77,24 +96,28 @@ int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal)
 bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables)
 {
 	for (u32 first = 0, end; first < vm->pages; first = end) {
-		for (end = first + 1; end < vm->pages && vm->map[end] == vm->map[end - 1] + 1;)
+		for (end = first + 1;
+		     end < vm->pages && vm->map[end] == vm->map[end - 1] + 1;)
 			end++;
-		if (!khv_stage2_map(tables, KHV_VM_MEMORY_BASE + PFN_PHYS(first), PFN_PHYS(vm->map[first]),
-				    PFN_PHYS(end - first)))
+		if (!khv_stage2_map(
+			    tables, KHV_VM_MEMORY_BASE + PFN_PHYS(first),
+			    PFN_PHYS(vm->map[first]), PFN_PHYS(end - first)))
 			return false;
 	}
 	return true;
 }
 
 /* Turns a start of the guest into a start of the hypervisor. */
-int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal *refusal)
+int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
+	       struct khv_refusal *refusal)
 {
 	if (*entry - KHV_VM_MEMORY_BASE >= PFN_PHYS(vm->pages))
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, *entry);
 
 	guard(mutex)(&vm->cluster->mutex);
 	if (vm->lost_writes)
-		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL, PFN_PHYS(vm->cluster->unpromised));
+		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL,
+				  PFN_PHYS(vm->cluster->unpromised));
 	vm->waiting = false;
 	memset(vm->tables, 0, vm->tables_size);
 	if (!map_registers(vm))
@@ -103,7 +126,8 @@ int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument, struct khv_refusal 
 	memset32(phys_to_virt(vm->layout.stale), 1, vm->pages / CHUNK);
 	*vm->shared = vm->layout;
 	vm->shared->generation = vm->generation = 1;
-	vm->shared->harts[0] = (struct khv_vm_hart){ .entry = *entry, .argument = *argument };
+	vm->shared->harts[0] =
+		(struct khv_vm_hart){ .entry = *entry, .argument = *argument };
 	*entry = vm->cluster->ranges[0].base;
 	*argument = virt_to_phys(vm->shared);
 	return 0;
@@ -116,10 +140,13 @@ static size_t lay_out(struct khv_vm *vm, phys_addr_t base)
 	u32 chunks = vm->pages / CHUNK;
 
 	layout->pages = vm->pages;
-	layout->hart_count = min_t(u32, num_possible_cpus(), KHV_MAX_GUEST_HARTS);
+	layout->hart_count =
+		min_t(u32, num_possible_cpus(), KHV_MAX_GUEST_HARTS);
 	layout->root = base;
-	layout->stacks = base + KHV_VM_ROOT_SIZE + (DEVICE_TABLES + 1) * PAGE_SIZE;
-	layout->middle = layout->stacks + layout->hart_count * KHV_VM_STACK_SIZE;
+	layout->stacks =
+		base + KHV_VM_ROOT_SIZE + (DEVICE_TABLES + 1) * PAGE_SIZE;
+	layout->middle =
+		layout->stacks + layout->hart_count * KHV_VM_STACK_SIZE;
 	layout->leaves = layout->middle + PAGE_ALIGN(chunks * sizeof(u64));
 	layout->map = layout->leaves + vm->pages * sizeof(u64);
 	layout->stale = layout->map + vm->pages * sizeof(u32);
@@ -135,17 +162,20 @@ static void vm_free(struct khv_vm *vm)
 	kfree(vm);
 }
 
-static int reserve(struct khv_vm *vm, u32 allowance, struct khv_refusal *refusal)
+static int reserve(struct khv_vm *vm, u32 allowance,
+		   struct khv_refusal *refusal)
 {
 	struct khv_cluster *cluster = vm->cluster;
 
 	guard(mutex)(&cluster->mutex);
 	if (allowance > cluster->unpromised)
-		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL, PFN_PHYS(cluster->unpromised));
+		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_FULL,
+				  PFN_PHYS(cluster->unpromised));
 	vm->tables_size = lay_out(vm, 0);
 	vm->tables = khv_tables_take(cluster, vm->tables_size);
 	if (!vm->tables)
-		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, vm->tables_size);
+		return khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES,
+				  vm->tables_size);
 	lay_out(vm, virt_to_phys(vm->tables));
 	vm->shared = phys_to_virt(vm->layout.stacks) - PAGE_SIZE;
 	khv_vm_set_allowance(vm, allowance);
@@ -155,15 +185,18 @@ static int reserve(struct khv_vm *vm, u32 allowance, struct khv_refusal *refusal
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 {
 	struct khv_cluster *cluster = khv_cluster(request->cluster);
-	u64 at_first = request->min_memory ? request->min_memory : request->memory_size;
+	u64 at_first = request->min_memory ? request->min_memory :
+					     request->memory_size;
 	struct khv_vm *vm;
 	int err;
 
 	if (!cluster)
-		return khv_refuse(&request->refusal, KHV_REFUSED_NO_CLUSTER, request->cluster);
-	if (request->memory_size > KHV_VM_MEMORY_MAX || at_first > request->memory_size ||
-	    !PAGE_ALIGNED(at_first) ||
-	    (request->flags & KHV_CREATE_FIXED_BASE && request->memory_base != KHV_VM_MEMORY_BASE))
+		return khv_refuse(&request->refusal, KHV_REFUSED_NO_CLUSTER,
+				  request->cluster);
+	if (request->memory_size > KHV_VM_MEMORY_MAX ||
+	    at_first > request->memory_size || !PAGE_ALIGNED(at_first) ||
+	    (request->flags & KHV_CREATE_FIXED_BASE &&
+	     request->memory_base != KHV_VM_MEMORY_BASE))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
 	vm = kzalloc(sizeof(*vm), GFP_KERNEL);
 	if (!vm)
@@ -191,7 +224,10 @@ int khv_vm_create(struct khv_guest *guest, struct khv_create *request)
 	return 0;
 }
 
-/* Frees a destroyed guest's frames, and returns true with the last. Pinned ones take another call. */
+/*
+ * Frees a destroyed guest's frames, and returns true with the last. Pinned ones
+ * take another call.
+ */
 bool khv_vm_reclaim(struct khv_vm *vm)
 {
 	bool done;
@@ -202,7 +238,8 @@ bool khv_vm_reclaim(struct khv_vm *vm)
 		vm->minimum = 0;
 		khv_vm_set_allowance(vm, 0);
 		if (done)
-			khv_tables_give(vm->cluster, vm->tables, vm->tables_size);
+			khv_tables_give(vm->cluster, vm->tables,
+					vm->tables_size);
 	}
 	if (done) {
 		vm->guest->vm = NULL;

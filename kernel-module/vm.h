@@ -2,8 +2,9 @@
 /*
  * What vm.c and pages.c share of a VM guest.
  *
- * The hypervisor can write all of its cluster, so nothing read from there is trusted: the map that
- * counts is our own, and the hypervisor gets a copy. The cluster's mutex guards both, and all counts.
+ * The hypervisor can write all of its cluster, so nothing read from there is
+ * trusted: the map that counts is our own, and the hypervisor gets a copy. The
+ * cluster's mutex guards both, and all counts.
  */
 
 #ifndef KHV_VM_H
@@ -20,16 +21,25 @@ struct khv_vm {
 	struct khv_guest *guest;
 	struct khv_cluster *cluster;
 	u32 pages, holes, lazy;
-	/* The cluster keeps "allowance" frames for the guest, which holds no more than that. */
+	/*
+	 * The cluster keeps "allowance" frames for the guest, which holds no
+	 * more than that.
+	 */
 	u32 minimum, allowance, held;
-	bool pinned;	/* a device has its frames, so they stay */
+	bool pinned; /* a device has its frames, so they stay */
 	u32 *map;
-	/* Frames of pages that were given up. They count as held until nothing can reach them. */
+	/*
+	 * Frames of pages that were given up. They count as held until nothing
+	 * can reach them.
+	 */
 	u32 *leaving, leaving_count;
 	struct page *dummy;
 	struct delayed_work want;
-	bool waiting;	/* the last page that was touched got no frame */
-	bool lost_writes;	/* a process wrote to a page that got none, while the guest did not run */
+	bool waiting; /* the last page that was touched got no frame */
+	/*
+	 * A process wrote to a page that got none, while the guest did not run.
+	 */
+	bool lost_writes;
 
 	struct khv_range registers[KHV_MAX_RANGES];
 	u32 register_count;
@@ -37,7 +47,7 @@ struct khv_vm {
 	u64 generation;
 	void *tables;
 	size_t tables_size;
-	struct khv_vm_page layout;	/* what *shared starts as */
+	struct khv_vm_page layout; /* what *shared starts as */
 	struct khv_vm_page *shared;
 };
 

@@ -1,7 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The files that a guest's trap passes through, compiled as one. Calls between them would
- * otherwise be a quarter of its instructions.
+ * The files that a guest's trap passes through, compiled as one. OpenSBI is
+ * built without link-time optimization, so only this lets the compiler inline
+ * across them. The instruction counter shows that the calls between them would
+ * otherwise be about a quarter of a trap's instructions in KHV.
  */
 
 #include "decode.c"

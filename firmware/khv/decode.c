@@ -1,12 +1,16 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* RV64I, C and Zcb encodings, from the unprivileged specification's opcode tables. */
+/*
+ * RV64I, C and Zcb encodings, from the unprivileged specification's opcode
+ * tables.
+ */
 
 #include "decode.h"
 
-#define OPCODE_LOAD	0x03
-#define OPCODE_STORE	0x23
+#define OPCODE_LOAD  0x03
+#define OPCODE_STORE 0x23
 
-static bool found(struct khv_access *access, bool store, u32 width, bool sign_extend, u32 reg)
+static bool found(struct khv_access *access, bool store, u32 width,
+		  bool sign_extend, u32 reg)
 {
 	*access = (struct khv_access){ store, sign_extend, width, reg & 31 };
 	return true;
@@ -35,7 +39,8 @@ static bool decode_compressed(u32 insn, struct khv_access *access)
 	case 0x8800: /* c.sb */
 		return found(access, true, 1, false, short_reg);
 	case 0x8c00: /* c.sh */
-		return !(insn & 0x40) && found(access, true, 2, false, short_reg);
+		return !(insn & 0x40) &&
+		       found(access, true, 2, false, short_reg);
 	}
 	return false;
 }

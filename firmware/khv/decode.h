@@ -8,11 +8,14 @@
 
 struct khv_access {
 	bool store, sign_extend;
-	u8 width;	/* 1, 2 or 4 bytes */
-	u8 reg;		/* the integer register that is loaded or stored */
+	u8 width; /* 1, 2 or 4 bytes */
+	u8 reg;	  /* the integer register that is loaded or stored */
 };
 
-/* False for anything else: wider, floating-point, vector and atomic accesses are faults. */
+/*
+ * False for anything else: wider, floating-point, vector and atomic accesses
+ * are faults.
+ */
 bool khv_decode(u32 insn, struct khv_access *access);
 
 #endif

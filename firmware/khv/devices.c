@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * Pass-through: a device's registers join the guest's PMP, and its interrupt goes to M-mode on one
- * of the guest's own harts, so that neither depends on the root.
+ * Pass-through: a device's registers join the guest's PMP, and its interrupt
+ * goes to M-mode on one of the guest's own harts, so that neither depends on
+ * the root.
  */
 
 #include "machine.h"
@@ -20,16 +21,23 @@ void khv_guest_plan(const struct khv_guest *guest, struct khv_pmp *plan)
 
 u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 {
-	struct khv_partition control = { 1, { { khv.control, KHV_CONTROL_SIZE } } };
+	struct khv_partition control = {
+		1, { { khv.control, KHV_CONTROL_SIZE } }
+	};
 	struct khv_pmp plan;
 	u64 refusal = 0;
 
-	/* PMP drops an address's bits from 56 on, which would make it another address. */
-	if (base + size <= base || (base + size) >> 56 || (base | size) % khv.pmp_grain ||
+	/*
+	 * PMP drops an address's bits from 56 on, which would make it another
+	 * address.
+	 */
+	if (base + size <= base || (base + size) >> 56 ||
+	    (base | size) % khv.pmp_grain ||
 	    !khv_machine_is_roots(base, size) ||
 	    khv_partition_overlaps(&khv.pool, base, size) ||
 	    khv_partition_overlaps(&control, base, size) ||
-	    khv_partition_overlaps(&khv.guarded, base, size) || khv_partition_overlaps(&khv.iopmp, base, size))
+	    khv_partition_overlaps(&khv.guarded, base, size) ||
+	    khv_partition_overlaps(&khv.iopmp, base, size))
 		return KHV_REFUSED_RANGE;
 	khv_for_each_guest(other) {
 		if (khv_partition_overlaps(&other->devices, base, size))
@@ -38,7 +46,8 @@ u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 	if (guest->devices.count == KHV_MAX_RANGES)
 		return KHV_REFUSED_PMP_ENTRIES;
 
-	guest->devices.ranges[guest->devices.count++] = (struct khv_range){ base, size };
+	guest->devices.ranges[guest->devices.count++] =
+		(struct khv_range){ base, size };
 	khv_guest_plan(guest, &plan);
 	if (plan.count > khv.pmp_entries)
 		refusal = KHV_REFUSED_PMP_ENTRIES;
@@ -58,10 +67,11 @@ static u32 source_of(struct khv_guest *guest, u32 irq)
 	return 0;
 }
 
-u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source)
+u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger,
+		      u64 *source)
 {
 	struct khv_route route = { .irq = irq };
-	u64 free = ~guest->routed & -KHV_BIT(KHV_SOURCE_DEVICES);
+	u64 free	       = ~guest->routed & -KHV_BIT(KHV_SOURCE_DEVICES);
 
 	if (irq - 1 >= 1023 || !free)
 		return KHV_REFUSED_ARGUMENT;
@@ -86,26 +96,35 @@ void khv_release_devices(struct khv_guest *guest)
 	khv_lock(&guest->lock);
 	khv_for_each_bit(source, guest->routed)
 		khv_machine_return_irq(route_of(guest, source));
-	guest->routed = 0;
+	guest->routed	     = 0;
 	guest->devices.count = 0;
 	khv_unlock(&guest->lock);
 }
 
-/* After a hart has come or gone: the guest's lowest running hart takes its devices' interrupts. */
+/*
+ * After a hart has come or gone: the guest's lowest running hart takes its
+ * devices' interrupts.
+ */
 void khv_routes_follow(struct khv_guest *guest)
 {
-	struct khv_hart *target = guest->running ? guest->harts[khv_lowest(guest->running)] : NULL;
+	struct khv_hart *target =
+		guest->running ? guest->harts[khv_lowest(guest->running)]
+			       : NULL;
 
 	if (!target) {
 		guest->plic.claimed = guest->plic.edge = 0;
 		khv_routes_rearm(guest);
 	}
 	khv_for_each_bit(source, target != guest->target ? guest->routed : 0)
-		khv_machine_aim_irq(route_of(guest, source)->irq, guest->target, target);
+		khv_machine_aim_irq(route_of(guest, source)->irq, guest->target,
+				    target);
 	guest->target = target;
 }
 
-/* A hart's warm start clears its context, and may have run after the interrupts were aimed at it. */
+/*
+ * A hart's warm start clears its context, and may have run after the interrupts
+ * were aimed at it.
+ */
 void khv_routes_renew(struct khv_hart *self)
 {
 	struct khv_guest *guest = self->runs;
@@ -116,13 +135,18 @@ void khv_routes_renew(struct khv_hart *self)
 	khv_unlock(&guest->lock);
 }
 
-/* An interrupt stays masked at the board's controller until the guest has completed it. */
+/*
+ * An interrupt stays masked at the board's controller until the guest has
+ * completed it.
+ */
 void khv_routes_rearm(struct khv_guest *guest)
 {
-	u64 completed = guest->masked & ~(guest->plic.claimed | guest->plic.edge);
+	u64 completed =
+		guest->masked & ~(guest->plic.claimed | guest->plic.edge);
 
 	khv_for_each_bit(source, completed)
-		khv_machine_unmask_irq(route_of(guest, source)->irq, guest->target);
+		khv_machine_unmask_irq(route_of(guest, source)->irq,
+				       guest->target);
 	guest->masked &= ~completed;
 }
 
@@ -141,7 +165,10 @@ static bool deliver(struct khv_hart *self, struct khv_guest *guest, u32 irq)
 	return source;
 }
 
-/* The calling hart has claimed one of the board's interrupts. False if it is no running guest's. */
+/*
+ * The calling hart has claimed one of the board's interrupts. False if it is no
+ * running guest's.
+ */
 bool khv_device_interrupt(struct khv_hart *self, u32 irq)
 {
 	if (self->entered && deliver(self, self->runs, irq))

@@ -2,15 +2,16 @@
 /*
  * How the harts of one guest, and the root, make a guest's hart act.
  *
- * OpenSBI's own IPIs and fences are not used: they go by domain, and a hart that stops can leave
- * another waiting for ever. Here every loop that a lent hart can be in serves fences.
+ * OpenSBI's own IPIs and fences are not used: they go by domain, and a hart
+ * that stops can leave another waiting for ever. Here every loop that a lent
+ * hart can be in serves fences.
  */
 
 #include "machine.h"
 
 /*
- * Needs the guest's lock, and returns whom to kick. The caller serves its own events on its way
- * out. The root has none, and passes no self.
+ * Needs the guest's lock, and returns whom to kick. The caller serves its own
+ * events on its way out. The root has none, and passes no self.
  */
 static u64 post(struct khv_hart *self, struct khv_hart *hart, u32 event)
 {
@@ -19,7 +20,10 @@ static u64 post(struct khv_hart *self, struct khv_hart *hart, u32 event)
 	return (u64)(hart != self) << khv_hart_id(hart);
 }
 
-/* In this order, as a hart soon wants the lock. A kick that finds it gone does no harm. */
+/*
+ * In this order, as a hart soon wants the lock. A kick that finds it gone does
+ * no harm.
+ */
 static void unlock_and_kick(struct khv_guest *guest, u64 kicks)
 {
 	khv_unlock(&guest->lock);
@@ -29,14 +33,17 @@ static void unlock_and_kick(struct khv_guest *guest, u64 kicks)
 	}
 }
 
-/* Brings the harts' lines up to date with the PLIC, and lets go of the guest's lock. */
+/*
+ * Brings the harts' lines up to date with the PLIC, and lets go of the guest's
+ * lock.
+ */
 void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 {
 	u64 kicks = 0;
 
 	khv_for_each_bit(index, guest->running) {
 		struct khv_hart *hart = guest->harts[index];
-		u32 line = khv_plic_raised(&guest->plic, index);
+		u32 line	      = khv_plic_raised(&guest->plic, index);
 
 		if (guest->plic.mirrored)
 			khv_mirror_show(guest, index);
@@ -55,13 +62,17 @@ void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 
 void khv_serve_fences(struct khv_hart *self)
 {
-	/* Pairs with khv_set_bits in khv_remote_fence: the request and the page tables are visible. */
+	/*
+	 * Pairs with khv_set_bits in khv_remote_fence: the request and the page
+	 * tables are visible.
+	 */
 	u64 asked = khv_acquire(&self->fences_asked);
 
 	for (u32 id = 0; asked; id++, asked >>= 1) {
 		if (asked & 1) {
 			khv_machine_fence(&khv.harts[id].fence);
-			__atomic_fetch_and(&self->fences_asked, ~KHV_BIT(id), __ATOMIC_RELEASE);
+			__atomic_fetch_and(&self->fences_asked, ~KHV_BIT(id),
+					   __ATOMIC_RELEASE);
 		}
 	}
 }
@@ -74,7 +85,8 @@ bool khv_serve(struct khv_hart *self)
 	/* An event that this misses has its kick still to come. */
 	if (!khv_peek(&self->events))
 		return true;
-	events = __atomic_fetch_and(&self->events, KHV_EVENT_LEAVE, __ATOMIC_SEQ_CST);
+	events = __atomic_fetch_and(&self->events, KHV_EVENT_LEAVE,
+				    __ATOMIC_SEQ_CST);
 	if (events & KHV_EVENT_FENCE)
 		khv_serve_fences(self);
 	if (events & KHV_EVENT_PLIC)
@@ -84,8 +96,12 @@ bool khv_serve(struct khv_hart *self)
 	return !(events & KHV_EVENT_LEAVE);
 }
 
-/* Targets are the guest's own hart numbers. Those that do not run are passed over. */
-void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets, u32 event)
+/*
+ * Targets are the guest's own hart numbers. Those that do not run are passed
+ * over.
+ */
+void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets,
+		u32 event)
 {
 	u64 kicks = 0;
 
@@ -95,7 +111,8 @@ void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets, u32
 	unlock_and_kick(guest, kicks);
 }
 
-void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence)
+void khv_remote_fence(struct khv_hart *self, u32 targets,
+		      const struct khv_fence *fence)
 {
 	struct khv_guest *guest = self->runs;
 	struct khv_hart *asked[KHV_MAX_GUEST_HARTS];

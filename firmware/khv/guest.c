@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* A guest's life: created, running, stopping, stopped, and perhaps running again. */
+/*
+ * A guest's life: created, running, stopping, stopped, and perhaps running
+ * again.
+ */
 
 #include "machine.h"
 
@@ -8,7 +11,7 @@ struct khv_state khv = { .problem = KHV_REFUSED_NO_POOL };
 static void set_state(struct khv_guest *guest, u32 state, u32 stop_reason)
 {
 	khv_lock(&guest->lock);
-	guest->state = state;
+	guest->state	   = state;
 	guest->stop_reason = stop_reason;
 	khv_unlock(&guest->lock);
 }
@@ -16,10 +19,11 @@ static void set_state(struct khv_guest *guest, u32 state, u32 stop_reason)
 void khv_guest_create(struct khv_guest *guest, struct khv_partition *partition)
 {
 	guest->partition = partition;
-	guest->page = (void *)(khv.control + (khv_guest_number(guest) - 1) * KHV_BLOCK_SIZE);
-	guest->log_head = 0;
+	guest->page	 = (void *)(khv.control +
+				    (khv_guest_number(guest) - 1) * KHV_BLOCK_SIZE);
+	guest->log_head	 = 0;
 	guest->max_harts = 1;
-	guest->pinned = false;
+	guest->pinned	 = false;
 	set_state(guest, KHV_STATE_CREATED, KHV_STOP_NONE);
 }
 
@@ -32,14 +36,19 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	if (!khv_partition_contains(guest->partition, entry, 2))
 		return KHV_REFUSED_RANGE;
 
-	/* Injection is ignored until the state changes, so nothing from the last run survives. */
-	guest->plic = (struct khv_plic){ 0 };
+	/*
+	 * Injection is ignored until the state changes, so nothing from the
+	 * last run survives.
+	 */
+	guest->plic    = (struct khv_plic){ 0 };
 	guest->witness = 0;
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */
 		u64 request = khv_peek(&khv_slot_page(guest, slot)->request);
 
-		guest->slots[slot] = (struct khv_slot){ .tag = request >> KHV_ACCESS_TAG_SHIFT };
+		guest->slots[slot] =
+			(struct khv_slot){ .tag = request >>
+						  KHV_ACCESS_TAG_SHIFT };
 	}
 	set_state(guest, KHV_STATE_RUNNING, KHV_STOP_NONE);
 	if (!khv_hart_start(guest, 0, entry, argument)) {
@@ -53,8 +62,8 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 }
 
 /*
- * Asks every hart to leave. Each does so on its way out of the firmware, holding no lock and owing
- * no fence. The first reason given stands.
+ * Asks every hart to leave. Each does so on its way out of the firmware,
+ * holding no lock and owing no fence. The first reason given stands.
  */
 void khv_guest_stop(struct khv_guest *guest, u32 reason)
 {
@@ -77,11 +86,13 @@ void khv_guest_end(struct khv_hart *self, u32 reason)
 void khv_guest_stopped(struct khv_guest *guest)
 {
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
-		if (khv_peek(&khv_slot_page(guest, slot)->kind) != KHV_SLOT_EMPTY)
+		if (khv_peek(&khv_slot_page(guest, slot)->kind) !=
+		    KHV_SLOT_EMPTY)
 			khv_slot_reset(guest, slot);
 	}
 	/* Without a reason, the guest has stopped its last hart. */
-	set_state(guest, KHV_STATE_STOPPED, guest->stop_reason ? guest->stop_reason : KHV_STOP_POWER_OFF);
+	set_state(guest, KHV_STATE_STOPPED,
+		  guest->stop_reason ? guest->stop_reason : KHV_STOP_POWER_OFF);
 	khv_ring(guest, KHV_PENDING_STATE);
 }
 
@@ -94,6 +105,6 @@ void khv_guest_destroy(struct khv_guest *guest)
 	khv_release_devices(guest);
 	set_state(guest, KHV_STATE_NONE, KHV_STOP_NONE);
 	guest->private_size = 0;
-	guest->measured = false;
-	guest->partition = NULL;
+	guest->measured	    = false;
+	guest->partition    = NULL;
 }

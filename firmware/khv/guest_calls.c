@@ -1,22 +1,23 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The SBI calls that a guest may make, each confined to the caller. Numbers are from the SBI
- * specification, version 2.0.
+ * The SBI calls that a guest may make, each confined to the caller. Numbers are
+ * from the SBI specification, version 2.0.
  *
- * All else is refused: other extensions act on the whole machine, or write memory from M-mode.
+ * All else is refused: other extensions act on the whole machine, or write
+ * memory from M-mode.
  */
 
 #include "machine.h"
 
-#define EXT_PUTCHAR	0x01
-#define EXT_BASE	0x10
-#define EXT_TIME	0x54494d45
-#define EXT_IPI		0x735049
-#define EXT_RFENCE	0x52464e43
-#define EXT_HSM		0x48534d
-#define EXT_RESET	0x53525354
-#define EXT_CONSOLE	0x4442434e
-#define EXT_PMU		0x504d55
+#define EXT_PUTCHAR 0x01
+#define EXT_BASE    0x10
+#define EXT_TIME    0x54494d45
+#define EXT_IPI	    0x735049
+#define EXT_RFENCE  0x52464e43
+#define EXT_HSM	    0x48534d
+#define EXT_RESET   0x53525354
+#define EXT_CONSOLE 0x4442434e
+#define EXT_PMU	    0x504d55
 
 enum { BASE_PROBE = 3, BASE_LAST = 6 };
 enum { HSM_START, HSM_STOP, HSM_STATUS, HSM_SUSPEND };
@@ -24,7 +25,14 @@ enum { HSM_STARTED, HSM_STOPPED };
 enum { RESET_SHUTDOWN, RESET_COLD, RESET_WARM };
 enum { REASON_NONE, REASON_FAILURE };
 enum { CONSOLE_WRITE, CONSOLE_READ, CONSOLE_WRITE_BYTE };
-enum { PMU_COUNT, PMU_INFO, PMU_CONFIGURE, PMU_START, PMU_STOP, PMU_FIRMWARE_EVENT = 15 };
+enum {
+	PMU_COUNT,
+	PMU_INFO,
+	PMU_CONFIGURE,
+	PMU_START,
+	PMU_STOP,
+	PMU_FIRMWARE_EVENT = 15
+};
 
 static bool allowed(u64 extension)
 {
@@ -45,20 +53,23 @@ static bool allowed(u64 extension)
 }
 
 /*
- * OpenSBI drives the calling hart's hardware counters. Its index checks overflow on a large base,
- * and it takes a firmware event's counter on trust, so neither reaches it.
+ * OpenSBI drives the calling hart's hardware counters. Its index checks
+ * overflow on a large base, and it takes a firmware event's counter on trust,
+ * so neither reaches it.
  */
 static bool pmu_call_is_safe(u64 function, const u64 *args)
 {
-	if (function == PMU_CONFIGURE && (args[3] >> 16 & 15) == PMU_FIRMWARE_EVENT)
+	if (function == PMU_CONFIGURE &&
+	    (args[3] >> 16 & 15) == PMU_FIRMWARE_EVENT)
 		return false;
-	return function == PMU_COUNT ||
-	       (function <= PMU_STOP && args[0] < 64 && (function == PMU_INFO || args[1]));
+	return function == PMU_COUNT || (function <= PMU_STOP && args[0] < 64 &&
+					 (function == PMU_INFO || args[1]));
 }
 
 /*
- * Where guests can be sealed, the root too is kept from the calls that have M-mode touch memory for
- * it. From boot on: a seal is worth nothing if the root could change the firmware beforehand.
+ * Where guests can be sealed, the root too is kept from the calls that have
+ * M-mode touch memory for it. From boot on: a seal is worth nothing if the root
+ * could change the firmware beforehand.
  */
 bool khv_root_may_call(u64 extension, u64 function, const u64 *args)
 {
@@ -89,7 +100,8 @@ static long fence_call(struct khv_hart *self, u64 function, const u64 *args)
 	return 0;
 }
 
-static long start_hart(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
+static long start_hart(struct khv_guest *guest, u32 index, u64 entry,
+		       u64 argument)
 {
 	long error = 0;
 
@@ -98,13 +110,15 @@ static long start_hart(struct khv_guest *guest, u32 index, u64 entry, u64 argume
 	khv_lock(&khv.lock);
 	if (guest->harts[index])
 		error = KHV_ALREADY_AVAILABLE;
-	else if (guest->state != KHV_STATE_RUNNING || !khv_hart_start(guest, index, entry, argument))
+	else if (guest->state != KHV_STATE_RUNNING ||
+		 !khv_hart_start(guest, index, entry, argument))
 		error = KHV_FAILED;
 	khv_unlock(&khv.lock);
 	return error;
 }
 
-static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args, u64 *value)
+static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args,
+		     u64 *value)
 {
 	if (function == HSM_SUSPEND && !(u32)args[0]) {
 		khv_machine_wait_for_interrupt();
@@ -116,8 +130,12 @@ static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args, u64
 		return KHV_INVALID_PARAM;
 	if (function == HSM_START)
 		return start_hart(guest, args[0], args[1], args[2]);
-	/* Pairs with the barrier with which a hart leaves: its last stores are visible. */
-	*value = khv_acquire(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED : HSM_STOPPED;
+	/*
+	 * Pairs with the barrier with which a hart leaves: its last stores are
+	 * visible.
+	 */
+	*value = khv_acquire(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED
+								 : HSM_STOPPED;
 	return 0;
 }
 
@@ -134,7 +152,8 @@ static long reset_call(struct khv_hart *self, u32 type, u32 reason)
 	return 0;
 }
 
-static long console_call(struct khv_guest *guest, u64 function, const u64 *args, u64 *value)
+static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
+			 u64 *value)
 {
 	u8 byte = args[0];
 
@@ -144,7 +163,8 @@ static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
 	}
 	if (function != CONSOLE_WRITE && function != CONSOLE_READ)
 		return KHV_NOT_SUPPORTED;
-	if (args[2] || !khv_partition_contains(guest->partition, args[1], args[0]))
+	if (args[2] ||
+	    !khv_partition_contains(guest->partition, args[1], args[0]))
 		return KHV_INVALID_PARAM;
 	if (function == CONSOLE_WRITE)
 		*value = khv_log(guest, (const void *)args[1], args[0]);
@@ -152,10 +172,11 @@ static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
 }
 
 /* False unless the call reads or writes a register that exists. */
-static bool window_call(struct khv_hart *self, u64 function, const u64 *args, struct khv_result *result)
+static bool window_call(struct khv_hart *self, u64 function, const u64 *args,
+			struct khv_result *result)
 {
 	bool write = function == KHV_SBI_IO_WRITE;
-	u32 data = args[2];
+	u32 data   = args[2];
 
 	if (!write && function != KHV_SBI_IO_READ)
 		return false;
@@ -165,7 +186,8 @@ static bool window_call(struct khv_hart *self, u64 function, const u64 *args, st
 	return true;
 }
 
-static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *value)
+static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
+		     u64 *value)
 {
 	switch (function) {
 	case KHV_SBI_VERSION:
@@ -179,7 +201,9 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *
 		/* window_call found no such register. */
 		return KHV_INVALID_ADDRESS;
 	case KHV_SBI_OWN_DIGEST:
-		return khv_digest(self->runs, args[0], value) ? KHV_INVALID_PARAM : 0;
+		return khv_digest(self->runs, args[0], value)
+			       ? KHV_INVALID_PARAM
+			       : 0;
 	case KHV_SBI_WANT_PAGES:
 		if (!khv_is_vm(self->runs))
 			break;
@@ -197,13 +221,15 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args, u64 *
 	return KHV_DENIED;
 }
 
-enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
-				const u64 *args, struct khv_result *result)
+enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
+				u64 function, const u64 *args,
+				struct khv_result *result)
 {
 	*result = (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
 
 	/* An access to the device window is counted there, as a trap. */
-	if (extension == KHV_SBI_EXTENSION && window_call(self, function, args, result))
+	if (extension == KHV_SBI_EXTENSION &&
+	    window_call(self, function, args, result))
 		return KHV_ANSWERED;
 	khv_count(&self->runs->page->calls);
 
@@ -222,7 +248,8 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 		break;
 	case EXT_IPI:
 		if (function == 0) {
-			khv_signal(self, self->runs, hart_mask(args[0], args[1]), KHV_EVENT_IPI);
+			khv_signal(self, self->runs,
+				   hart_mask(args[0], args[1]), KHV_EVENT_IPI);
 			result->error = 0;
 		}
 		break;
@@ -232,7 +259,8 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 	case EXT_HSM:
 		if (function == HSM_STOP)
 			return KHV_HART_STOPS;
-		result->error = hsm_call(self->runs, function, args, &result->value);
+		result->error =
+			hsm_call(self->runs, function, args, &result->value);
 		break;
 	case EXT_RESET:
 		if (function == 0)
@@ -242,7 +270,8 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 functi
 		function = CONSOLE_WRITE_BYTE;
 		/* fall through */
 	case EXT_CONSOLE:
-		result->error = console_call(self->runs, function, args, &result->value);
+		result->error = console_call(self->runs, function, args,
+					     &result->value);
 		break;
 	case KHV_SBI_EXTENSION:
 		result->error = khv_call(self, function, args, &result->value);

@@ -5,7 +5,9 @@
 
 static u64 keeper(const struct khv_hart *hart)
 {
-	return hart->place == KHV_HART_ROOT ? KHV_KEEPER_ROOT : khv_guest_number(hart->reserved_for);
+	return hart->place == KHV_HART_ROOT
+		       ? KHV_KEEPER_ROOT
+		       : khv_guest_number(hart->reserved_for);
 }
 
 u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to)
@@ -14,7 +16,8 @@ u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to)
 	u64 refusal;
 
 	if (to != KHV_KEEPER_ROOT && to != KHV_KEEPER_POOL) {
-		if (to > KHV_MAX_GUESTS || khv.guests[to - 1].state == KHV_STATE_NONE)
+		if (to > KHV_MAX_GUESTS ||
+		    khv.guests[to - 1].state == KHV_STATE_NONE)
 			return KHV_REFUSED_NO_GUEST;
 		guest = &khv.guests[to - 1];
 	}
@@ -22,7 +25,8 @@ u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to)
 		return KHV_REFUSED_HART_UNUSABLE;
 	if (hart->reserved_for && hart->reserved_for->shut)
 		return KHV_REFUSED_SEALED;
-	if (keeper(hart) != from || (hart->runs && to != KHV_KEEPER_POOL && hart->runs != guest))
+	if (keeper(hart) != from ||
+	    (hart->runs && to != KHV_KEEPER_POOL && hart->runs != guest))
 		return KHV_REFUSED_HART_IN_USE;
 	if (from == to)
 		return 0;
@@ -54,7 +58,8 @@ u32 khv_harts_available(const struct khv_guest *guest)
 	u32 count = 0, room = guest->max_harts - khv_harts_running(guest);
 
 	khv_for_each_hart(hart) {
-		if (hart->place == KHV_HART_PARKED && (!hart->reserved_for || hart->reserved_for == guest))
+		if (hart->place == KHV_HART_PARKED &&
+		    (!hart->reserved_for || hart->reserved_for == guest))
 			count++;
 	}
 	return count < room ? count : room;
@@ -63,13 +68,17 @@ u32 khv_harts_available(const struct khv_guest *guest)
 static struct khv_hart *find_parked(const struct khv_guest *reserved_for)
 {
 	khv_for_each_hart(hart) {
-		if (hart->place == KHV_HART_PARKED && hart->reserved_for == reserved_for)
+		if (hart->place == KHV_HART_PARKED &&
+		    hart->reserved_for == reserved_for)
 			return hart;
 	}
 	return NULL;
 }
 
-/* Runs the guest's hart "index" on one of its reserved harts, or else on a spare one. */
+/*
+ * Runs the guest's hart "index" on one of its reserved harts, or else on a
+ * spare one.
+ */
 bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 {
 	struct khv_hart *hart = find_parked(guest);
@@ -80,11 +89,11 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 		return false;
 
 	khv_lock(&guest->lock);
-	hart->place = KHV_HART_GUEST;
-	hart->runs = guest;
-	hart->index = index;
-	hart->entry = entry;
-	hart->argument = argument;
+	hart->place	    = KHV_HART_GUEST;
+	hart->runs	    = guest;
+	hart->index	    = index;
+	hart->entry	    = entry;
+	hart->argument	    = argument;
 	guest->harts[index] = hart;
 	guest->running |= KHV_BIT(index);
 	khv_routes_follow(guest);
@@ -94,13 +103,16 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 	return true;
 }
 
-/* A guest that gives up any hart while it borrows one has given the borrowed one back. */
+/*
+ * A guest that gives up any hart while it borrows one has given the borrowed
+ * one back.
+ */
 static void pass_reservation_on(struct khv_hart *self, struct khv_guest *guest)
 {
 	khv_for_each_bit(index, guest->running) {
 		if (self->reserved_for && !guest->harts[index]->reserved_for) {
 			guest->harts[index]->reserved_for = guest;
-			self->reserved_for = NULL;
+			self->reserved_for		  = NULL;
 		}
 	}
 }
@@ -117,14 +129,20 @@ void khv_hart_leave(struct khv_hart *self)
 	guest->harts[self->index] = NULL;
 	guest->running &= ~KHV_BIT(self->index);
 	khv_routes_follow(guest);
-	/* Events are posted under the guest's lock, so none of this guest's reaches the next. */
+	/*
+	 * Events are posted under the guest's lock, so none of this guest's
+	 * reaches the next.
+	 */
 	khv_release(&self->events, 0);
 	self->plic_line = false;
-	self->runs = NULL;
-	self->place = KHV_HART_PARKED;
+	self->runs	= NULL;
+	self->place	= KHV_HART_PARKED;
 	khv_unlock(&guest->lock);
 
-	/* Before the root can have the hart back: a sibling may be waiting for a fence. */
+	/*
+	 * Before the root can have the hart back: a sibling may be waiting for
+	 * a fence.
+	 */
 	khv_serve_fences(self);
 	if (!guest->pinned)
 		pass_reservation_on(self, guest);

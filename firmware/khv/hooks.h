@@ -9,11 +9,17 @@
 struct sbi_scratch;
 struct sbi_trap_context;
 
-/* Whether the calling hart is kept from what could harm others: a guest's, or the root's where guests can be sealed. */
+/*
+ * Whether the calling hart is kept from what could harm others: a guest's, or
+ * the root's where guests can be sealed.
+ */
 bool khv_confined(void);
 /* Handles a call or an access fault. False leaves the trap to OpenSBI. */
 bool khv_trap(struct sbi_trap_context *context);
-/* Serves a guest's hart before it resumes, or parks it. False if the hart is the root's. */
+/*
+ * Serves a guest's hart before it resumes, or parks it. False if the hart is
+ * the root's.
+ */
 bool khv_trap_exit(struct sbi_trap_context *context);
 /* Parks the calling hart, if it was started in order to be lent. */
 void khv_hart_started(unsigned long next_addr);

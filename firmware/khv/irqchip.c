@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The board's own interrupt controller, for devices that guests own: the M-mode contexts of a PLIC,
- * or the M-level domain of an APLIC that delivers directly.
+ * The board's own interrupt controller, for devices that guests own: the M-mode
+ * contexts of a PLIC, or the M-level domain of an APLIC that delivers directly.
  */
 
 #include <libfdt.h>
@@ -9,19 +9,19 @@
 
 #include "opensbi.h"
 
-#define PLIC_PRIORITY(irq)	(4 * (irq))
+#define PLIC_PRIORITY(irq) (4 * (irq))
 
 /* The Advanced Interrupt Architecture, chapter 4. */
-#define APLIC_DOMAINCFG		0
-#define APLIC_ENABLED		0x100
-#define APLIC_SOURCECFG(irq)	(4 * (irq))
-#define APLIC_DELEGATED		0x400
-#define APLIC_SETIENUM		0x1edc
-#define APLIC_CLRIENUM		0x1fdc
-#define APLIC_TARGET(irq)	(0x3000 + 4 * (irq))
-#define APLIC_IDELIVERY(c)	(0x4000 + 32 * (c))
-#define APLIC_ITHRESHOLD(c)	(0x4008 + 32 * (c))
-#define APLIC_CLAIMI(c)		(0x401c + 32 * (c))
+#define APLIC_DOMAINCFG	     0
+#define APLIC_ENABLED	     0x100
+#define APLIC_SOURCECFG(irq) (4 * (irq))
+#define APLIC_DELEGATED	     0x400
+#define APLIC_SETIENUM	     0x1edc
+#define APLIC_CLRIENUM	     0x1fdc
+#define APLIC_TARGET(irq)    (0x3000 + 4 * (irq))
+#define APLIC_IDELIVERY(c)   (0x4000 + 32 * (c))
+#define APLIC_ITHRESHOLD(c)  (0x4008 + 32 * (c))
+#define APLIC_CLAIMI(c)	     (0x401c + 32 * (c))
 
 static u64 base;
 static bool is_aplic;
@@ -43,10 +43,14 @@ static u32 context_of(const struct khv_hart *hart)
 	return contexts[khv_hart_id(hart)];
 }
 
-/* trigger is the device tree's: 1 and 2 for the rising and falling edge, 4 and 8 for high and low. */
+/*
+ * trigger is the device tree's: 1 and 2 for the rising and falling edge, 4 and
+ * 8 for high and low.
+ */
 bool khv_machine_take_irq(struct khv_route *route, u64 trigger)
 {
-	if (!base || route->irq > last_irq || trigger > 8 || !trigger || trigger & (trigger - 1))
+	if (!base || route->irq > last_irq || trigger > 8 || !trigger ||
+	    trigger & (trigger - 1))
 		return false;
 	if (!is_aplic)
 		return true;
@@ -64,7 +68,10 @@ void khv_machine_return_irq(const struct khv_route *route)
 		put(APLIC_SOURCECFG(route->irq), route->roots);
 }
 
-/* Locked, as a hart may be ending a stray interrupt while another aims one at it. */
+/*
+ * Locked, as a hart may be ending a stray interrupt while another aims one at
+ * it.
+ */
 static void plic_enable(u32 context, u32 irq, bool on)
 {
 	static struct khv_lock lock;
@@ -75,7 +82,8 @@ static void plic_enable(u32 context, u32 irq, bool on)
 	khv_unlock(&lock);
 }
 
-void khv_machine_aim_irq(u32 irq, const struct khv_hart *from, const struct khv_hart *to)
+void khv_machine_aim_irq(u32 irq, const struct khv_hart *from,
+			 const struct khv_hart *to)
 {
 	if (is_aplic && to) {
 		put(APLIC_ITHRESHOLD(context_of(to)), 0);
@@ -108,8 +116,9 @@ void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target)
 static int __attribute__((flatten)) handle(void)
 {
 	struct khv_hart *self = &khv.harts[current_hartid() % KHV_MAX_HARTS];
-	u32 context = context_of(self);
-	u32 irq = is_aplic ? get(APLIC_CLAIMI(context)) >> 16 : get(PLIC_CLAIM(context));
+	u32 context	      = context_of(self);
+	u32 irq		      = is_aplic ? get(APLIC_CLAIMI(context)) >> 16
+					 : get(PLIC_CLAIM(context));
 
 	if (!irq || khv_device_interrupt(self, irq) || is_aplic)
 		return 0;
@@ -120,27 +129,38 @@ static int __attribute__((flatten)) handle(void)
 	return 0;
 }
 
-/* Notes each hart's M-mode context, and tells whether the controller has one for every hart. */
+/*
+ * Notes each hart's M-mode context, and tells whether the controller has one
+ * for every hart.
+ */
 static bool read_contexts(const void *fdt, int node)
 {
 	int size;
-	const fdt32_t *cells = fdt_getprop(fdt, node, "interrupts-extended", &size);
+	const fdt32_t *cells =
+		fdt_getprop(fdt, node, "interrupts-extended", &size);
 	u64 found = 0;
 	u32 hart;
 
 	for (int i = 0; cells && i < size / 8; i++) {
-		int cpu = fdt_parent_offset(fdt, fdt_node_offset_by_phandle(fdt, fdt32_to_cpu(cells[2 * i])));
+		int cpu = fdt_parent_offset(
+			fdt, fdt_node_offset_by_phandle(
+				     fdt, fdt32_to_cpu(cells[2 * i])));
 		u32 cause = fdt32_to_cpu(cells[2 * i + 1]);
 
-		/* OpenSBI has already hidden a PLIC's M-mode contexts from the root, as -1. */
-		if ((cause == IRQ_M_EXT || cause == -1u) && !fdt_parse_hart_id(fdt, cpu, &hart) &&
+		/*
+		 * OpenSBI has already hidden a PLIC's M-mode contexts from the
+		 * root, as -1.
+		 */
+		if ((cause == IRQ_M_EXT || cause == -1u) &&
+		    !fdt_parse_hart_id(fdt, cpu, &hart) &&
 		    hart < KHV_MAX_HARTS && !(found & KHV_BIT(hart))) {
 			contexts[hart] = i;
 			found |= KHV_BIT(hart);
 		}
 	}
 	khv_for_each_hart(each) {
-		if (each->place == KHV_HART_ROOT && !(found & KHV_BIT(khv_hart_id(each))))
+		if (each->place == KHV_HART_ROOT &&
+		    !(found & KHV_BIT(khv_hart_id(each))))
 			return false;
 	}
 	return true;
@@ -148,15 +168,20 @@ static bool read_contexts(const void *fdt, int node)
 
 void khv_irqchip_probe(const void *fdt)
 {
-	static const char *const names[] = { "riscv,aplic", "riscv,plic0", "sifive,plic-1.0.0" };
-	static struct khv_irqchip chip = { .handle = handle };
+	static const char *const names[] = { "riscv,aplic", "riscv,plic0",
+					     "sifive,plic-1.0.0" };
+	static struct khv_irqchip chip	 = { .handle = handle };
 
 	for (u32 i = 0; i < array_size(names); i++) {
-		for (int node = -1; (node = fdt_node_offset_by_compatible(fdt, node, names[i])) >= 0;) {
-			const fdt32_t *count = fdt_getprop(fdt, node, i ? "riscv,ndev" : "riscv,num-sources", NULL);
+		for (int node = -1; (node = fdt_node_offset_by_compatible(
+					     fdt, node, names[i])) >= 0;) {
+			const fdt32_t *count = fdt_getprop(
+				fdt, node,
+				i ? "riscv,ndev" : "riscv,num-sources", NULL);
 
 			if (count && read_contexts(fdt, node) &&
-			    !fdt_get_node_addr_size(fdt, node, 0, &base, NULL)) {
+			    !fdt_get_node_addr_size(fdt, node, 0, &base,
+						    NULL)) {
 				is_aplic = !i;
 				last_irq = fdt32_to_cpu(*count);
 				khv_irqchip_add(&chip);

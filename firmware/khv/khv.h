@@ -2,9 +2,10 @@
 /*
  * KHV's state, and the calls between its portable files.
  *
- * khv.lock guards partitions, and who owns which hart. A guest's lock, taken second, guards its
- * interrupt controller and log. Its state and its map of harts change only under both. No hart
- * waits for another while it holds either.
+ * khv.lock guards partitions, and who owns which hart. A guest's lock, taken
+ * second, guards its interrupt controller and log. Its state and its map of
+ * harts change only under both. No hart waits for another while it holds
+ * either.
  */
 
 #ifndef KHV_H
@@ -14,12 +15,12 @@
 #include "plic.h"
 
 /* Standard SBI errors. */
-#define KHV_FAILED		-1
-#define KHV_NOT_SUPPORTED	-2
-#define KHV_INVALID_PARAM	-3
-#define KHV_DENIED		-4
-#define KHV_INVALID_ADDRESS	-5
-#define KHV_ALREADY_AVAILABLE	-6
+#define KHV_FAILED	      -1
+#define KHV_NOT_SUPPORTED     -2
+#define KHV_INVALID_PARAM     -3
+#define KHV_DENIED	      -4
+#define KHV_INVALID_ADDRESS   -5
+#define KHV_ALREADY_AVAILABLE -6
 
 /* What this firmware answers to KHV_SBI_FEATURES. */
 #define KHV_FIRMWARE_FEATURES (KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC)
@@ -34,59 +35,70 @@ struct khv_fence {
 	u64 kind, start, size, asid, hgatp;
 };
 
-enum { KHV_FENCE_I, KHV_SFENCE, KHV_SFENCE_ASID, KHV_HFENCE_FIRST, KHV_HFENCE_VVMA = 5, KHV_FENCE_KINDS = 7 };
+enum {
+	KHV_FENCE_I,
+	KHV_SFENCE,
+	KHV_SFENCE_ASID,
+	KHV_HFENCE_FIRST,
+	KHV_HFENCE_VVMA = 5,
+	KHV_FENCE_KINDS = 7
+};
 
-#define KHV_EVENT_IPI	1	/* raise the supervisor software interrupt */
-#define KHV_EVENT_PLIC	2	/* plic_line has changed */
-#define KHV_EVENT_FENCE	4	/* fences_asked has a new bit */
-#define KHV_EVENT_LEAVE	8	/* the guest is stopping; stays set until the hart has left */
+#define KHV_EVENT_IPI	1 /* raise the supervisor software interrupt */
+#define KHV_EVENT_PLIC	2 /* plic_line has changed */
+#define KHV_EVENT_FENCE 4 /* fences_asked has a new bit */
+/* The guest is stopping; stays set until the hart has left. */
+#define KHV_EVENT_LEAVE 8
 
 struct khv_hart {
-	u32 place;			/* KHV_HART_* */
+	u32 place; /* KHV_HART_* */
 	u32 events;
 	u32 plic_line;
-	u32 index;			/* the guest's number for this hart */
-	bool entered;			/* it is in the guest; only the hart itself uses this */
+	u32 index;    /* the guest's number for this hart */
+	bool entered; /* it is in the guest; only the hart itself uses this */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
-	u64 root_generation;		/* what its PMP is good for, as a hart of the root */
-	u64 fences_asked;		/* IDs of the harts whose fence this one has yet to do */
-	struct khv_fence fence;		/* the fence that this one waits for */
+	/* What its PMP is good for, as a hart of the root. */
+	u64 root_generation;
+	/* IDs of the harts whose fence this one has yet to do. */
+	u64 fences_asked;
+	struct khv_fence fence; /* the fence that this one waits for */
 } __attribute__((aligned(64)));
 
 struct khv_slot {
 	u32 interrupt_status;
-	u32 busy;			/* a hart is in a synchronous access */
-	u16 tag;			/* of the latest such access */
-	bool overdue;			/* that access missed its deadline */
+	u32 busy;     /* a hart is in a synchronous access */
+	u16 tag;      /* of the latest such access */
+	bool overdue; /* that access missed its deadline */
 };
 
 /* One of the board's interrupts, which a guest owns. */
 struct khv_route {
 	u32 irq;
-	u32 roots;			/* how the controller had it for the root */
+	u32 roots; /* how the controller had it for the root */
 };
 
 struct khv_guest {
 	struct khv_lock lock;
 	u32 state, stop_reason;
-	u32 witness;			/* the hart whose registers are kept when it stops */
+	u32 witness; /* the hart whose registers are kept when it stops */
 	u32 max_harts;
 	bool pinned;
-	u32 running;			/* which of harts[] are set */
+	u32 running; /* which of harts[] are set */
 	struct khv_hart *harts[KHV_MAX_GUEST_HARTS];
 	struct khv_partition *partition;
-	struct khv_guest_page *page;	/* the start of its block of the control region */
+	/* The start of its block of the control region. */
+	struct khv_guest_page *page;
 	u64 log_head;
 	struct khv_plic plic;
 	struct khv_slot slots[KHV_MAX_SLOTS];
 
-	struct khv_partition devices;	/* the registers that it owns */
+	struct khv_partition devices; /* the registers that it owns */
 	struct khv_route routes[KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES];
-	u64 routed, masked;		/* sets of sources */
-	struct khv_hart *target;	/* the hart that takes them */
+	u64 routed, masked;	 /* sets of sources */
+	struct khv_hart *target; /* the hart that takes them */
 
-	u64 private_size;		/* not 0 if it is sealed */
+	u64 private_size; /* not 0 if it is sealed */
 	bool shut, measured;
 	u32 digest[8];
 } __attribute__((aligned(64)));
@@ -96,19 +108,25 @@ struct khv_guest {
 
 struct khv_state {
 	struct khv_lock lock;
-	/* Set at boot. The device window lies over the control region, which no guest can own. */
-	u64 problem;			/* why no guest can run, or 0 */
+	/*
+	 * Set at boot. The device window lies over the control region, which no
+	 * guest can own.
+	 */
+	u64 problem; /* why no guest can run, or 0 */
 	u64 control;
 	u32 pmp_entries;
 	u64 pmp_grain;
 	struct khv_partition pool;
-	bool can_seal;			/* the tree says what to guard, and the root is confined */
-	struct khv_partition guarded;	/* registers that could undo a seal, such as the reset's */
-	struct khv_partition iopmp;	/* its registers, which are closed to the root for good */
-	struct khv_pmp root_pmp;	/* what OpenSBI wants for the root */
+	/* The tree says what to guard, and the root is confined. */
+	bool can_seal;
+	/* Registers that could undo a seal, such as the reset's. */
+	struct khv_partition guarded;
+	/* Its registers, which are closed to the root for good. */
+	struct khv_partition iopmp;
+	struct khv_pmp root_pmp; /* what OpenSBI wants for the root */
 
 	u32 shut_guests;
-	u64 root_generation;		/* counts the changes of the root's plan */
+	u64 root_generation; /* counts the changes of the root's plan */
 
 	struct khv_partition partitions[KHV_MAX_PARTITIONS];
 	struct khv_guest guests[KHV_MAX_GUESTS];
@@ -117,8 +135,11 @@ struct khv_state {
 
 extern struct khv_state khv;
 
-#define khv_for_each_hart(h)	for (struct khv_hart *h = khv.harts; h < khv.harts + KHV_MAX_HARTS; h++)
-#define khv_for_each_guest(g)	for (struct khv_guest *g = khv.guests; g < khv.guests + KHV_MAX_GUESTS; g++)
+#define khv_for_each_hart(h) \
+	for (struct khv_hart *h = khv.harts; h < khv.harts + KHV_MAX_HARTS; h++)
+#define khv_for_each_guest(g)                  \
+	for (struct khv_guest *g = khv.guests; \
+	     g < khv.guests + KHV_MAX_GUESTS; g++)
 
 static inline u32 khv_hart_id(const struct khv_hart *hart)
 {
@@ -139,14 +160,19 @@ static inline bool khv_is_vm(const struct khv_guest *guest)
 struct khv_result khv_root_call(u64 function, const u64 *args);
 bool khv_root_may_call(u64 extension, u64 function, const u64 *args);
 enum khv_verdict { KHV_ANSWERED, KHV_FOR_OPENSBI, KHV_HART_STOPS };
-enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension, u64 function,
-				const u64 *args, struct khv_result *result);
+enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
+				u64 function, const u64 *args,
+				struct khv_result *result);
 
-/* harts.c. All but khv_hart_leave need khv.lock. Those that return u64 return a refusal or 0. */
+/*
+ * harts.c. All but khv_hart_leave need khv.lock. Those that return u64 return a
+ * refusal or 0.
+ */
 u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to);
 u32 khv_harts_running(const struct khv_guest *guest);
 u32 khv_harts_available(const struct khv_guest *guest);
-bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument);
+bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry,
+		    u64 argument);
 void khv_hart_leave(struct khv_hart *self);
 
 /* guest.c. All but khv_guest_end need khv.lock. */
@@ -161,25 +187,33 @@ void khv_guest_destroy(struct khv_guest *guest);
 void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest);
 void khv_serve_fences(struct khv_hart *self);
 bool khv_serve(struct khv_hart *self);
-void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets, u32 event);
-void khv_remote_fence(struct khv_hart *self, u32 targets, const struct khv_fence *fence);
+void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets,
+		u32 event);
+void khv_remote_fence(struct khv_hart *self, u32 targets,
+		      const struct khv_fence *fence);
 
 /* fifo.c */
 struct khv_slot_page *khv_slot_page(const struct khv_guest *guest, u32 slot);
 bool khv_ring(struct khv_guest *guest, u64 why);
 void khv_fifo_push(struct khv_guest *guest, u32 slot, u64 entry);
 void khv_slot_reset(struct khv_guest *guest, u32 slot);
-bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 *value);
+bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
+		     bool write, u32 *value);
 
 /* window.c */
-bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value);
-bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 address, u32 tinst);
+bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
+		       u32 *value);
+bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp,
+		      u64 address, u32 tinst);
 void khv_inject(struct khv_guest *guest, u32 source, u32 bits);
 
-/* devices.c. The second to fourth need khv.lock, and the next two the guest's. */
+/*
+ * devices.c. The second to fourth need khv.lock, and the next two the guest's.
+ */
 void khv_guest_plan(const struct khv_guest *guest, struct khv_pmp *plan);
 u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size);
-u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger, u64 *source);
+u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger,
+		      u64 *source);
 void khv_release_devices(struct khv_guest *guest);
 void khv_routes_follow(struct khv_guest *guest);
 void khv_routes_rearm(struct khv_guest *guest);
@@ -201,7 +235,10 @@ void khv_mirror_plan(const struct khv_guest *guest, struct khv_pmp *plan);
 bool khv_mirror_find(struct khv_guest *guest, u64 address, u64 *offset);
 void khv_mirror_show(const struct khv_guest *guest, u32 context);
 
-/* iopmp.c. All but the first two need khv.lock. They do nothing on a board without one. */
+/*
+ * iopmp.c. All but the first two need khv.lock. They do nothing on a board
+ * without one.
+ */
 bool khv_iopmp_start(void);
 u32 khv_iopmp_next(const struct khv_guest *guest, u32 id);
 void khv_iopmp_follow_root(void);

@@ -7,8 +7,10 @@
 
 #include "opensbi.h"
 
-/* Beyond this, one flush of everything is cheaper than a fence for each page. */
-#define FENCE_BY_PAGE_LIMIT	(64 * PAGE_SIZE)
+/*
+ * Beyond this, one flush of everything is cheaper than a fence for each page.
+ */
+#define FENCE_BY_PAGE_LIMIT (64 * PAGE_SIZE)
 
 void khv_machine_kick(struct khv_hart *hart)
 {
@@ -17,14 +19,20 @@ void khv_machine_kick(struct khv_hart *hart)
 
 void khv_machine_doorbell(void)
 {
-	/* writel fences earlier stores against the write; pairs with the module's exchange. */
+	/*
+	 * writel fences earlier stores against the write; pairs with the
+	 * module's exchange.
+	 */
 	if (khv_doorbell.address)
 		writel(khv_doorbell.value, (void *)khv_doorbell.address);
 }
 
 u32 khv_machine_read(u64 address)
 {
-	/* After a lock is taken, whose acquire need not order I/O; pairs with khv_machine_write. */
+	/*
+	 * After a lock is taken, whose acquire need not order I/O; pairs with
+	 * khv_machine_write.
+	 */
 	rmb();
 	return readl((void *)address);
 }
@@ -41,7 +49,10 @@ u64 khv_machine_milliseconds(void)
 	return sbi_timer_value() / (sbi_timer_get_device()->timer_freq / 1000);
 }
 
-/* Only csrs and csrc on mip: reading it and writing it back would latch the hardware's SEIP. */
+/*
+ * Only csrs and csrc on mip: reading it and writing it back would latch the
+ * hardware's SEIP.
+ */
 void khv_machine_raise_ipi(void)
 {
 	csr_set(CSR_MIP, MIP_SSIP);
@@ -62,16 +73,23 @@ static void fence_pages(const struct khv_fence *fence)
 	/* A start and size of zero mean everything. */
 	if (fence->size - 1 >= FENCE_BY_PAGE_LIMIT) {
 		if (by_asid)
-			asm volatile("sfence.vma x0, %0" : : "r"(fence->asid) : "memory");
+			asm volatile("sfence.vma x0, %0"
+				     :
+				     : "r"(fence->asid)
+				     : "memory");
 		else
 			asm volatile("sfence.vma" : : : "memory");
 		return;
 	}
-	for (u64 done = 0; done < fence->start % PAGE_SIZE + fence->size; done += PAGE_SIZE) {
+	for (u64 done = 0; done < fence->start % PAGE_SIZE + fence->size;
+	     done += PAGE_SIZE) {
 		u64 page = fence->start + done;
 
 		if (by_asid)
-			asm volatile("sfence.vma %0, %1" : : "r"(page), "r"(fence->asid) : "memory");
+			asm volatile("sfence.vma %0, %1"
+				     :
+				     : "r"(page), "r"(fence->asid)
+				     : "memory");
 		else
 			asm volatile("sfence.vma %0" : : "r"(page) : "memory");
 	}
@@ -88,7 +106,10 @@ void khv_machine_fence(const struct khv_fence *fence)
 	} else if (fence->kind < KHV_HFENCE_VVMA) {
 		__sbi_hfence_gvma_all();
 	} else {
-		/* hfence.vvma acts on the current VMID, and the caller means its own. */
+		/*
+		 * hfence.vvma acts on the current VMID, and the caller means
+		 * its own.
+		 */
 		u64 own = csr_swap(CSR_HGATP, fence->hgatp);
 
 		__sbi_hfence_vvma_all();
@@ -98,12 +119,19 @@ void khv_machine_fence(const struct khv_fence *fence)
 
 void khv_machine_flush(struct khv_range range)
 {
-	if (!sbi_hart_has_extension(sbi_scratch_thishart_ptr(), SBI_HART_EXT_ZICBOM))
+	if (!sbi_hart_has_extension(sbi_scratch_thishart_ptr(),
+				    SBI_HART_EXT_ZICBOM))
 		return;
 	/* cbo.flush, at a stride no larger than any cache block in use. */
 	for (u64 at = range.base; at < range.base + range.size; at += 32)
-		asm volatile(".insn i 0x0f, 2, x0, %0, 2" : : "r"(at) : "memory");
-	/* The blocks reach DRAM before the caller's next access, or its release of khv.lock. */
+		asm volatile(".insn i 0x0f, 2, x0, %0, 2"
+			     :
+			     : "r"(at)
+			     : "memory");
+	/*
+	 * The blocks reach DRAM before the caller's next access, or its release
+	 * of khv.lock.
+	 */
 	mb();
 }
 

@@ -1,14 +1,22 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* What the portable files ask of the machine. machine.c does it, and the host's tests pretend to. */
+/*
+ * What the portable files ask of the machine. machine.c does it, and the host's
+ * tests pretend to.
+ */
 
 #ifndef KHV_MACHINE_H
 #define KHV_MACHINE_H
 
 #include "khv.h"
 
-/* Sends a stopped hart of the root to the parking loop. Returns a refusal or 0. */
+/*
+ * Sends a stopped hart of the root to the parking loop. Returns a refusal or 0.
+ */
 u64 khv_machine_lend(struct khv_hart *hart);
-/* Makes a lent hart look at its events and its place, after everything written so far. */
+/*
+ * Makes a lent hart look at its events and its place, after everything written
+ * so far.
+ */
 void khv_machine_kick(struct khv_hart *hart);
 /* Interrupts the root, after everything written so far. */
 void khv_machine_doorbell(void);
@@ -23,10 +31,14 @@ bool khv_machine_is_roots(u64 base, u64 size);
 /* Returns once no hart of the root runs with a PMP from before now. */
 void khv_machine_await_root_pmp(void);
 
-/* The board's interrupt controller. An interrupt that is aimed at no hart is off. */
+/*
+ * The board's interrupt controller. An interrupt that is aimed at no hart is
+ * off.
+ */
 bool khv_machine_take_irq(struct khv_route *route, u64 trigger);
 void khv_machine_return_irq(const struct khv_route *route);
-void khv_machine_aim_irq(u32 irq, const struct khv_hart *from, const struct khv_hart *to);
+void khv_machine_aim_irq(u32 irq, const struct khv_hart *from,
+			 const struct khv_hart *to);
 void khv_machine_mask_irq(u32 irq);
 void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target);
 

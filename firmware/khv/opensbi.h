@@ -18,8 +18,12 @@
 #include "hooks.h"
 #include "machine.h"
 
-/* What differs between OpenSBI's versions. The rest is in the folders of firmware/patches. */
-#define KHV_OPENSBI_SINCE(major, minor) (OPENSBI_VERSION >= ((major) << 16 | (minor)))
+/*
+ * What differs between OpenSBI's versions. The rest is in the folders of
+ * firmware/patches.
+ */
+#define KHV_OPENSBI_SINCE(major, minor) \
+	(OPENSBI_VERSION >= ((major) << 16 | (minor)))
 
 #if KHV_OPENSBI_SINCE(1, 8)
 #include <sbi/sbi_hart_pmp.h>
@@ -38,13 +42,16 @@ static inline int khv_irqchip_handle(struct sbi_irqchip_device *device)
 }
 #endif
 
-/* Has OpenSBI call the chip's handler for every hart's M-mode external interrupt. */
+/*
+ * Has OpenSBI call the chip's handler for every hart's M-mode external
+ * interrupt.
+ */
 static inline void khv_irqchip_add(struct khv_irqchip *chip)
 {
 #if KHV_OPENSBI_SINCE(1, 9)
 	/* The controller's own driver keeps its ID and its sources. */
-	chip->device.id = KHV_SBI_EXTENSION;
-	chip->device.num_hwirq = 1;
+	chip->device.id		    = KHV_SBI_EXTENSION;
+	chip->device.num_hwirq	    = 1;
 	chip->device.process_hwirqs = khv_irqchip_handle;
 	sbi_hartmask_set_all(&chip->device.target_harts);
 #else

@@ -4,15 +4,16 @@
 #include "partition.h"
 
 /* Privileged specification, "Physical Memory Protection CSRs". */
-#define PMP_TOR		0x08
-#define PMP_NAPOT	0x18
+#define PMP_TOR	  0x08
+#define PMP_NAPOT 0x18
 
 /* No sum of a caller's values is formed, so a range that wraps cannot pass. */
-bool khv_partition_contains(const struct khv_partition *partition, u64 base, u64 size)
+bool khv_partition_contains(const struct khv_partition *partition, u64 base,
+			    u64 size)
 {
 	for (u32 i = 0; i < partition->count; i++) {
 		const struct khv_range *range = &partition->ranges[i];
-		u64 offset = base - range->base;
+		u64 offset		      = base - range->base;
 
 		if (offset < range->size && size <= range->size - offset)
 			return true;
@@ -20,12 +21,14 @@ bool khv_partition_contains(const struct khv_partition *partition, u64 base, u64
 	return false;
 }
 
-bool khv_partition_overlaps(const struct khv_partition *partition, u64 base, u64 size)
+bool khv_partition_overlaps(const struct khv_partition *partition, u64 base,
+			    u64 size)
 {
 	for (u32 i = 0; i < partition->count; i++) {
 		const struct khv_range *range = &partition->ranges[i];
 
-		if (base - range->base < range->size || range->base - base < size)
+		if (base - range->base < range->size ||
+		    range->base - base < size)
 			return true;
 	}
 	return false;
@@ -34,7 +37,7 @@ bool khv_partition_overlaps(const struct khv_partition *partition, u64 base, u64
 void khv_pmp_entry(struct khv_pmp *plan, u8 config, u64 address)
 {
 	if (plan->count < KHV_PMP_PLAN) {
-		plan->config[plan->count] = config;
+		plan->config[plan->count]  = config;
 		plan->address[plan->count] = address;
 	}
 	plan->count++;
@@ -43,19 +46,24 @@ void khv_pmp_entry(struct khv_pmp *plan, u8 config, u64 address)
 void khv_pmp_append(struct khv_pmp *plan, const struct khv_pmp *more)
 {
 	for (u32 i = 0; i < more->count; i++)
-		khv_pmp_entry(plan, more->config[i % KHV_PMP_PLAN], more->address[i % KHV_PMP_PLAN]);
+		khv_pmp_entry(plan, more->config[i % KHV_PMP_PLAN],
+			      more->address[i % KHV_PMP_PLAN]);
 }
 
-void khv_pmp_add(struct khv_pmp *plan, const struct khv_partition *ranges, u8 access)
+void khv_pmp_add(struct khv_pmp *plan, const struct khv_partition *ranges,
+		 u8 access)
 {
 	for (u32 i = 0; i < ranges->count; i++) {
-		u64 base = ranges->ranges[i].base, size = ranges->ranges[i].size;
+		u64 base = ranges->ranges[i].base,
+		    size = ranges->ranges[i].size;
 
 		if (!(size & (size - 1)) && !(base & (size - 1))) {
-			khv_pmp_entry(plan, PMP_NAPOT | access, (base | (size / 2 - 1)) >> 2);
+			khv_pmp_entry(plan, PMP_NAPOT | access,
+				      (base | (size / 2 - 1)) >> 2);
 		} else {
 			khv_pmp_entry(plan, 0, base >> 2);
-			khv_pmp_entry(plan, PMP_TOR | access, (base + size) >> 2);
+			khv_pmp_entry(plan, PMP_TOR | access,
+				      (base + size) >> 2);
 		}
 	}
 }

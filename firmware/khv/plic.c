@@ -10,14 +10,17 @@ static u64 pending(const struct khv_plic *plic)
 	return (plic->level | plic->edge) & ~plic->claimed;
 }
 
-/* The most urgent source above floor, the lowest-numbered among equals; 0 if there is none. */
+/*
+ * The most urgent source above floor, the lowest-numbered among equals; 0 if
+ * there is none.
+ */
 static u32 best(const struct khv_plic *plic, u32 context, u32 floor)
 {
 	u32 winner = 0;
 
 	khv_for_each_bit(source, pending(plic) & plic->enabled[context]) {
 		if (plic->priority[source] > floor) {
-			floor = plic->priority[source];
+			floor  = plic->priority[source];
 			winner = source;
 		}
 	}
@@ -41,10 +44,16 @@ void khv_plic_edge(struct khv_plic *plic, u32 source)
 	plic->edge |= KHV_BIT(source);
 }
 
-/* Hardware ignores this for a disabled source, which then stays claimed for ever. */
+/*
+ * Hardware ignores this for a disabled source, which then stays claimed for
+ * ever.
+ */
 static void complete(struct khv_plic *plic, u64 bit)
 {
-	/* A claim that we did not see took the first edge. A later one may have come after it. */
+	/*
+	 * A claim that we did not see took the first edge. A later one may have
+	 * come after it.
+	 */
 	if (plic->mirrored && !(plic->claimed & bit)) {
 		plic->edge &= ~bit | plic->again;
 		plic->again &= ~bit;
@@ -59,7 +68,10 @@ u32 khv_plic_context(u32 offset)
 	return (offset - (u32)PLIC_THRESHOLD(0)) / PLIC_CONTEXT_STRIDE;
 }
 
-/* A set of sources takes two registers. This is the first source in the one at this offset. */
+/*
+ * A set of sources takes two registers. This is the first source in the one at
+ * this offset.
+ */
 static u32 first_source(u32 offset)
 {
 	return (offset & 4) * 8;

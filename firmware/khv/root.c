@@ -1,19 +1,26 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The root's own harts, which sealed guests take something from: memory, calls, and the reset. */
+/*
+ * The root's own harts, which sealed guests take something from: memory, calls,
+ * and the reset.
+ */
 
 #include <sbi/sbi_ecall_interface.h>
 #include <sbi/sbi_hsm.h>
 
 #include "opensbi.h"
 
-#define SU_READ_WRITE (SBI_DOMAIN_MEMREGION_SU_READABLE | SBI_DOMAIN_MEMREGION_SU_WRITABLE)
+#define SU_READ_WRITE \
+	(SBI_DOMAIN_MEMREGION_SU_READABLE | SBI_DOMAIN_MEMREGION_SU_WRITABLE)
 
 static bool is_open(const struct sbi_domain_memregion *region)
 {
 	return (region->flags & SU_READ_WRITE) == SU_READ_WRITE;
 }
 
-/* An open region needs no entry if it would fall through to the last one, which opens everything. */
+/*
+ * An open region needs no entry if it would fall through to the last one, which
+ * opens everything.
+ */
 static bool needs_entry(const struct sbi_domain_memregion *region)
 {
 	const struct sbi_domain_memregion *other;
@@ -21,36 +28,52 @@ static bool needs_entry(const struct sbi_domain_memregion *region)
 	if (!is_open(region) || region->order == __riscv_xlen)
 		return true;
 	sbi_domain_for_each_memregion(&root, other) {
-		if (!is_open(other) && !((other->base ^ region->base) >> (other->order % __riscv_xlen)))
+		if (!is_open(other) && !((other->base ^ region->base) >>
+					 (other->order % __riscv_xlen)))
 			return true;
 	}
 	return false;
 }
 
-/* Notes the entries that OpenSBI's regions need, to put behind those that shut the root out. */
+/*
+ * Notes the entries that OpenSBI's regions need, to put behind those that shut
+ * the root out.
+ */
 void khv_root_probe(struct sbi_scratch *scratch)
 {
 	u64 address_bits = KHV_BIT(sbi_hart_pmp_addrbits(scratch)) - 1;
 	const struct sbi_domain_memregion *region;
 
 	sbi_domain_for_each_memregion(&root, region) {
-		u64 address = region->base >> 2 | (KHV_BIT(region->order - 3) - 1);
-		u8 access = region->flags >> SBI_DOMAIN_MEMREGION_SU_ACCESS_SHIFT & KHV_PMP_RWX;
+		u64 address =
+			region->base >> 2 | (KHV_BIT(region->order - 3) - 1);
+		u8 access =
+			region->flags >> SBI_DOMAIN_MEMREGION_SU_ACCESS_SHIFT &
+			KHV_PMP_RWX;
 
-		if (region->order >= MAX(3, sbi_hart_pmp_log2gran(scratch)) && needs_entry(region))
-			khv_pmp_entry(&khv.root_pmp, PMP_A_NAPOT | access, address & address_bits);
+		if (region->order >= MAX(3, sbi_hart_pmp_log2gran(scratch)) &&
+		    needs_entry(region))
+			khv_pmp_entry(&khv.root_pmp, PMP_A_NAPOT | access,
+				      address & address_bits);
 	}
-	/* A hart that we do not keep track of could not be shut out, so then no seal fits. */
+	/*
+	 * A hart that we do not keep track of could not be shut out, so then no
+	 * seal fits.
+	 */
 	for (u32 index = 0; sbi_hartindex_valid(index); index++) {
 		if (sbi_hartindex_to_hartid(index) >= KHV_MAX_HARTS)
 			khv.root_pmp.count = KHV_PMP_PLAN;
 	}
 }
 
-/* The calling hart, if it is the root's and we have ever changed what the root may reach. */
+/*
+ * The calling hart, if it is the root's and we have ever changed what the root
+ * may reach.
+ */
 static struct khv_hart *root_hart(void)
 {
-	if (!khv_acquire(&khv.root_generation) || sbi_domain_thishart_ptr() != &root)
+	if (!khv_acquire(&khv.root_generation) ||
+	    sbi_domain_thishart_ptr() != &root)
 		return NULL;
 	return &khv.harts[current_hartid()];
 }
@@ -64,10 +87,16 @@ static void load(struct khv_hart *self)
 	generation = khv.root_generation;
 	khv_root_plan(&plan, false);
 	khv_unlock(&khv.lock);
-	/* A hart that cannot be shut out must not run the root. Nor does the guest start. */
+	/*
+	 * A hart that cannot be shut out must not run the root. Nor does the
+	 * guest start.
+	 */
 	if (!khv_pmp_load(&plan))
 		sbi_hart_hang();
-	/* Pairs with the acquire in is_behind: this hart's earlier stores, to devices too, are done. */
+	/*
+	 * Pairs with the acquire in is_behind: this hart's earlier stores, to
+	 * devices too, are done.
+	 */
 	mb();
 	khv_release(&self->root_generation, generation);
 }
@@ -87,13 +116,17 @@ bool khv_root_pmp(struct sbi_scratch *scratch)
 {
 	struct khv_hart *self;
 
-	/* Pairs with the one in khv_machine_await_root_pmp, for a hart that starts or resumes. */
+	/*
+	 * Pairs with the one in khv_machine_await_root_pmp, for a hart that
+	 * starts or resumes.
+	 */
 	mb();
 	self = root_hart();
 
 	/*
-	 * Smepmp's lockdown would shut M-mode out of guests' page tables and the control region, which
-	 * it reads on every device access. Without it, such a hart has an ordinary PMP.
+	 * Smepmp's lockdown would shut M-mode out of guests' page tables and
+	 * the control region, which it reads on every device access. Without
+	 * it, such a hart has an ordinary PMP.
 	 */
 	if (!khv.problem)
 		sbi_hart_update_extension(scratch, SBI_HART_EXT_SMEPMP, false);
@@ -102,16 +135,21 @@ bool khv_root_pmp(struct sbi_scratch *scratch)
 	return self;
 }
 
-/* A hart that is stopped or suspended comes back through one of the two functions above. */
+/*
+ * A hart that is stopped or suspended comes back through one of the two
+ * functions above.
+ */
 static bool is_behind(struct khv_hart *hart, u64 generation)
 {
 	u32 index = sbi_hartid_to_hartindex(khv_hart_id(hart));
 	int state;
 
-	if (khv_peek(&hart->place) != KHV_HART_ROOT || khv_acquire(&hart->root_generation) >= generation)
+	if (khv_peek(&hart->place) != KHV_HART_ROOT ||
+	    khv_acquire(&hart->root_generation) >= generation)
 		return false;
 	state = __sbi_hsm_hart_get_state(index);
-	return state != SBI_HSM_STATE_STOPPED && state != SBI_HSM_STATE_SUSPENDED;
+	return state != SBI_HSM_STATE_STOPPED &&
+	       state != SBI_HSM_STATE_SUSPENDED;
 }
 
 void khv_machine_await_root_pmp(void)
@@ -119,13 +157,17 @@ void khv_machine_await_root_pmp(void)
 	u64 generation = khv_acquire(&khv.root_generation);
 
 	/*
-	 * Pairs with those in khv_root_pmp and khv_trap_exit: we see that a hart has left those states,
-	 * or it sees the new generation. OpenSBI's compare-and-swap of the state is no full barrier.
+	 * Pairs with those in khv_root_pmp and khv_trap_exit: we see that a
+	 * hart has left those states, or it sees the new generation. OpenSBI's
+	 * compare-and-swap of the state is no full barrier.
 	 */
 	mb();
 	khv_for_each_hart(hart) {
 		for (u64 kicked = -1; is_behind(hart, generation);) {
-			/* Again now and then: a hart that is starting drops its kicks. */
+			/*
+			 * Again now and then: a hart that is starting drops its
+			 * kicks.
+			 */
 			if (kicked != khv_machine_milliseconds())
 				khv_machine_kick(hart);
 			kicked = khv_machine_milliseconds();
@@ -136,21 +178,28 @@ void khv_machine_await_root_pmp(void)
 bool khv_machine_is_roots(u64 base, u64 size)
 {
 	return sbi_domain_check_addr_range(&root, base, size, PRV_S,
-					   SBI_DOMAIN_READ | SBI_DOMAIN_WRITE) ||
+					   SBI_DOMAIN_READ |
+						   SBI_DOMAIN_WRITE) ||
 	       sbi_domain_check_addr_range(&root, base, size, PRV_S,
-					   SBI_DOMAIN_READ | SBI_DOMAIN_WRITE | SBI_DOMAIN_MMIO);
+					   SBI_DOMAIN_READ | SBI_DOMAIN_WRITE |
+						   SBI_DOMAIN_MMIO);
 }
 
 /* Handles what a seal changes about a trap of the root. */
 bool khv_root_trap(struct sbi_trap_context *context)
 {
 	struct sbi_trap_regs *regs = &context->regs;
-	u64 cause = context->trap.cause;
+	u64 cause		   = context->trap.cause;
 
-	/* The memory may have been opened again since this hart last looked: try once more. */
-	if (khv_root_catch_up() && (cause == CAUSE_LOAD_ACCESS || cause == CAUSE_STORE_ACCESS))
+	/*
+	 * The memory may have been opened again since this hart last looked:
+	 * try once more.
+	 */
+	if (khv_root_catch_up() &&
+	    (cause == CAUSE_LOAD_ACCESS || cause == CAUSE_STORE_ACCESS))
 		return true;
-	if (cause != CAUSE_SUPERVISOR_ECALL || !khv_confined() || sbi_domain_thishart_ptr() != &root)
+	if (cause != CAUSE_SUPERVISOR_ECALL || !khv_confined() ||
+	    sbi_domain_thishart_ptr() != &root)
 		return false;
 
 	if (khv_peek(&khv.shut_guests) &&

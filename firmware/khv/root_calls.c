@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The root's calls. Each checks all its arguments, and changes nothing if it refuses. */
+/*
+ * The root's calls. Each checks all its arguments, and changes nothing if it
+ * refuses.
+ */
 
 #include "khv.h"
 
@@ -16,7 +19,8 @@ static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 {
 	struct khv_pmp plan = { 0 };
 
-	if (!size || (base | size) % KHV_MEMORY_GRAIN || !khv_partition_contains(&khv.pool, base, size))
+	if (!size || (base | size) % KHV_MEMORY_GRAIN ||
+	    !khv_partition_contains(&khv.pool, base, size))
 		return KHV_REFUSED_RANGE;
 	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
 		if (khv_partition_overlaps(&khv.partitions[i], base, size))
@@ -25,7 +29,8 @@ static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 	if (partition->count == KHV_MAX_RANGES)
 		return KHV_REFUSED_PMP_ENTRIES;
 
-	partition->ranges[partition->count++] = (struct khv_range){ base, size };
+	partition->ranges[partition->count++] =
+		(struct khv_range){ base, size };
 	khv_pmp_add(&plan, partition, KHV_PMP_RWX);
 	if (plan.count <= khv.pmp_entries)
 		return 0;
@@ -67,8 +72,10 @@ static u64 guest_create(struct khv_guest *guest, u64 partition)
 	if (guest->state != KHV_STATE_NONE)
 		return KHV_REFUSED_GUEST_EXISTS;
 	/* Guests share a partition only where a hypervisor keeps them apart. */
-	if ((partition != khv_guest_number(guest) && partition <= KHV_MAX_GUESTS) ||
-	    partition > KHV_MAX_PARTITIONS || !khv.partitions[partition - 1].count)
+	if ((partition != khv_guest_number(guest) &&
+	     partition <= KHV_MAX_GUESTS) ||
+	    partition > KHV_MAX_PARTITIONS ||
+	    !khv.partitions[partition - 1].count)
 		return KHV_REFUSED_ARGUMENT;
 	khv_guest_create(guest, &khv.partitions[partition - 1]);
 	return 0;
@@ -76,12 +83,13 @@ static u64 guest_create(struct khv_guest *guest, u64 partition)
 
 static u64 guest_limit(struct khv_guest *guest, u64 max_harts, u64 flags)
 {
-	if (max_harts - 1 >= KHV_MAX_GUEST_HARTS || flags & ~(u64)KHV_LIMIT_PINNED)
+	if (max_harts - 1 >= KHV_MAX_GUEST_HARTS ||
+	    flags & ~(u64)KHV_LIMIT_PINNED)
 		return KHV_REFUSED_ARGUMENT;
 	if (khv_harts_running(guest) > max_harts)
 		return KHV_REFUSED_HARTS_RUNNING;
 	guest->max_harts = max_harts;
-	guest->pinned = flags & KHV_LIMIT_PINNED;
+	guest->pinned	 = flags & KHV_LIMIT_PINNED;
 	return 0;
 }
 

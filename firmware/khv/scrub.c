@@ -8,38 +8,52 @@
 
 #include "opensbi.h"
 
-#define CSR_JVT		0x017
-#define CSR_VCSR	0x00f
-#define CSR_CTRCTL	0x14e
-#define CSR_CTRSTATUS	0x14f
-#define CSR_CTRDEPTH	0x15f
-#define CSR_SRMCFG	0x181
-#define CSR_VSTIMECMP	0x24d
-#define CSR_VCTRCTL	0x24e
-#define CSR_SCONTEXT	0x5a8
-#define CSR_HCONTEXT	0x6a8
+#define CSR_JVT	      0x017
+#define CSR_VCSR      0x00f
+#define CSR_CTRCTL    0x14e
+#define CSR_CTRSTATUS 0x14f
+#define CSR_CTRDEPTH  0x15f
+#define CSR_SRMCFG    0x181
+#define CSR_VSTIMECMP 0x24d
+#define CSR_VCTRCTL   0x24e
+#define CSR_SCONTEXT  0x5a8
+#define CSR_HCONTEXT  0x6a8
 
-/* Indirect registers of the Advanced Interrupt Architecture. On RV64 only the even ones exist. */
+/*
+ * Indirect registers of the Advanced Interrupt Architecture. On RV64 only the
+ * even ones exist.
+ */
 #define AIA_IPRIO	0x30
 #define AIA_IPRIO_END	0x40
 #define AIA_EIDELIVERY	0x70
-#define AIA_EITHRESHOLD	0x72
+#define AIA_EITHRESHOLD 0x72
 #define AIA_EIP		0x80
 #define AIA_EIE		0xc0
 #define AIA_ARRAY	0x40
 
 /* Writes a register that the hart may lack, and tells whether it has it. */
-#define try_write(csr, value) \
-	({ struct sbi_trap_info trap_; csr_write_allowed(csr, &trap_, (u64)(value)); !trap_.cause; })
+#define try_write(csr, value)                                 \
+	({                                                    \
+		struct sbi_trap_info trap_;                   \
+		csr_write_allowed(csr, &trap_, (u64)(value)); \
+		!trap_.cause;                                 \
+	})
 
 /* Clears registers that the hart has. */
-#define zero(...) asm volatile(".irp csr, " QUOTED(__VA_ARGS__) "\n csrw \\csr, zero\n .endr" : : : "memory")
+#define zero(...)                                                              \
+	asm volatile(                                                          \
+		".irp csr, " QUOTED(__VA_ARGS__) "\n csrw \\csr, zero\n .endr" \
+		:                                                              \
+		:                                                              \
+		: "memory")
 #define QUOTED(...) #__VA_ARGS__
 
 static bool zero_indirect(bool virtual, u64 select)
 {
-	return virtual ? try_write(CSR_VSISELECT, select) && try_write(CSR_VSIREG, 0) :
-			 try_write(CSR_SISELECT, select) && try_write(CSR_SIREG, 0);
+	return virtual ? try_write(CSR_VSISELECT, select) &&
+				 try_write(CSR_VSIREG, 0)
+		       : try_write(CSR_SISELECT, select) &&
+				 try_write(CSR_SIREG, 0);
 }
 
 static void scrub_interrupt_file(bool virtual)
@@ -47,13 +61,15 @@ static void scrub_interrupt_file(bool virtual)
 	if (!zero_indirect(virtual, AIA_EIDELIVERY))
 		return;
 	zero_indirect(virtual, AIA_EITHRESHOLD);
-	for (u32 i = 0; i < AIA_ARRAY && zero_indirect(virtual, AIA_EIE + i); i += 2)
+	for (u32 i = 0; i < AIA_ARRAY && zero_indirect(virtual, AIA_EIE + i);
+	     i += 2)
 		zero_indirect(virtual, AIA_EIP + i);
 }
 
 static void scrub_supervisor(void)
 {
-	for (u32 i = AIA_IPRIO; i < AIA_IPRIO_END && zero_indirect(false, i); i += 2)
+	for (u32 i = AIA_IPRIO; i < AIA_IPRIO_END && zero_indirect(false, i);
+	     i += 2)
 		;
 	scrub_interrupt_file(false);
 	try_write(CSR_SISELECT, 0);
@@ -65,20 +81,30 @@ static void scrub_supervisor(void)
 	try_write(CSR_JVT, 0);
 	if (try_write(CSR_SSTATEEN0, 0))
 		zero(CSR_SSTATEEN1, CSR_SSTATEEN2, CSR_SSTATEEN3);
-	/* Ssctr keeps the last owner's jumps, which sctrclr clears at every depth. */
+	/*
+	 * Ssctr keeps the last owner's jumps, which sctrclr clears at every
+	 * depth.
+	 */
 	if (try_write(CSR_CTRCTL, 0)) {
 		asm volatile(".insn 0x10400073");
 		zero(CSR_CTRSTATUS, CSR_CTRDEPTH);
 	}
-	/* No trap vector: a guest that traps before it sets one has crashed, and we can tell. */
+	/*
+	 * No trap vector: a guest that traps before it sets one has crashed,
+	 * and we can tell.
+	 */
 	zero(CSR_STVEC, CSR_SSCRATCH, CSR_SEPC, CSR_SCAUSE, CSR_STVAL);
 }
 
 static void scrub_hypervisor(void)
 {
-	/* The bits of hgeie that stick tell how many guest interrupt files there are. */
+	/*
+	 * The bits of hgeie that stick tell how many guest interrupt files
+	 * there are.
+	 */
 	csr_write(CSR_HGEIE, -1UL);
-	for (u64 files = csr_swap(CSR_HGEIE, 0), file = 1; file < 64 && files >> file; file++) {
+	for (u64 files = csr_swap(CSR_HGEIE, 0), file = 1;
+	     file < 64 && files >> file; file++) {
 		csr_write(CSR_HSTATUS, file << HSTATUS_VGEIN_SHIFT);
 		scrub_interrupt_file(true);
 	}
@@ -96,8 +122,10 @@ static void scrub_hypervisor(void)
 	try_write(CSR_HCONTEXT, 0);
 	try_write(CSR_HTIMEDELTA, 0);
 	csr_write(CSR_HSTATUS, 2UL << HSTATUS_VSXL_SHIFT);
-	zero(CSR_HEDELEG, CSR_HIDELEG, CSR_HVIP, CSR_HCOUNTEREN, CSR_HTVAL, CSR_HTINST, CSR_HGATP);
-	zero(CSR_VSSTATUS, CSR_VSTVEC, CSR_VSSCRATCH, CSR_VSEPC, CSR_VSCAUSE, CSR_VSTVAL, CSR_VSATP);
+	zero(CSR_HEDELEG, CSR_HIDELEG, CSR_HVIP, CSR_HCOUNTEREN, CSR_HTVAL,
+	     CSR_HTINST, CSR_HGATP);
+	zero(CSR_VSSTATUS, CSR_VSTVEC, CSR_VSSCRATCH, CSR_VSEPC, CSR_VSCAUSE,
+	     CSR_VSTVAL, CSR_VSATP);
 }
 
 static void scrub_counters_and_triggers(struct sbi_scratch *scratch)
@@ -107,7 +135,9 @@ static void scrub_counters_and_triggers(struct sbi_scratch *scratch)
 	khv_for_each_bit(i, sbi_hart_mhpm_mask(scratch))
 		csr_write_num(CSR_MCYCLE + i, 0);
 
-	for (u64 i = 0; i < 64 && try_write(CSR_TSELECT, i) && csr_read(CSR_TSELECT) == i; i++) {
+	for (u64 i = 0;
+	     i < 64 && try_write(CSR_TSELECT, i) && csr_read(CSR_TSELECT) == i;
+	     i++) {
 		try_write(CSR_TDATA1, 0);
 		try_write(CSR_TDATA2, 0);
 	}
@@ -129,7 +159,10 @@ void khv_scrub(void)
 	if (try_write(CSR_VCSR, 0))
 		khv_zero_vectors();
 
-	/* This sets sstatus, sie, satp, delegation, events and FP registers, but only adds to menvcfg. */
+	/*
+	 * This sets sstatus, sie, satp, delegation, events and FP registers,
+	 * but only adds to menvcfg.
+	 */
 	try_write(CSR_MENVCFG, 0);
 	sbi_hart_reinit(scratch);
 	csr_clear(CSR_MIP, -1UL);
@@ -137,8 +170,9 @@ void khv_scrub(void)
 }
 
 /*
- * Makes the plan all that S-mode can reach. Every entry is written, the root's allow-all
- * among them, and read back: a hart may ignore a write, or lack a mode.
+ * Makes the plan all that S-mode can reach. Every entry is written, the root's
+ * allow-all among them, and read back: a hart may ignore a write, or lack a
+ * mode.
  */
 bool khv_pmp_load(const struct khv_pmp *plan)
 {
@@ -151,7 +185,8 @@ bool khv_pmp_load(const struct khv_pmp *plan)
 		u64 config = 0;
 
 		for (u32 i = first; i < first + 8 && i < entries; i++) {
-			csr_write_num(CSR_PMPADDR0 + i, i < plan->count ? plan->address[i] : 0);
+			csr_write_num(CSR_PMPADDR0 + i,
+				      i < plan->count ? plan->address[i] : 0);
 			if (i < plan->count)
 				config |= (u64)plan->config[i] << i % 8 * 8;
 		}
@@ -161,7 +196,10 @@ bool khv_pmp_load(const struct khv_pmp *plan)
 	for (u32 i = 0; loaded && i < plan->count; i++)
 		loaded = csr_read_num(CSR_PMPADDR0 + i) == plan->address[i];
 
-	/* Translations are cached with their PMP verdicts ("Physical Memory Protection and Paging"). */
+	/*
+	 * Translations are cached with their PMP verdicts ("Physical Memory
+	 * Protection and Paging").
+	 */
 	asm volatile("sfence.vma" : : : "memory");
 	if (misa_extension('H')) {
 		__sbi_hfence_gvma_all();

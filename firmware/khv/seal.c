@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * Sealed guests. From the start of one until its last hart has scrubbed it, it is "shut": the
- * root's own PMP keeps the root out, and the root's calls cannot act on it.
+ * Sealed guests. From the start of one until its last hart has scrubbed it, it
+ * is "shut": the root's own PMP keeps the root out, and the root's calls cannot
+ * act on it.
  */
 
 #include "machine.h"
@@ -12,16 +13,23 @@
 /* The memory that is not shared with the root: all but the end. */
 static struct khv_range private_range(const struct khv_guest *guest)
 {
-	return (struct khv_range){ guest->partition->ranges[0].base, guest->private_size };
+	return (struct khv_range){ guest->partition->ranges[0].base,
+				   guest->private_size };
 }
 
-/* The root's PMP for the guests that are shut or, to see if it would fit, for all that may be. */
+/*
+ * The root's PMP for the guests that are shut or, to see if it would fit, for
+ * all that may be.
+ */
 void khv_root_plan(struct khv_pmp *plan, bool worst_case)
 {
 	plan->count = 0;
 	khv_for_each_guest(guest) {
 		if (guest->shut || (worst_case && guest->private_size)) {
-			khv_pmp_add(plan, &(struct khv_partition){ 1, { private_range(guest) } }, 0);
+			khv_pmp_add(plan,
+				    &(struct khv_partition){
+					    1, { private_range(guest) } },
+				    0);
 			khv_pmp_add(plan, &guest->devices, 0);
 		}
 	}
@@ -47,8 +55,8 @@ u64 khv_seal(struct khv_guest *guest, u64 shared_size)
 		return KHV_REFUSED_NO_SEALING;
 	if (guest->state != KHV_STATE_CREATED || guest->private_size)
 		return KHV_REFUSED_STATE;
-	if (khv_is_vm(guest) || guest->partition->count != 1 || shared_size >= size ||
-	    shared_size % KHV_MEMORY_GRAIN)
+	if (khv_is_vm(guest) || guest->partition->count != 1 ||
+	    shared_size >= size || shared_size % KHV_MEMORY_GRAIN)
 		return KHV_REFUSED_ARGUMENT;
 	guest->private_size = size - shared_size;
 	if (khv_root_plan_fits())
@@ -64,21 +72,33 @@ void khv_set_shut(struct khv_guest *guest, bool shut)
 	guest->measured &= !shut;
 	khv.shut_guests += shut ? 1 : -1;
 	khv_iopmp_follow_root();
-	/* Pairs with the acquires in root.c, which then take khv.lock for the plan. */
+	/*
+	 * Pairs with the acquires in root.c, which then take khv.lock for the
+	 * plan.
+	 */
 	khv_release(&khv.root_generation, khv.root_generation + 1);
 }
 
-/* Whether the firmware, acting for the root, would touch what the root's PMP denies. */
+/*
+ * Whether the firmware, acting for the root, would touch what the root's PMP
+ * denies.
+ */
 bool khv_is_shut_off(u64 base, u64 size)
 {
-	/* OpenSBI's own check lets a range that wraps through, into the firmware itself. */
-	bool denied = base + size < base || khv_partition_overlaps(&khv.guarded, base, size) ||
+	/*
+	 * OpenSBI's own check lets a range that wraps through, into the
+	 * firmware itself.
+	 */
+	bool denied = base + size < base ||
+		      khv_partition_overlaps(&khv.guarded, base, size) ||
 		      khv_partition_overlaps(&khv.iopmp, base, size);
 
 	khv_lock(&khv.lock);
 	khv_for_each_guest(guest) {
-		denied |= guest->shut && (khv_partition_overlaps(guest->partition, base, size) ||
-					  khv_partition_overlaps(&guest->devices, base, size));
+		denied |=
+			guest->shut &&
+			(khv_partition_overlaps(guest->partition, base, size) ||
+			 khv_partition_overlaps(&guest->devices, base, size));
 	}
 	khv_unlock(&khv.lock);
 	return denied;
@@ -89,34 +109,50 @@ static void measure_words(struct khv_sha256 *hash, const u64 words[8])
 	khv_sha256_add(hash, words, 1);
 }
 
-/* Run by the guest's first hart, before it enters. docs/abi.md gives the message. */
+/*
+ * Run by the guest's first hart, before it enters. docs/abi.md gives the
+ * message.
+ */
 void khv_measure(struct khv_hart *self)
 {
 	struct khv_guest *guest = self->runs;
 	struct khv_range memory = guest->partition->ranges[0];
 	struct khv_sha256 hash;
 
-	/* What the root writes until then is measured, and after that it writes nothing. */
+	/*
+	 * What the root writes until then is measured, and after that it writes
+	 * nothing.
+	 */
 	khv_machine_await_root_pmp();
-	/* Else the guest could find other bytes in DRAM than those in the cache, which are measured. */
+	/*
+	 * Else the guest could find other bytes in DRAM than those in the
+	 * cache, which are measured.
+	 */
 	khv_machine_flush(private_range(guest));
 	khv_sha256_begin(&hash);
-	measure_words(&hash, (u64[8]){ memory.base, memory.size, guest->private_size, self->entry,
-				       self->argument });
-	for (u64 offset = 0; offset < guest->private_size; offset += 8 * PAGE_WORDS) {
+	measure_words(&hash,
+		      (u64[8]){ memory.base, memory.size, guest->private_size,
+				self->entry, self->argument });
+	for (u64 offset = 0; offset < guest->private_size;
+	     offset += 8 * PAGE_WORDS) {
 		const u64 *page = (const u64 *)(memory.base + offset);
-		u32 zeros = 0;
+		u32 zeros	= 0;
 
 		while (zeros < PAGE_WORDS && !page[zeros])
 			zeros++;
 		if (zeros < PAGE_WORDS) {
 			measure_words(&hash, (u64[8]){ offset });
-			khv_sha256_add(&hash, page, 8 * PAGE_WORDS / KHV_SHA256_BLOCK);
+			khv_sha256_add(&hash, page,
+				       8 * PAGE_WORDS / KHV_SHA256_BLOCK);
 		}
 	}
-	/* These reach the private memory, and the root may have given one whose registers it keeps. */
-	for (u32 id = khv_iopmp_next(guest, 0); id != -1u; id = khv_iopmp_next(guest, id + 1))
-		measure_words(&hash, (u64[8]){ -1ULL, id });
+	/*
+	 * These reach the private memory, and the root may have given one whose
+	 * registers it keeps.
+	 */
+	for (u32 id = khv_iopmp_next(guest, 0); id != -1u;
+	     id	    = khv_iopmp_next(guest, id + 1))
+		    measure_words(&hash, (u64[8]){ -1ULL, id });
 	khv_sha256_end(&hash);
 
 	khv_lock(&khv.lock);
@@ -136,7 +172,9 @@ u64 khv_digest(const struct khv_guest *guest, u64 word, u64 *value)
 	return 0;
 }
 
-/* Run by the guest's last hart, with khv.lock, which it lets go of meanwhile. */
+/*
+ * Run by the guest's last hart, with khv.lock, which it lets go of meanwhile.
+ */
 void khv_unseal(struct khv_guest *guest)
 {
 	struct khv_range range = private_range(guest);
@@ -145,7 +183,10 @@ void khv_unseal(struct khv_guest *guest)
 	khv_unlock(&khv.lock);
 	for (u64 at = range.base; at < range.base + range.size; at += 8)
 		*(volatile u64 *)at = 0;
-	/* Else the root could discard the zeros from the cache, and read what DRAM still has. */
+	/*
+	 * Else the root could discard the zeros from the cache, and read what
+	 * DRAM still has.
+	 */
 	khv_machine_flush(range);
 	khv_lock(&khv.lock);
 	khv_set_shut(guest, false);

@@ -11,7 +11,8 @@ static struct khv_hart *guest_hart(void)
 {
 	u64 id = current_hartid();
 
-	return id < KHV_MAX_HARTS && khv.harts[id].entered ? &khv.harts[id] : NULL;
+	return id < KHV_MAX_HARTS && khv.harts[id].entered ? &khv.harts[id]
+							   : NULL;
 }
 
 bool khv_confined(void)
@@ -19,20 +20,24 @@ bool khv_confined(void)
 	return guest_hart() || (khv.can_seal && !khv.problem);
 }
 
-static void __noreturn leave(struct khv_hart *self, const struct sbi_trap_regs *regs)
+static void __noreturn leave(struct khv_hart *self,
+			     const struct sbi_trap_regs *regs)
 {
 	struct khv_guest_page *page = self->runs->page;
 
 	/* For a core file. A sealed guest's registers are its secret. */
-	if (self->index == khv_peek(&self->runs->witness) && !self->runs->shut) {
+	if (self->index == khv_peek(&self->runs->witness) &&
+	    !self->runs->shut) {
 		for (u32 i = 0; i < 32; i++)
-			page->last_registers[i] = i ? (&regs->zero)[i] : regs->mepc;
+			page->last_registers[i] =
+				i ? (&regs->zero)[i] : regs->mepc;
 		page->last_satp = csr_read(CSR_SATP);
 	}
 	self->entered = false;
 	/*
-	 * Pairs with HSM_STATUS's acquire, and with the next holder of khv.lock: all that the guest did
-	 * here, to its devices too, is done before anyone sees that the hart has left.
+	 * Pairs with HSM_STATUS's acquire, and with the next holder of
+	 * khv.lock: all that the guest did here, to its devices too, is done
+	 * before anyone sees that the hart has left.
 	 */
 	mb();
 	khv_hart_leave(self);
@@ -61,7 +66,8 @@ static bool call(struct khv_hart *self, struct sbi_trap_regs *regs)
 
 static bool is_at_trap_handler(const struct sbi_trap_regs *regs)
 {
-	return !sbi_regs_from_virt(regs) && sbi_mstatus_prev_mode(regs->mstatus) == PRV_S &&
+	return !sbi_regs_from_virt(regs) &&
+	       sbi_mstatus_prev_mode(regs->mstatus) == PRV_S &&
 	       regs->mepc == (csr_read(CSR_STVEC) & ~3UL);
 }
 
@@ -69,9 +75,11 @@ static bool is_at_trap_handler(const struct sbi_trap_regs *regs)
 static void crash(struct khv_hart *self)
 {
 	char line[128];
-	int size = sbi_snprintf(line, sizeof(line),
-				"\nkhv: hart %u has no trap handler: scause 0x%lx, sepc 0x%lx, stval 0x%lx\n",
-				self->index, csr_read(CSR_SCAUSE), csr_read(CSR_SEPC), csr_read(CSR_STVAL));
+	int size = sbi_snprintf(
+		line, sizeof(line),
+		"\nkhv: hart %u has no trap handler: scause 0x%lx, sepc 0x%lx, stval 0x%lx\n",
+		self->index, csr_read(CSR_SCAUSE), csr_read(CSR_SEPC),
+		csr_read(CSR_STVAL));
 
 	khv_log(self->runs, line, MIN((u64)size, sizeof(line) - 1));
 	khv_guest_end(self, KHV_STOP_CRASH);
@@ -79,10 +87,11 @@ static void crash(struct khv_hart *self)
 
 bool khv_trap(struct sbi_trap_context *context)
 {
-	struct khv_hart *self = guest_hart();
+	struct khv_hart *self	   = guest_hart();
 	struct sbi_trap_regs *regs = &context->regs;
 	struct sbi_trap_info *trap = &context->trap;
-	bool load_or_store = trap->cause == CAUSE_LOAD_ACCESS || trap->cause == CAUSE_STORE_ACCESS;
+	bool load_or_store	   = trap->cause == CAUSE_LOAD_ACCESS ||
+			     trap->cause == CAUSE_STORE_ACCESS;
 
 	if (sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
 		return false;
@@ -91,9 +100,13 @@ bool khv_trap(struct sbi_trap_context *context)
 
 	if (trap->cause == CAUSE_SUPERVISOR_ECALL)
 		return call(self, regs);
-	/* An address of the guest's own virtual machines is not ours to translate. */
+	/*
+	 * An address of the guest's own virtual machines is not ours to
+	 * translate.
+	 */
 	if (load_or_store && !trap->gva && !sbi_regs_from_virt(regs) &&
-	    khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP), trap->tval, trap->tinst))
+	    khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP),
+			     trap->tval, trap->tinst))
 		return true;
 
 	khv_count(&self->runs->page->emulations);
@@ -113,10 +126,12 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 	struct khv_hart *self = guest_hart();
 
 	/*
-	 * Clear the kick before looking at why it came; pairs with the fence in sbi_ipi_raw_send. After
-	 * a suspend, it pairs with the one in khv_machine_await_root_pmp.
+	 * Clear the kick before looking at why it came; pairs with the fence in
+	 * sbi_ipi_raw_send. After a suspend, it pairs with the one in
+	 * khv_machine_await_root_pmp.
 	 */
-	if (context->trap.cause & MCAUSE_IRQ_MASK || context->regs.a7 == SBI_EXT_HSM)
+	if (context->trap.cause & MCAUSE_IRQ_MASK ||
+	    context->regs.a7 == SBI_EXT_HSM)
 		mb();
 	if (!self) {
 		khv_root_catch_up();

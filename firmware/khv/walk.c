@@ -1,22 +1,25 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The page walk: a fault reports a virtual address, and the device window is physical.
+ * The page walk: a fault reports a virtual address, and the device window is
+ * physical.
  *
- * Permissions are not checked. The hart checked them before it met the PMP, and a guest that
- * rewrites its tables in between reaches nothing that it could not map anyway.
+ * Permissions are not checked. The hart checked them before it met the PMP, and
+ * a guest that rewrites its tables in between reaches nothing that it could not
+ * map anyway.
  */
 
 #include "partition.h"
 
-#define SATP_BARE	0
-#define SATP_SV39	8
-#define SATP_SV57	10
-#define PPN_MASK	(KHV_BIT(44) - 1)
-#define PTE_VALID	0x1
-#define PTE_LEAF	0xe
-#define PTE_NAPOT	KHV_BIT(63)
+#define SATP_BARE 0
+#define SATP_SV39 8
+#define SATP_SV57 10
+#define PPN_MASK  (KHV_BIT(44) - 1)
+#define PTE_VALID 0x1
+#define PTE_LEAF  0xe
+#define PTE_NAPOT KHV_BIT(63)
 
-bool khv_translate(const struct khv_partition *partition, u64 satp, u64 virt, u64 *phys)
+bool khv_translate(const struct khv_partition *partition, u64 satp, u64 virt,
+		   u64 *phys)
 {
 	u64 mode = satp >> 60, table = (satp & PPN_MASK) << 12;
 
@@ -38,7 +41,8 @@ bool khv_translate(const struct khv_partition *partition, u64 satp, u64 virt, u6
 		table = (pte >> 10 & PPN_MASK) << 12;
 		if (pte & PTE_LEAF) {
 			/* Svnapot defines one size, 64 KiB. */
-			span = KHV_BIT(shift == 12 && (pte & PTE_NAPOT) ? 16 : shift);
+			span = KHV_BIT(
+				shift == 12 && (pte & PTE_NAPOT) ? 16 : shift);
 			*phys = (table & -span) | (virt & (span - 1));
 			return true;
 		}

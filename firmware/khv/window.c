@@ -1,18 +1,21 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* KHV-IO: a guest's accesses to its device window, and the interrupts that come back. */
+/*
+ * KHV-IO: a guest's accesses to its device window, and the interrupts that come
+ * back.
+ */
 
 #include "decode.h"
 #include "khv.h"
 
 /* virtio 1.2, section 4.2.2, "MMIO Device Register Layout". */
-#define MMIO_MAGIC		0x00
-#define MMIO_VERSION		0x04
-#define MMIO_QUEUE_NOTIFY	0x50
-#define MMIO_INTERRUPT_STATUS	0x60
-#define MMIO_INTERRUPT_ACK	0x64
-#define MMIO_STATUS		0x70
-#define STATUS_NEEDS_RESET	0x40
-#define INTERRUPT_BITS		3
+#define MMIO_MAGIC	      0x00
+#define MMIO_VERSION	      0x04
+#define MMIO_QUEUE_NOTIFY     0x50
+#define MMIO_INTERRUPT_STATUS 0x60
+#define MMIO_INTERRUPT_ACK    0x64
+#define MMIO_STATUS	      0x70
+#define STATUS_NEEDS_RESET    0x40
+#define INTERRUPT_BITS	      3
 
 /* Needs the guest's lock. */
 static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
@@ -21,7 +24,8 @@ static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
 
 	/* Pairs with the acquire in virtio_access, which takes no lock. */
 	khv_release(&guest->slots[slot].interrupt_status, bits);
-	guest->plic.level = bits ? guest->plic.level | line : guest->plic.level & ~line;
+	guest->plic.level =
+		bits ? guest->plic.level | line : guest->plic.level & ~line;
 }
 
 static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
@@ -29,7 +33,8 @@ static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&guest->lock);
-	set_interrupt_status(guest, slot, guest->slots[slot].interrupt_status & ~bits);
+	set_interrupt_status(guest, slot,
+			     guest->slots[slot].interrupt_status & ~bits);
 	khv_plic_unlock(self, guest);
 }
 
@@ -45,7 +50,8 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 		if (page)
 			khv_count(&page->interrupts);
 		if (page && khv_peek(&page->kind) != KHV_SLOT_UART) {
-			bits = guest->slots[slot].interrupt_status | (bits & INTERRUPT_BITS);
+			bits = guest->slots[slot].interrupt_status |
+			       (bits & INTERRUPT_BITS);
 			set_interrupt_status(guest, slot, bits);
 		} else {
 			khv_plic_edge(&guest->plic, source);
@@ -57,7 +63,7 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 {
 	struct khv_guest *guest = self->runs;
-	u32 context = khv_plic_context(offset);
+	u32 context		= khv_plic_context(offset);
 
 	khv_lock(&guest->lock);
 	if (write)
@@ -66,14 +72,21 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 		value = khv_plic_read(&guest->plic, offset);
 	if (guest->masked)
 		khv_routes_rearm(guest);
-	/* The unlock shows only running harts' contexts, and one hart may change any. */
-	if (guest->plic.mirrored && context < KHV_MAX_GUEST_HARTS && !guest->harts[context])
+	/*
+	 * The unlock shows only running harts' contexts, and one hart may
+	 * change any.
+	 */
+	if (guest->plic.mirrored && context < KHV_MAX_GUEST_HARTS &&
+	    !guest->harts[context])
 		khv_mirror_show(guest, context);
 	khv_plic_unlock(self, guest);
 	return value;
 }
 
-/* An empty slot is a device with ID 0, which drivers pass over. So is one whose daemon is gone. */
+/*
+ * An empty slot is a device with ID 0, which drivers pass over. So is one whose
+ * daemon is gone.
+ */
 static u32 read_absent(u32 offset, u32 status)
 {
 	switch (offset) {
@@ -87,10 +100,11 @@ static u32 read_absent(u32 offset, u32 status)
 	return 0;
 }
 
-static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 value)
+static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
+			 bool write, u32 value)
 {
 	struct khv_guest *guest = self->runs;
-	bool reset = write && offset == MMIO_STATUS && !value;
+	bool reset		= write && offset == MMIO_STATUS && !value;
 
 	if (write && offset == MMIO_QUEUE_NOTIFY) {
 		khv_count(&khv_slot_page(guest, slot)->notifies);
@@ -99,27 +113,42 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	} else if (write && offset == MMIO_INTERRUPT_ACK) {
 		acknowledge(self, slot, value);
 	} else if (!write && offset == MMIO_INTERRUPT_STATUS) {
-		/* Pairs with the release in set_interrupt_status: the used ring is visible. */
+		/*
+		 * Pairs with the release in set_interrupt_status: the used ring
+		 * is visible.
+		 */
 		value = khv_acquire(&guest->slots[slot].interrupt_status);
 	} else {
 		if (!khv_sync_access(self, slot, offset, width, write, &value))
 			value = read_absent(offset, STATUS_NEEDS_RESET);
-		/* Only now: the daemon interrupts for the I/O that it finishes before it resets. */
+		/*
+		 * Only now: the daemon interrupts for the I/O that it finishes
+		 * before it resets.
+		 */
 		if (reset)
 			acknowledge(self, slot, INTERRUPT_BITS);
 	}
 	return value;
 }
 
-static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width, bool write, u32 value)
+static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
+		       bool write, u32 value)
 {
-	/* Pairs with the daemon's release in State::announce: the slot's pages are ready. */
+	/*
+	 * Pairs with the daemon's release in State::announce: the slot's pages
+	 * are ready.
+	 */
 	switch (khv_acquire(&khv_slot_page(self->runs, slot)->kind)) {
 	case KHV_SLOT_VIRTIO:
 		return virtio_access(self, slot, offset, width, write, value);
 	case KHV_SLOT_UART:
-		/* All ones, as on a bus with nothing there: Linux then neither waits nor handles. */
-		return khv_sync_access(self, slot, offset, width, write, &value) ? value : -1u;
+		/*
+		 * All ones, as on a bus with nothing there: Linux then neither
+		 * waits nor handles.
+		 */
+		return khv_sync_access(self, slot, offset, width, write, &value)
+			       ? value
+			       : -1u;
 	}
 	/* A device may have left its interrupt raised. */
 	if (write)
@@ -138,7 +167,8 @@ static u32 spare_harts(const struct khv_guest *guest)
 }
 
 /* False if there is no such register, and the access is a fault. */
-bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write, u32 *value)
+bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
+		       u32 *value)
 {
 	u64 slot = (offset - KHV_WINDOW_SLOTS) / KHV_WINDOW_SLOT_SIZE;
 	u32 mask;
@@ -148,10 +178,12 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 	mask = KHV_BIT(8 * width) - 1;
 
 	if (slot < KHV_MAX_SLOTS)
-		*value = mask & slot_access(self, slot, offset % KHV_WINDOW_SLOT_SIZE, width, write,
-					    *value & mask);
+		*value = mask & slot_access(self, slot,
+					    offset % KHV_WINDOW_SLOT_SIZE,
+					    width, write, *value & mask);
 	else if (offset - KHV_WINDOW_PLIC < KHV_WINDOW_PLIC_SIZE && width == 4)
-		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write, *value);
+		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write,
+				     *value);
 	else if (offset == KHV_WINDOW_SPARE_HARTS && width == 4 && !write)
 		*value = spare_harts(self->runs);
 	else
@@ -160,7 +192,8 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 	return true;
 }
 
-static bool fetch_half(const struct khv_partition *partition, u64 satp, u64 pc, u32 *half)
+static bool fetch_half(const struct khv_partition *partition, u64 satp, u64 pc,
+		       u32 *half)
 {
 	u64 phys;
 
@@ -172,14 +205,19 @@ static bool fetch_half(const struct khv_partition *partition, u64 satp, u64 pc, 
 }
 
 /*
- * Carries out the instruction at *pc, which met the PMP at a virtual address, if it is a device
- * access. regs holds x0 to x31. tinst is the hart's transformed instruction, or 0.
+ * Carries out the instruction at *pc, which met the PMP at a virtual address,
+ * if it is a device access. regs holds x0 to x31. tinst is the hart's
+ * transformed instruction, or 0.
  */
-bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 address, u32 tinst)
+bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp,
+		      u64 address, u32 tinst)
 {
 	const struct khv_partition *partition = self->runs->partition;
 	u32 insn = tinst | 2, high = 0, value, unused_bits;
-	/* A transformed instruction is always the long form, with bit 1 clear if it was short. */
+	/*
+	 * A transformed instruction is always the long form, with bit 1 clear
+	 * if it was short.
+	 */
 	bool is_long = tinst & 2;
 	struct khv_access access;
 	u64 offset;
@@ -187,7 +225,8 @@ bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 a
 	if (!khv_translate(partition, satp, address, &address))
 		return false;
 	offset = address - khv.control;
-	if (offset >= KHV_WINDOW_SIZE && !khv_mirror_find(self->runs, address, &offset))
+	if (offset >= KHV_WINDOW_SIZE &&
+	    !khv_mirror_find(self->runs, address, &offset))
 		return false;
 	if (!(tinst & 1)) {
 		if (!fetch_half(partition, satp, *pc, &insn))
@@ -200,12 +239,16 @@ bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp, u64 a
 		return false;
 
 	value = access.reg ? regs[access.reg] : 0;
-	if (!khv_window_access(self, offset, access.width, access.store, &value))
+	if (!khv_window_access(self, offset, access.width, access.store,
+			       &value))
 		return false;
 	unused_bits = 64 - 8 * access.width;
 	if (!access.store && access.reg)
-		regs[access.reg] = access.sign_extend ?
-			(u64)((long)((u64)value << unused_bits) >> unused_bits) : value;
+		regs[access.reg] =
+			access.sign_extend
+				? (u64)((long)((u64)value << unused_bits) >>
+					unused_bits)
+				: value;
 	*pc += is_long ? 4 : 2;
 	return true;
 }

@@ -23,12 +23,15 @@ TEST(integer_loads_and_stores_of_up_to_4_bytes_are_decoded)
 		{ 0xc9a0, { true, false, 4, 8 } },	 /* c.sw s0, 80(a1) */
 		{ 0x4282, { false, true, 4, 5 } },	 /* c.lwsp t0, 0(sp) */
 		{ 0xc07e, { true, false, 4, 31 } },	 /* c.swsp t6, 0(sp) */
-		/* These five are from the Zcb tables, which binutils 2.40 lacks. */
-		{ 0x8188, { false, false, 1, 10 } },	 /* c.lbu a0, 0(a1) */
-		{ 0x8588, { false, false, 2, 10 } },	 /* c.lhu a0, 0(a1) */
-		{ 0x85c8, { false, true, 2, 10 } },	 /* c.lh a0, 0(a1) */
-		{ 0x8988, { true, false, 1, 10 } },	 /* c.sb a0, 0(a1) */
-		{ 0x8d88, { true, false, 2, 10 } },	 /* c.sh a0, 0(a1) */
+		/*
+		 * These five are from the Zcb tables, which binutils 2.40
+		 * lacks.
+		 */
+		{ 0x8188, { false, false, 1, 10 } }, /* c.lbu a0, 0(a1) */
+		{ 0x8588, { false, false, 2, 10 } }, /* c.lhu a0, 0(a1) */
+		{ 0x85c8, { false, true, 2, 10 } },  /* c.lh a0, 0(a1) */
+		{ 0x8988, { true, false, 1, 10 } },  /* c.sb a0, 0(a1) */
+		{ 0x8d88, { true, false, 2, 10 } },  /* c.sh a0, 0(a1) */
 	};
 
 	for (u32 i = 0; i < COUNT(cases); i++) {
@@ -61,9 +64,10 @@ TEST(wide_float_vector_and_atomic_accesses_are_not)
 TEST(a_faulting_access_is_carried_out_and_stepped_over)
 {
 	struct khv_hart *self = run(1, 1);
-	u64 regs[32] = { [14] = 0xffffffff00000005 }, priority = khv.control + 4;
-	u16 *code = (u16 *)memory_of(1);
-	u64 pc = (u64)(code + 1);
+	u64 regs[32]	      = { [14] = 0xffffffff00000005 },
+	    priority	      = khv.control + 4;
+	u16 *code	      = (u16 *)memory_of(1);
+	u64 pc		      = (u64)(code + 1);
 
 	/* sw a4 across a word boundary, then c.lw a5, then lw zero. */
 	memcpy(code + 1, (u16[]){ 0xa823, 0x04e5, 0x51bc, 0xa003, 0x0605 }, 10);

@@ -8,12 +8,15 @@
 
 static long start(struct khv_hart *self, u64 index)
 {
-	return call(self, HSM, 0, index, memory_of(khv_guest_number(self->runs)), 0).error;
+	return call(self, HSM, 0, index,
+		    memory_of(khv_guest_number(self->runs)), 0)
+		.error;
 }
 
 static void make_spare(u32 hart)
 {
-	EQUAL(root(KHV_SBI_HART_MOVE, hart, KHV_KEEPER_ROOT, KHV_KEEPER_POOL), 0);
+	EQUAL(root(KHV_SBI_HART_MOVE, hart, KHV_KEEPER_ROOT, KHV_KEEPER_POOL),
+	      0);
 }
 
 TEST(a_minimum_is_a_reservation_and_a_maximum_a_limit)
@@ -34,8 +37,9 @@ TEST(a_minimum_is_a_reservation_and_a_maximum_a_limit)
 TEST(giving_up_any_hart_returns_a_borrowed_one_unless_the_harts_are_pinned)
 {
 	for (u32 pinned = 0; pinned <= 1; pinned++) {
-		struct khv_hart *own = run(1 + pinned, 2), *borrowed = &khv.harts[3 + pinned];
-		struct khv_guest *guest = own->runs;
+		struct khv_hart *own	  = run(1 + pinned, 2),
+				*borrowed = &khv.harts[3 + pinned];
+		struct khv_guest *guest	  = own->runs;
 
 		root(KHV_SBI_GUEST_LIMIT, 1 + pinned, 2, pinned);
 		make_spare(3 + pinned);
@@ -43,7 +47,8 @@ TEST(giving_up_any_hart_returns_a_borrowed_one_unless_the_harts_are_pinned)
 		khv_hart_leave(own);
 		CHECK(own->reserved_for == (pinned ? guest : NULL));
 		CHECK(borrowed->reserved_for == (pinned ? NULL : guest));
-		root(KHV_SBI_HART_MOVE, khv_hart_id(own), KHV_KEEPER_POOL, KHV_KEEPER_ROOT);
+		root(KHV_SBI_HART_MOVE, khv_hart_id(own), KHV_KEEPER_POOL,
+		     KHV_KEEPER_ROOT);
 	}
 }
 
@@ -51,18 +56,22 @@ TEST(a_hart_that_is_absent_running_or_anothers_does_not_move)
 {
 	run(1, 1);
 	create(2, 1);
-	EQUAL(root(KHV_SBI_HART_MOVE, HARTS, KHV_KEEPER_ROOT, 1), KHV_REFUSED_HART_UNUSABLE);
-	EQUAL(root(KHV_SBI_HART_MOVE, 0, KHV_KEEPER_ROOT, 1), KHV_REFUSED_HART_IN_USE);
-	EQUAL(root(KHV_SBI_HART_MOVE, 1, 1, KHV_KEEPER_ROOT), KHV_REFUSED_HART_IN_USE);
+	EQUAL(root(KHV_SBI_HART_MOVE, HARTS, KHV_KEEPER_ROOT, 1),
+	      KHV_REFUSED_HART_UNUSABLE);
+	EQUAL(root(KHV_SBI_HART_MOVE, 0, KHV_KEEPER_ROOT, 1),
+	      KHV_REFUSED_HART_IN_USE);
+	EQUAL(root(KHV_SBI_HART_MOVE, 1, 1, KHV_KEEPER_ROOT),
+	      KHV_REFUSED_HART_IN_USE);
 	EQUAL(root(KHV_SBI_HART_MOVE, 1, 1, 2), KHV_REFUSED_HART_IN_USE);
-	EQUAL(root(KHV_SBI_HART_MOVE, 2, KHV_KEEPER_POOL, 1), KHV_REFUSED_HART_IN_USE);
+	EQUAL(root(KHV_SBI_HART_MOVE, 2, KHV_KEEPER_POOL, 1),
+	      KHV_REFUSED_HART_IN_USE);
 	EQUAL(root(KHV_SBI_HART_MOVE, 2, 2, 3), KHV_REFUSED_NO_GUEST);
 	EQUAL(root(KHV_SBI_GUEST_DESTROY, 1, 0, 0), KHV_REFUSED_STATE);
 }
 
 TEST(a_stopping_guest_starts_no_hart_and_keeps_its_first_reason)
 {
-	struct khv_hart *self = run(1, 2);
+	struct khv_hart *self	= run(1, 2);
 	struct khv_guest *guest = self->runs;
 
 	make_spare(2);
@@ -78,7 +87,8 @@ TEST(a_stopping_guest_starts_no_hart_and_keeps_its_first_reason)
 
 TEST(no_event_of_one_guest_reaches_a_harts_next_owner)
 {
-	struct khv_hart *one = run(1, 2), *two = run(2, 2), *spare = &khv.harts[3];
+	struct khv_hart *one = run(1, 2), *two = run(2, 2),
+			*spare = &khv.harts[3];
 
 	make_spare(3);
 	EQUAL(start(one, 1), 0);
@@ -94,7 +104,10 @@ TEST(no_event_of_one_guest_reaches_a_harts_next_owner)
 
 static bool finished;
 
-/* As in park.c. The guest's part: it checks its entry, fences all its harts, and stops. */
+/*
+ * As in park.c. The guest's part: it checks its entry, fences all its harts,
+ * and stops.
+ */
 static void *spare_hart(void *argument)
 {
 	struct khv_hart *self = argument;
@@ -105,7 +118,8 @@ static void *spare_hart(void *argument)
 		khv_unlock(&khv.lock);
 
 		if (place == KHV_HART_GUEST) {
-			EQUAL(self->entry, memory_of(khv_guest_number(self->runs)));
+			EQUAL(self->entry,
+			      memory_of(khv_guest_number(self->runs)));
 			EQUAL(self->argument, khv_guest_number(self->runs));
 			call(self, RFENCE, 1, 0, -1, 0);
 			khv_hart_leave(self);
@@ -118,11 +132,12 @@ static void *spare_hart(void *argument)
 static void *contender(void *argument)
 {
 	struct khv_hart *self = argument;
-	u32 number = khv_guest_number(self->runs);
+	u32 number	      = khv_guest_number(self->runs);
 
 	for (int won = 0; won < ROUNDS || self->runs->harts[1]; sched_yield()) {
 		if (won < ROUNDS)
-			won += !call(self, HSM, 0, 1, memory_of(number), number).error;
+			won += !call(self, HSM, 0, 1, memory_of(number), number)
+					.error;
 		call(self, RFENCE, 1, 0, -1, 0);
 		khv_serve(self);
 	}

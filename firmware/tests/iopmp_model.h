@@ -1,15 +1,17 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The pretended IOPMP, which is behind khv_machine_read and khv_machine_write. */
+/*
+ * The pretended IOPMP, which is behind khv_machine_read and khv_machine_write.
+ */
 
 #ifndef IOPMP_MODEL_H
 #define IOPMP_MODEL_H
 
 #include "test.h"
 
-#define IOPMP_BASE	0x6200000
-#define IOPMP_RRIDS	6
-#define IOPMP_ADDRH_EN	(1u << 30)
-#define IOPMP_TOR_EN	(1u << 31)
+#define IOPMP_BASE     0x6200000
+#define IOPMP_RRIDS    6
+#define IOPMP_ADDRH_EN (1u << 30)
+#define IOPMP_TOR_EN   (1u << 31)
 
 extern struct iopmp {
 	u32 hwcfg0, hwcfg2, hwcfg3, entry_count, entrylck;

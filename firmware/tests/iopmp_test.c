@@ -8,16 +8,19 @@
 static bool start(void)
 {
 	khv.root_pmp.count = 0;
-	khv_pmp_add(&khv.root_pmp, &(struct khv_partition){ 1, { { FIRMWARE, MIB } } }, 0);
+	khv_pmp_add(&khv.root_pmp,
+		    &(struct khv_partition){ 1, { { FIRMWARE, MIB } } }, 0);
 	khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX, -1ULL >> 10);
-	khv.iopmp = (struct khv_partition){ 2, { { IOPMP_BASE, 0x2000 }, { IOPMP_BASE - 0x1000, 0x1000 } } };
+	khv.iopmp = (struct khv_partition){
+		2, { { IOPMP_BASE, 0x2000 }, { IOPMP_BASE - 0x1000, 0x1000 } }
+	};
 	return khv_iopmp_start();
 }
 
 static u64 give(u64 guest, u64 rrid)
 {
-	return guest ? root(KHV_SBI_GUEST_ADD_REQUESTER, guest, rrid, 0) :
-		       root(KHV_SBI_REQUESTER_RETURN, rrid, 0, 0);
+	return guest ? root(KHV_SBI_GUEST_ADD_REQUESTER, guest, rrid, 0)
+		     : root(KHV_SBI_REQUESTER_RETURN, rrid, 0, 0);
 }
 
 static bool reaches(u32 rrid, u64 address)
@@ -38,9 +41,11 @@ TEST(a_guests_device_reaches_its_memory_and_nothing_else)
 	}
 	for (u32 round = 0; round < 20000; round++) {
 		u32 rrid = roll() % IOPMP_RRIDS;
-		u64 address = mock.pool + roll() % 9 * 2 * MIB + (roll() % 3 - 1) * 8;
+		u64 address =
+			mock.pool + roll() % 9 * 2 * MIB + (roll() % 3 - 1) * 8;
 
-		EQUAL(reaches(rrid, address), rrid - 1 >= 3 || address - memory_of(rrid) < 4 * MIB);
+		EQUAL(reaches(rrid, address),
+		      rrid - 1 >= 3 || address - memory_of(rrid) < 4 * MIB);
 		EQUAL(reaches(rrid, ROOT_MEMORY), rrid - 1 >= 3);
 		CHECK(!reaches(rrid, FIRMWARE) && !reaches(rrid, IOPMP_BASE));
 	}
@@ -83,14 +88,16 @@ TEST(a_destroyed_guests_device_reaches_nothing_until_the_root_takes_it_back)
 
 	EQUAL(root(KHV_SBI_GUEST_DESTROY, 1, 0, 0), 0);
 	EQUAL(give(2, 3), 0);
-	CHECK(!reaches(1, memory_of(1)) && !reaches(1, memory_of(2)) && !reaches(1, ROOT_MEMORY));
+	CHECK(!reaches(1, memory_of(1)) && !reaches(1, memory_of(2)) &&
+	      !reaches(1, ROOT_MEMORY));
 	EQUAL(give(0, 1), 0);
 	CHECK(reaches(1, ROOT_MEMORY) && !reaches(2, ROOT_MEMORY));
 }
 
 static void dma_goes_on(void)
 {
-	CHECK(reaches(0, ROOT_MEMORY) && !reaches(0, FIRMWARE) && reaches(1, memory_of(1)));
+	CHECK(reaches(0, ROOT_MEMORY) && !reaches(0, FIRMWARE) &&
+	      reaches(1, memory_of(1)));
 }
 
 TEST(a_seal_shuts_the_roots_devices_out_and_disturbs_no_other_dma)
@@ -145,9 +152,12 @@ TEST(an_iopmp_that_cannot_hold_our_rules_is_left_off_and_fences_nothing)
 	for (u32 flaw = 0; flaw < 9; flaw++) {
 		iopmp_reset(flaw == 0 ? 2 : 8, flaw == 1 ? 17 : 32);
 		iopmp.hwcfg0 |= 6;
-		iopmp.hwcfg0 &= ~(flaw == 2 ? IOPMP_TOR_EN : flaw == 3 ? IOPMP_ADDRH_EN : 0);
-		iopmp.hwcfg2 = flaw == 4 ? 1 << 17 : 0;
-		iopmp.hwcfg3 = flaw == 5;
+		if (flaw == 2)
+			iopmp.hwcfg0 &= ~IOPMP_TOR_EN;
+		if (flaw == 3)
+			iopmp.hwcfg0 &= ~IOPMP_ADDRH_EN;
+		iopmp.hwcfg2   = flaw == 4 ? 1 << 17 : 0;
+		iopmp.hwcfg3   = flaw == 5;
 		iopmp.entrylck = flaw == 6 ? 1 << 1 : 0;
 		iopmp.srcmd[2] |= flaw == 7;
 		iopmp.entry_offset = flaw == 8 ? 0x2000 : iopmp.entry_offset;

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* Runs each test in a process of its own, so that one failure hides no other. */
+/*
+ * Runs each test in a process of its own, so that one failure hides no other.
+ */
 
 #include <sys/wait.h>
 #include <time.h>
@@ -15,7 +17,7 @@ static int count;
 
 void add_test(const char *name, void (*run)(void))
 {
-	tests[count].name = name;
+	tests[count].name  = name;
 	tests[count++].run = run;
 }
 
@@ -43,8 +45,8 @@ int main(void)
 			exit(0);
 		}
 		wait(&status);
-		printf("test %s ... %s <%.3fs>\n", tests[i].name, status ? "FAILED" : "ok",
-		       now() - start);
+		printf("test %s ... %s <%.3fs>\n", tests[i].name,
+		       status ? "FAILED" : "ok", now() - start);
 		failed += status != 0;
 	}
 	printf("firmware: %d passed, %d failed\n", count - failed, failed);

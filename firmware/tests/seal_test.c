@@ -4,14 +4,20 @@
 #include "sha256.h"
 #include "test.h"
 
-#define RTC	0x101000
-#define CLAIM	0x200004
+#define RTC   0x101000
+#define CLAIM 0x200004
 
-/* The root as on a VisionFive 2, at worst: five closed regions and the one that opens the rest. */
+/*
+ * The root as on a VisionFive 2, at worst: five closed regions and the one that
+ * opens the rest.
+ */
 static void six_root_entries(void)
 {
 	for (u64 i = 0; i < 5; i++)
-		khv_pmp_add(&khv.root_pmp, &(struct khv_partition){ 1, { { FIRMWARE + i * 4096, 4096 } } }, 0);
+		khv_pmp_add(&khv.root_pmp,
+			    &(struct khv_partition){
+				    1, { { FIRMWARE + i * 4096, 4096 } } },
+			    0);
 	khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX, -1ULL >> 10);
 }
 
@@ -34,7 +40,8 @@ TEST(sha256_agrees_with_another_implementation)
 {
 	/* Python's hashlib, of the bytes 0 to 127. */
 	static const u32 expected[8] = {
-		0x471fb943, 0xaa23c511, 0xf6f72f8d, 0x1652d9c8, 0x80cfa392, 0xad805031, 0x20547703, 0xe56a2be5,
+		0x471fb943, 0xaa23c511, 0xf6f72f8d, 0x1652d9c8,
+		0x80cfa392, 0xad805031, 0x20547703, 0xe56a2be5,
 	};
 	struct khv_sha256 hash;
 	u8 message[128];
@@ -54,12 +61,14 @@ TEST(a_seal_with_a_device_fits_8_entries_and_one_more_is_refused)
 	create(2, 1);
 	EQUAL(root(KHV_SBI_GUEST_SEAL, 1, 2 * MIB, 0), 0);
 	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, RTC, 4096), 0);
-	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, RTC + 4096, 4096), KHV_REFUSED_ROOT_PMP);
+	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, RTC + 4096, 4096),
+	      KHV_REFUSED_ROOT_PMP);
 	EQUAL(root(KHV_SBI_GUEST_SEAL, 2, 2 * MIB, 0), KHV_REFUSED_ROOT_PMP);
 
 	CHECK(root_reaches(memory_of(1)) && root_reaches(RTC));
 	start(1);
-	CHECK(!root_reaches(memory_of(1)) && !root_reaches(memory_of(1) + 2 * MIB - 1));
+	CHECK(!root_reaches(memory_of(1)) &&
+	      !root_reaches(memory_of(1) + 2 * MIB - 1));
 	CHECK(!root_reaches(RTC) && !root_reaches(FIRMWARE));
 	CHECK(root_reaches(memory_of(1) + 2 * MIB) && root_reaches(RTC + 4096));
 }
@@ -74,13 +83,16 @@ TEST(the_root_cannot_act_on_a_shut_guest_and_gets_it_back_zeroed)
 	create(1, 2);
 	EQUAL(root(KHV_SBI_HART_MOVE, 2, KHV_KEEPER_ROOT, 1), 0);
 	EQUAL(root(KHV_SBI_GUEST_SEAL, 1, 2 * MIB, 0), 0);
-	self = start(1);
+	self	  = start(1);
 	secret[0] = secret[1] = 1;
 
-	for (u64 function = KHV_SBI_GUEST_LIMIT; function <= KHV_SBI_GUEST_DESTROY; function++)
+	for (u64 function = KHV_SBI_GUEST_LIMIT;
+	     function <= KHV_SBI_GUEST_DESTROY; function++)
 		EQUAL(root(function, 1, 1, 0), KHV_REFUSED_SEALED);
-	EQUAL(root(KHV_SBI_HART_MOVE, 1, 1, KHV_KEEPER_POOL), KHV_REFUSED_SEALED);
-	EQUAL(root(KHV_SBI_HART_MOVE, 2, 1, KHV_KEEPER_ROOT), KHV_REFUSED_SEALED);
+	EQUAL(root(KHV_SBI_HART_MOVE, 1, 1, KHV_KEEPER_POOL),
+	      KHV_REFUSED_SEALED);
+	EQUAL(root(KHV_SBI_HART_MOVE, 2, 1, KHV_KEEPER_ROOT),
+	      KHV_REFUSED_SEALED);
 	CHECK(!root_reaches(0x100000));
 	CHECK(!khv_root_may_call(CONSOLE, 0, (u64[6]){ 8, pool - 4 }));
 	CHECK(!khv_root_may_call(CONSOLE, 1, (u64[6]){ -1, pool + POOL_SIZE }));
@@ -100,11 +112,12 @@ static u64 digest_with(u64 offset)
 	u64 word;
 
 	*(u8 *)(memory_of(1) + offset) = 1;
-	self = start(1);
+	self			       = start(1);
 	EQUAL(root(KHV_SBI_GUEST_DIGEST, 1, 0, 0), KHV_REFUSED_STATE);
 	khv_measure(self);
 	word = call(self, KHV_SBI_EXTENSION, KHV_SBI_OWN_DIGEST, 0, 0, 0).value;
-	EQUAL(khv_root_call(KHV_SBI_GUEST_DIGEST, (u64[6]){ 1, 0 }).value, word);
+	EQUAL(khv_root_call(KHV_SBI_GUEST_DIGEST, (u64[6]){ 1, 0 }).value,
+	      word);
 	khv_hart_leave(self);
 	return word;
 }
@@ -122,20 +135,29 @@ TEST(the_digest_tells_what_private_memory_held_and_where)
 TEST(registers_or_an_interrupt_that_are_not_the_roots_to_give_are_refused)
 {
 	u64 ranges[][2] = {
-		{ FIRMWARE, 4096 }, { mock.pool + 32 * MIB, 4096 }, { khv.control, 4096 },
-		{ RTC + 8, 4096 },  { RTC, 0 },			    { -4096, 8192 },
+		{ FIRMWARE, 4096 },
+		{ mock.pool + 32 * MIB, 4096 },
+		{ khv.control, 4096 },
+		{ RTC + 8, 4096 },
+		{ RTC, 0 },
+		{ -4096, 8192 },
 		{ KHV_BIT(56) + FIRMWARE, 4096 },
 	};
 
 	create(1, 1);
 	create(2, 1);
 	for (u32 i = 0; i < COUNT(ranges); i++)
-		EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, ranges[i][0], ranges[i][1]), KHV_REFUSED_RANGE);
+		EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, ranges[i][0],
+			   ranges[i][1]),
+		      KHV_REFUSED_RANGE);
 	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 1, RTC, 4096), 0);
 	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, 11, 4), 0);
-	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 2, RTC - 4096, 8192), KHV_REFUSED_DEVICE_OWNED);
-	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 2, 11, 4), KHV_REFUSED_DEVICE_OWNED);
-	EQUAL(root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_DEVICES, 0), KHV_REFUSED_ARGUMENT);
+	EQUAL(root(KHV_SBI_GUEST_ADD_REGISTERS, 2, RTC - 4096, 8192),
+	      KHV_REFUSED_DEVICE_OWNED);
+	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 2, 11, 4),
+	      KHV_REFUSED_DEVICE_OWNED);
+	EQUAL(root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_DEVICES, 0),
+	      KHV_REFUSED_ARGUMENT);
 
 	EQUAL(root(KHV_SBI_GUEST_DESTROY, 1, 0, 0), 0);
 	CHECK(!mock.irqs[11].taken);
@@ -158,13 +180,15 @@ TEST(a_devices_interrupt_follows_the_guests_harts_and_is_masked_until_completed)
 	CHECK(mock.irqs[11].target == first);
 
 	khv_hart_leave(first);
-	CHECK(mock.irqs[11].target == second && khv_device_interrupt(first, 11));
+	CHECK(mock.irqs[11].target == second &&
+	      khv_device_interrupt(first, 11));
 	khv_window_access(second, CLAIM + 0x1000, 4, false, &value);
 	CHECK(value == KHV_SOURCE_DEVICES && mock.irqs[11].masked);
 	khv_window_access(second, CLAIM + 0x1000, 4, true, &value);
 	CHECK(!mock.irqs[11].masked);
 
-	CHECK(khv_device_interrupt(second, 11) && !khv_device_interrupt(second, 12));
+	CHECK(khv_device_interrupt(second, 11) &&
+	      !khv_device_interrupt(second, 12));
 	khv_hart_leave(second);
 	CHECK(!mock.irqs[11].target && !mock.irqs[11].masked);
 }

@@ -1,17 +1,20 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/* The PLIC, InterruptStatus, the notify FIFO, synchronous accesses and the log. */
+/*
+ * The PLIC, InterruptStatus, the notify FIFO, synchronous accesses and the log.
+ */
 
 #include "test.h"
 
-#define PRIORITY(source)	(4 * (source))
-#define ENABLE(context)		(0x2000 + 0x80 * (context))
-#define THRESHOLD		0x200000
-#define CLAIM			0x200004
-#define SLOT(n, offset)		(KHV_WINDOW_SLOTS + (n) * KHV_WINDOW_SLOT_SIZE + (offset))
-#define NOTIFY			0x50
-#define INTERRUPT_STATUS	0x60
-#define INTERRUPT_ACK		0x64
-#define STATUS			0x70
+#define PRIORITY(source) (4 * (source))
+#define ENABLE(context)	 (0x2000 + 0x80 * (context))
+#define THRESHOLD	 0x200000
+#define CLAIM		 0x200004
+#define SLOT(n, offset) \
+	(KHV_WINDOW_SLOTS + (n) * KHV_WINDOW_SLOT_SIZE + (offset))
+#define NOTIFY		 0x50
+#define INTERRUPT_STATUS 0x60
+#define INTERRUPT_ACK	 0x64
+#define STATUS		 0x70
 
 static struct khv_hart *self;
 static struct khv_slot_page *page;
@@ -37,14 +40,16 @@ static bool line(void)
 
 static void inject(u32 source, u32 bits)
 {
-	EQUAL(root(KHV_SBI_GUEST_INJECT, khv_guest_number(self->runs), source, bits), 0);
+	EQUAL(root(KHV_SBI_GUEST_INJECT, khv_guest_number(self->runs), source,
+		   bits),
+	      0);
 }
 
 /* A guest with virtio devices in slots 0 and 1, which listens to both. */
 static void begin(u32 number)
 {
-	self = run(number, 2);
-	page = khv_slot_page(self->runs, 0);
+	self	   = run(number, 2);
+	page	   = khv_slot_page(self->runs, 0);
 	page->kind = khv_slot_page(self->runs, 1)->kind = KHV_SLOT_VIRTIO;
 	put(PRIORITY(1), 1);
 	put(PRIORITY(2), 1);
@@ -177,7 +182,8 @@ static void daemon_answers(void)
 {
 	if ((page->request ^ page->reply) >> KHV_ACCESS_TAG_SHIFT) {
 		fifo_at_request = page->fifo;
-		page->reply = (page->request & -KHV_BIT(KHV_ACCESS_TAG_SHIFT)) | 0x12345678;
+		page->reply = (page->request & -KHV_BIT(KHV_ACCESS_TAG_SHIFT)) |
+			      0x12345678;
 	}
 }
 
@@ -190,11 +196,13 @@ TEST(a_synchronous_access_comes_after_earlier_notifies_and_is_masked_to_its_widt
 	put(SLOT(0, NOTIFY), 0);
 	CHECK(khv_window_access(self, SLOT(0, 0x101), 1, true, &value));
 	EQUAL(fifo_at_request, 1 | KHV_FIFO_CONTROL);
-	EQUAL(page->request, KHV_BIT(48) | KHV_ACCESS_WRITE | KHV_BIT(44) | 0x101ULL << 32 | 0xcd);
+	EQUAL(page->request, KHV_BIT(48) | KHV_ACCESS_WRITE | KHV_BIT(44) |
+				     0x101ULL << 32 | 0xcd);
 	CHECK(khv_window_access(self, SLOT(0, 0x102), 2, false, &value));
 	EQUAL(value, 0x5678);
 	CHECK(!khv_window_access(self, SLOT(0, 0x102), 4, false, &value));
-	CHECK(!khv_window_access(self, SLOT(KHV_MAX_SLOTS, 4), 4, false, &value));
+	CHECK(!khv_window_access(self, SLOT(KHV_MAX_SLOTS, 4), 4, false,
+				 &value));
 }
 
 TEST(a_device_reset_clears_its_interrupt)
@@ -242,7 +250,7 @@ TEST(a_write_that_the_daemon_has_taken_up_gets_longer_but_not_for_ever)
 	put(SLOT(0, STATUS), 0);
 	EQUAL(self->runs->page->sync_timeouts, 0);
 
-	mock.now = 0;
+	mock.now       = 0;
 	mock.meanwhile = daemon_takes_it_up;
 	put(SLOT(0, STATUS), 0);
 	EQUAL(self->runs->page->sync_timeouts, 1);
@@ -253,7 +261,7 @@ TEST(a_sealed_guests_daemon_cannot_ask_for_longer)
 {
 	begin(1);
 	self->runs->private_size = 2 * MIB;
-	mock.meanwhile = daemon_takes_it_up;
+	mock.meanwhile		 = daemon_takes_it_up;
 	put(SLOT(0, STATUS), 0);
 	CHECK(mock.now < 2 * KHV_ACCESS_DEADLINE_MS);
 	self->runs->private_size = 0;
@@ -291,7 +299,9 @@ TEST(the_log_wraps_inside_its_ring_whatever_the_root_does_to_its_head)
 
 static u32 shown(u64 offset)
 {
-	return *(u32 *)(khv.control + KHV_MIRRORS + (khv_guest_number(self->runs) - 1) * KHV_MIRROR_STRIDE + offset);
+	return *(u32 *)(khv.control + KHV_MIRRORS +
+			(khv_guest_number(self->runs) - 1) * KHV_MIRROR_STRIDE +
+			offset);
 }
 
 static void begin_mirrored(u32 number)
@@ -299,7 +309,10 @@ static void begin_mirrored(u32 number)
 	u64 offset;
 
 	begin(number);
-	CHECK(khv_mirror_find(self->runs, khv.control + KHV_MIRRORS + (number - 1) * KHV_MIRROR_STRIDE + 8, &offset));
+	CHECK(khv_mirror_find(self->runs,
+			      khv.control + KHV_MIRRORS +
+				      (number - 1) * KHV_MIRROR_STRIDE + 8,
+			      &offset));
 	put(offset, 1);
 }
 
@@ -339,7 +352,7 @@ TEST(an_edge_between_a_claim_from_the_mirror_and_its_completion_is_not_lost)
 TEST(a_mirror_is_read_only_and_not_for_a_sealed_guest_or_a_full_pmp)
 {
 	struct khv_guest *guest = create(2, 1);
-	struct khv_pmp plan = { 0 };
+	struct khv_pmp plan	= { 0 };
 
 	khv_mirror_plan(guest, &plan);
 	EQUAL(plan.count, 2);
@@ -377,11 +390,12 @@ TEST(the_last_source_is_delivered_from_the_window_and_from_the_mirror)
 TEST(a_guests_devices_can_take_every_source_up_to_the_last)
 {
 	struct khv_guest *guest = create(1, 1);
-	u32 last_irq = KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES;
+	u32 last_irq		= KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES;
 
 	for (u32 irq = 1; irq <= last_irq; irq++)
 		EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, irq, 4), 0);
-	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, last_irq + 1, 4), KHV_REFUSED_ARGUMENT);
+	EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, last_irq + 1, 4),
+	      KHV_REFUSED_ARGUMENT);
 	EQUAL(root(KHV_SBI_GUEST_START, 1, memory_of(1), 0), 0);
 	self = guest->harts[0];
 	put(PRIORITY(KHV_SOURCE_LAST), 1);
@@ -399,12 +413,19 @@ TEST(a_call_is_counted_once_as_a_trap_if_it_reaches_the_window_and_else_as_a_cal
 {
 	struct khv_guest_page *counts;
 
-	self = run(1, 1);
+	self   = run(1, 1);
 	counts = self->runs->page;
-	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, PRIORITY(1), 4, 0).error, 0);
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, PRIORITY(1), 4, 0)
+		      .error,
+	      0);
 	CHECK(counts->traps == 1 && counts->calls == 0);
-	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, KHV_WINDOW_SIZE, 4, 0).error, KHV_INVALID_ADDRESS);
-	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_OWN_DIGEST + 1, 0, 0, 0).error, KHV_NOT_SUPPORTED);
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, KHV_WINDOW_SIZE, 4,
+		   0)
+		      .error,
+	      KHV_INVALID_ADDRESS);
+	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_OWN_DIGEST + 1, 0, 0, 0)
+		      .error,
+	      KHV_NOT_SUPPORTED);
 	EQUAL(call(self, IPI, 0, 0, 0, 0).error, 0);
 	CHECK(counts->traps == 1 && counts->calls == 3);
 }

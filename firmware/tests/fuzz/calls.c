@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * Any sequence of calls by the root and by guests, of device accesses and interrupts, and of writes
- * by the root to the pages that it shares with the firmware.
+ * Any sequence of calls by the root and by guests, of device accesses and
+ * interrupts, and of writes by the root to the pages that it shares with the
+ * firmware.
  */
 
 #include <sys/mman.h>
@@ -9,9 +10,9 @@
 #include "input.h"
 #include "iopmp_model.h"
 
-#define GUESTS	3
-#define DEVICES	0x10000000ULL
-#define RESET_DEVICE	0x100000ULL
+#define GUESTS	     3
+#define DEVICES	     0x10000000ULL
+#define RESET_DEVICE 0x100000ULL
 
 static struct khv_state at_boot, before;
 static struct mock mock_at_boot;
@@ -20,7 +21,10 @@ static struct khv_guest *served;
 /* Whom each requester of the IOPMP has been given to. */
 static struct khv_guest *requesters[IOPMP_RRIDS];
 
-/* A hart that asks for a fence waits for the others, which have no threads here. */
+/*
+ * A hart that asks for a fence waits for the others, which have no threads
+ * here.
+ */
 void __real_khv_machine_kick(struct khv_hart *hart);
 void __wrap_khv_machine_kick(struct khv_hart *hart)
 {
@@ -31,16 +35,20 @@ void __wrap_khv_machine_kick(struct khv_hart *hart)
 static void daemon_answers(void)
 {
 	for (u32 slot = 0; served && slot < KHV_MAX_SLOTS; slot++)
-		khv_slot_page(served, slot)->reply = khv_slot_page(served, slot)->request;
+		khv_slot_page(served, slot)->reply =
+			khv_slot_page(served, slot)->request;
 }
 
 static u64 window_offset(void)
 {
-	static const u32 plic[] = { 0, 0x1000, 0x2000, 0x2080, 0x200000, 0x201000 };
+	static const u32 plic[] = { 0,	    0x1000,   0x2000,
+				    0x2080, 0x200000, 0x201000 };
 
 	switch (below(4)) {
 	case 0:
-		return KHV_WINDOW_SLOTS + below(KHV_MAX_SLOTS + 1) * KHV_WINDOW_SLOT_SIZE + take(1);
+		return KHV_WINDOW_SLOTS +
+		       below(KHV_MAX_SLOTS + 1) * KHV_WINDOW_SLOT_SIZE +
+		       take(1);
 	case 1:
 		return plic[below(COUNT(plic))] + 4 * below(32);
 	case 2:
@@ -63,11 +71,13 @@ static u64 value(void)
 	case 6:
 		return below(8) * KHV_MEMORY_GRAIN;
 	case 7:
-		return mock.pool + (below(POOL_SIZE / MIB + 2) - 1ULL) * MIB - below(3);
+		return mock.pool + (below(POOL_SIZE / MIB + 2) - 1ULL) * MIB -
+		       below(3);
 	case 8:
 		return (below(2) ? DEVICES : 0) + below(16) * 4096;
 	}
-	return (u64[]){ khv.control, FIRMWARE, RESET_DEVICE, IOPMP_BASE, KHV_BIT(56) }[below(5)] +
+	return (u64[]){ khv.control, FIRMWARE, RESET_DEVICE, IOPMP_BASE,
+			KHV_BIT(56) }[below(5)] +
 	       below(2) * DEVICES;
 }
 
@@ -76,7 +86,8 @@ static void root_call(u64 function, u64 a0, u64 a1, u64 a2)
 	struct khv_result result;
 
 	memcpy(&before, &khv, sizeof(khv));
-	result = khv_root_call(function, (u64[6]){ a0, a1, a2, value(), value(), value() });
+	result = khv_root_call(
+		function, (u64[6]){ a0, a1, a2, value(), value(), value() });
 	if (!result.error && function == KHV_SBI_GUEST_ADD_REQUESTER)
 		requesters[a1] = &khv.guests[a0 - 1];
 	for (u32 id = 0; id < IOPMP_RRIDS; id++) {
@@ -86,17 +97,27 @@ static void root_call(u64 function, u64 a0, u64 a1, u64 a2)
 	if (result.error)
 		EQUAL(memcmp(before.harts, khv.harts, sizeof(khv.harts)), 0);
 	khv_for_each_guest(guest) {
-		const struct khv_guest *was = &before.guests[guest - khv.guests];
+		const struct khv_guest *was =
+			&before.guests[guest - khv.guests];
 
-		/* Nothing that the root does affects a guest that is shut, but an interrupt. */
+		/*
+		 * Nothing that the root does affects a guest that is shut, but
+		 * an interrupt.
+		 */
 		if (!result.error && !was->shut)
 			continue;
-		CHECK(guest->state == was->state && guest->running == was->running &&
-		      guest->max_harts == was->max_harts && guest->shut == was->shut &&
-		      guest->private_size == was->private_size && guest->routed == was->routed &&
-		      guest->devices.count == was->devices.count && guest->partition == was->partition);
+		CHECK(guest->state == was->state &&
+		      guest->running == was->running &&
+		      guest->max_harts == was->max_harts &&
+		      guest->shut == was->shut &&
+		      guest->private_size == was->private_size &&
+		      guest->routed == was->routed &&
+		      guest->devices.count == was->devices.count &&
+		      guest->partition == was->partition);
 		khv_for_each_hart(hart)
-			CHECK(before.harts[khv_hart_id(hart)].reserved_for != guest || hart->reserved_for == guest);
+			CHECK(before.harts[khv_hart_id(hart)].reserved_for !=
+				      guest ||
+			      hart->reserved_for == guest);
 	}
 	for (u32 i = 0; result.error && i < KHV_MAX_PARTITIONS; i++)
 		EQUAL(khv.partitions[i].count, before.partitions[i].count);
@@ -110,12 +131,17 @@ static void any_root_call(void)
 	root_call(function, a0, a1, value());
 }
 
-/* The calls of "khv create", which chance would take long to find in their order. */
+/*
+ * The calls of "khv create", which chance would take long to find in their
+ * order.
+ */
 static void create_guest(void)
 {
-	u64 guest = 1 + below(GUESTS), partition = below(4) ? guest : KHV_MAX_GUESTS + 1;
+	u64 guest     = 1 + below(GUESTS),
+	    partition = below(4) ? guest : KHV_MAX_GUESTS + 1;
 
-	root(KHV_SBI_PARTITION_ADD, partition, memory_of(guest), (1 + below(2)) * KHV_MEMORY_GRAIN);
+	root(KHV_SBI_PARTITION_ADD, partition, memory_of(guest),
+	     (1 + below(2)) * KHV_MEMORY_GRAIN);
 	root(KHV_SBI_GUEST_CREATE, guest, partition, 0);
 	root(KHV_SBI_GUEST_LIMIT, guest, 3, below(2));
 	root(KHV_SBI_HART_MOVE, guest, KHV_KEEPER_ROOT, guest);
@@ -125,19 +151,28 @@ static void create_guest(void)
 static void guest_call(struct khv_hart *self)
 {
 	static const u64 extensions[] = {
-		HSM, IPI, RFENCE, RESET, CONSOLE, KHV_SBI_EXTENSION, 0x01, 0x10, 0x504d55, 0x54494d45,
+		HSM,  IPI,  RFENCE,   RESET,	  CONSOLE, KHV_SBI_EXTENSION,
+		0x01, 0x10, 0x504d55, 0x54494d45,
 	};
-	u64 extension = below(16) ? extensions[below(COUNT(extensions))] : take(4), args[6];
-	u64 function = below(8) ? below(8) + (extension == KHV_SBI_EXTENSION) * KHV_SBI_IO_READ : value();
+	u64 extension =
+		    below(16) ? extensions[below(COUNT(extensions))] : take(4),
+	    args[6];
+	u64 function = below(8) ? below(8) + (extension == KHV_SBI_EXTENSION) *
+						     KHV_SBI_IO_READ
+				: value();
 	struct khv_result result;
 
 	for (u32 i = 0; i < COUNT(args); i++)
 		args[i] = value();
-	if (khv_root_may_call(extension, function, args) && extension == CONSOLE && function < 2) {
+	if (khv_root_may_call(extension, function, args) &&
+	    extension == CONSOLE && function < 2) {
 		khv_for_each_guest(guest)
-			CHECK(!guest->shut || !khv_partition_overlaps(guest->partition, args[1], args[0]));
+			CHECK(!guest->shut ||
+			      !khv_partition_overlaps(guest->partition, args[1],
+						      args[0]));
 	}
-	if (khv_guest_call(self, extension, function, args, &result) == KHV_HART_STOPS)
+	if (khv_guest_call(self, extension, function, args, &result) ==
+	    KHV_HART_STOPS)
 		khv_hart_leave(self);
 }
 
@@ -145,13 +180,17 @@ static void guest_access(struct khv_hart *self)
 {
 	u64 offset = window_offset(), width = below(4) ? 4 : below(9);
 	bool write = below(2);
-	u32 data = below(2) ? take(1) : take(4);
+	u32 data   = below(2) ? take(1) : take(4);
 
-	if (!below(4) && !khv_mirror_find(self->runs, khv.control + KHV_MIRRORS + offset +
-					  below(GUESTS) * KHV_MIRROR_STRIDE, &offset))
+	if (!below(4) &&
+	    !khv_mirror_find(self->runs,
+			     khv.control + KHV_MIRRORS + offset +
+				     below(GUESTS) * KHV_MIRROR_STRIDE,
+			     &offset))
 		return;
 	if (khv_window_access(self, offset, width, write, &data))
-		CHECK(offset < KHV_WINDOW_SIZE && (write || width == 4 || data < KHV_BIT(8 * width)));
+		CHECK(offset < KHV_WINDOW_SIZE &&
+		      (write || width == 4 || data < KHV_BIT(8 * width)));
 }
 
 /* A guest changes neither another guest, nor who owns what. */
@@ -164,12 +203,16 @@ static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 	served = below(2) ? own : NULL;
 	memcpy(&before, &khv, sizeof(khv));
 	step(self);
-	EQUAL(memcmp(before.partitions, khv.partitions, sizeof(khv.partitions)), 0);
+	EQUAL(memcmp(before.partitions, khv.partitions, sizeof(khv.partitions)),
+	      0);
 	khv_for_each_guest(guest)
-		CHECK(guest == own || !memcmp(guest, &before.guests[guest - khv.guests], sizeof(*guest)));
+		CHECK(guest == own ||
+		      !memcmp(guest, &before.guests[guest - khv.guests],
+			      sizeof(*guest)));
 	khv_for_each_hart(hart) {
 		const struct khv_hart *was = &before.harts[khv_hart_id(hart)];
-		const struct khv_guest *user = was->runs ?: was->reserved_for;
+		const struct khv_guest *user =
+			was->runs ? was->runs : was->reserved_for;
 
 		if (was->place <= KHV_HART_ROOT || (user && user != own))
 			EQUAL(memcmp(hart, was, sizeof(*hart)), 0);
@@ -188,9 +231,10 @@ static void root_scribbles(struct khv_guest *guest)
 
 	if (!guest->state)
 		return;
-	page = khv_slot_page(guest, below(KHV_MAX_SLOTS));
+	page	   = khv_slot_page(guest, below(KHV_MAX_SLOTS));
 	page->kind = below(4);
-	((u64 *)(below(2) ? (void *)page : (void *)guest->page))[below(8)] = value();
+	((u64 *)(below(2) ? (void *)page : (void *)guest->page))[below(8)] =
+		value();
 }
 
 static bool owns(const struct khv_guest *guest, u64 address)
@@ -199,11 +243,14 @@ static bool owns(const struct khv_guest *guest, u64 address)
 	       khv_partition_contains(&guest->devices, address, 1);
 }
 
-/* At this address, each plan opens what its guest owns; and no two guests own it. */
+/*
+ * At this address, each plan opens what its guest owns; and no two guests own
+ * it.
+ */
 static void check_address(u64 address)
 {
 	const struct khv_guest *owner = NULL;
-	bool hidden = false;
+	bool hidden		      = false;
 	struct khv_pmp plan;
 
 	khv_for_each_guest(guest) {
@@ -215,14 +262,18 @@ static void check_address(u64 address)
 		/* What the pmpaddr registers can hold. */
 		for (u32 i = 0; i < plan.count; i++)
 			plan.address[i] %= KHV_BIT(54);
-		EQUAL(pmp_allows(&plan, address % KHV_BIT(56)), owns(guest, address % KHV_BIT(56)));
+		EQUAL(pmp_allows(&plan, address % KHV_BIT(56)),
+		      owns(guest, address % KHV_BIT(56)));
 		if (!owns(guest, address))
 			continue;
-		CHECK(address - khv.control >= KHV_CONTROL_SIZE && address - FIRMWARE >= MIB);
+		CHECK(address - khv.control >= KHV_CONTROL_SIZE &&
+		      address - FIRMWARE >= MIB);
 		CHECK(!khv_partition_contains(&khv.guarded, address, 1));
 		CHECK(!khv_partition_contains(&khv.iopmp, address, 1));
-		CHECK(!owner || (owner->partition == guest->partition && khv_is_vm(guest) &&
-				 khv_partition_contains(guest->partition, address, 1)));
+		CHECK(!owner ||
+		      (owner->partition == guest->partition &&
+		       khv_is_vm(guest) &&
+		       khv_partition_contains(guest->partition, address, 1)));
 		owner = guest;
 	}
 	khv_root_plan(&plan, false);
@@ -230,12 +281,14 @@ static void check_address(u64 address)
 	if (owner && owner->shut) {
 		u64 offset = address - owner->partition->ranges[0].base;
 
-		hidden = offset < owner->private_size || offset >= owner->partition->ranges[0].size;
+		hidden = offset < owner->private_size ||
+			 offset >= owner->partition->ranges[0].size;
 		EQUAL(pmp_allows(&plan, address), !hidden);
 	}
 	for (u32 id = 0; id < IOPMP_RRIDS; id++) {
 		if (iopmp_allows(id, address, 1, true))
-			CHECK(requesters[id] ? requesters[id] == owner : !hidden);
+			CHECK(requesters[id] ? requesters[id] == owner
+					     : !hidden);
 	}
 }
 
@@ -270,11 +323,15 @@ static void wind_up(void)
 	}
 	khv_for_each_guest(guest) {
 		if (guest->state)
-			EQUAL(root(KHV_SBI_GUEST_DESTROY, khv_guest_number(guest), 0, 0), 0);
+			EQUAL(root(KHV_SBI_GUEST_DESTROY,
+				   khv_guest_number(guest), 0, 0),
+			      0);
 	}
 	for (u32 id = 0; id < HARTS; id++) {
 		if (khv.harts[id].place != KHV_HART_ROOT)
-			EQUAL(root(KHV_SBI_HART_MOVE, id, KHV_KEEPER_POOL, KHV_KEEPER_ROOT), 0);
+			EQUAL(root(KHV_SBI_HART_MOVE, id, KHV_KEEPER_POOL,
+				   KHV_KEEPER_ROOT),
+			      0);
 	}
 	for (u32 irq = 0; irq < COUNT(mock.irqs); irq++)
 		CHECK(!mock.irqs[irq].taken);
@@ -285,15 +342,20 @@ static void boot(void)
 	if (!at_boot.control) {
 		mock_reset();
 		mock.meanwhile = daemon_answers;
-		khv.guarded = (struct khv_partition){ 1, { { RESET_DEVICE, 4096 } } };
+		khv.guarded =
+			(struct khv_partition){ 1, { { RESET_DEVICE, 4096 } } };
 		/* NAPOT over everything. */
-		khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX, KHV_BIT(54) - 1);
-		khv.iopmp = (struct khv_partition){ 2, { { IOPMP_BASE, 0x2000 }, { IOPMP_BASE - 0x1000, 0x1000 } } };
+		khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX,
+			      KHV_BIT(54) - 1);
+		khv.iopmp = (struct khv_partition){ 2,
+						    { { IOPMP_BASE, 0x2000 },
+						      { IOPMP_BASE - 0x1000,
+							0x1000 } } };
 		memcpy(&at_boot, &khv, sizeof(khv));
 		mock_at_boot = mock;
 	}
 	memcpy(&khv, &at_boot, sizeof(khv));
-	mock = mock_at_boot;
+	mock   = mock_at_boot;
 	served = NULL;
 	memset(requesters, 0, sizeof(requesters));
 	iopmp_reset(4, 20);
@@ -312,15 +374,20 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t size)
 		if (kind == 0)
 			create_guest();
 		else if (kind == 1)
-			root_call(KHV_SBI_GUEST_START, number, memory_of(number), 0);
+			root_call(KHV_SBI_GUEST_START, number,
+				  memory_of(number), 0);
 		else if (kind <= 3)
 			any_root_call();
 		else if (kind == 4)
 			root_scribbles(&khv.guests[number - 1]);
 		else if (kind == 5)
 			khv_device_interrupt(hart, below(4));
+		else if (kind == 6)
+			guest_step(hart, guest_call);
+		else if (kind == 7)
+			guest_step(hart, serve);
 		else
-			guest_step(hart, kind == 6 ? guest_call : kind == 7 ? serve : guest_access);
+			guest_step(hart, guest_access);
 		if (kind <= 3)
 			check_plans();
 		check_harts_and_locks();

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The page walk against the privileged specification's "Virtual Address Translation Process".
+ * The page walk against the privileged specification's "Virtual Address
+ * Translation Process".
  *
- * The tables lie in the pool's pages 0, 2 and 3. Page 1 is not the partition's, and is poisoned.
+ * The tables lie in the pool's pages 0, 2 and 3. Page 1 is not the partition's,
+ * and is poisoned.
  */
 
 #include <sanitizer/asan_interface.h>
@@ -13,7 +15,7 @@
 #define VALID	1
 #define READ	2
 #define WRITE	4
-#define EXECUTE	8
+#define EXECUTE 8
 
 enum outcome { TRANSLATES, FAULTS, UNSPECIFIED };
 
@@ -28,10 +30,14 @@ static bool is_table(u64 address)
 
 static u64 page_number(void)
 {
-	return below(4) ? mock.pool / PAGE + below(6) - 1 : take(6) % KHV_BIT(44);
+	return below(4) ? mock.pool / PAGE + below(6) - 1
+			: take(6) % KHV_BIT(44);
 }
 
-/* A hart faults on a malformed leaf before it meets the PMP, so the firmware may do as it likes. */
+/*
+ * A hart faults on a malformed leaf before it meets the PMP, so the firmware
+ * may do as it likes.
+ */
 static enum outcome translate(u64 satp, u64 virt, u64 *phys)
 {
 	u64 mode = satp >> 60, ppn = satp % KHV_BIT(44);
@@ -39,7 +45,9 @@ static enum outcome translate(u64 satp, u64 virt, u64 *phys)
 	*phys = virt;
 	if (mode == 0)
 		return TRANSLATES;
-	for (int level = mode == 8 ? 2 : mode == 9 ? 3 : mode == 10 ? 4 : -1; level >= 0; level--) {
+	/* Modes 8 to 10 are Sv39, Sv48 and Sv57, whose top levels are 2 to 4. */
+	for (int level = mode >= 8 && mode <= 10 ? (int)mode - 6 : -1;
+	     level >= 0; level--) {
 		u64 pte, pages = KHV_BIT(9 * level);
 
 		if (!is_table(ppn * PAGE))
@@ -72,24 +80,26 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t size)
 
 	if (!partition.count) {
 		mock_reset();
-		partition = (struct khv_partition){
-			2, { { mock.pool, PAGE }, { mock.pool + 2 * PAGE, 2 * PAGE } }
-		};
+		partition = (struct khv_partition){ 2,
+						    { { mock.pool, PAGE },
+						      { mock.pool + 2 * PAGE,
+							2 * PAGE } } };
 		ASAN_POISON_MEMORY_REGION((void *)(mock.pool + PAGE), PAGE);
-		ASAN_POISON_MEMORY_REGION((void *)(mock.pool + 4 * PAGE), 4 * PAGE);
+		ASAN_POISON_MEMORY_REGION((void *)(mock.pool + 4 * PAGE),
+					  4 * PAGE);
 	}
 	memset((void *)mock.pool, 0, PAGE);
 	memset((void *)(mock.pool + 2 * PAGE), 0, 2 * PAGE);
 
 	input = (struct input){ data, size };
-	satp = (u64)below(16) << 60;
+	satp  = (u64)below(16) << 60;
 	satp |= take(2) << 44;
 	satp |= page_number();
 	virt = take(8);
 	/* Only the entries that this address can reach matter. */
 	for (u32 i = 0; i < 16 && input.left; i++) {
 		u64 *table = (u64 *)(mock.pool + below(4) * PAGE);
-		u64 pte = page_number() << 10;
+		u64 pte	   = page_number() << 10;
 
 		pte |= take(1);
 		pte |= take(1) << 56;
@@ -98,7 +108,7 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t size)
 	}
 
 	outcome = translate(satp, virt, &expected);
-	found = khv_translate(&partition, satp, virt, &phys);
+	found	= khv_translate(&partition, satp, virt, &phys);
 	if (outcome != UNSPECIFIED)
 		EQUAL(found, outcome == TRANSLATES);
 	if (outcome == TRANSLATES)

@@ -1,6 +1,7 @@
 //! The tasks of `cargo xtask`, one to a file.
 
 pub mod bench;
+mod c_style;
 pub mod dist;
 pub mod exec;
 pub mod fuzz;
