@@ -10,10 +10,7 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::Mode;
 
-use crate::{Error, Header, Problem};
-
-/// The most files in a chain, with the image itself.
-pub const MAX_DEPTH: usize = 64;
+use crate::{Error, Header, MAX_DEPTH, Problem};
 
 /// One backing file.
 #[derive(Debug)]

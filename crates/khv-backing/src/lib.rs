@@ -11,8 +11,11 @@ mod header;
 mod signature;
 mod storage;
 
-pub use chain::{Layer, MAX_DEPTH, follow};
+pub use chain::{Layer, follow};
 pub use error::{Error, Problem, shell_word};
 pub use header::Header;
 pub use signature::{FirstSector, RAW_ATTRIBUTE, Signature, recognize};
 pub use storage::is_in_memory;
+
+/// The most files in a chain, with the image itself.
+pub const MAX_DEPTH: usize = 64;

@@ -2,9 +2,8 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use khv_options::library::balloon::check_auto;
 use khv_transport::slot::Slot;
@@ -13,13 +12,11 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use crate::cluster::Cluster;
 use crate::handler::Mover;
+use crate::shared::{
+    Counters, F_DEFLATE_ON_OOM, F_MUST_TELL_HOST, F_PAGE_REPORTING, F_STATS_VQ, Shared,
+};
 use crate::steering::Steering;
 use crate::{Error, Goal, PAGE, Settings, Statistics};
-
-const F_MUST_TELL_HOST: u64 = 1 << 0;
-pub(crate) const F_STATS_VQ: u64 = 1 << 1;
-const F_DEFLATE_ON_OOM: u64 = 1 << 2;
-pub(crate) const F_PAGE_REPORTING: u64 = 1 << 5;
 
 /// Offset of the one field that the driver writes.
 const ACTUAL: usize = 4;
@@ -27,27 +24,6 @@ const ACTUAL: usize = 4;
 /// The device. Clones are the same balloon.
 #[derive(Clone, Debug)]
 pub struct Balloon(Arc<Shared>);
-
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub cluster: Option<Arc<Cluster>>,
-    pub counters: Counters,
-    features: u64,
-    stats_interval: Option<Duration>,
-    changed: Signal,
-    steering: Mutex<Steering>,
-    statistics: Mutex<Option<(Statistics, Instant)>>,
-}
-
-/// In bytes. See [`Status`].
-#[derive(Debug, Default)]
-pub(crate) struct Counters {
-    pub inflated: AtomicU64,
-    pub deflated: AtomicU64,
-    pub reported: AtomicU64,
-    pub ignored: AtomicU64,
-    pub waiting: AtomicBool,
-}
 
 /// A balloon at one moment. Amounts are in bytes, and `None` where they are not known.
 #[derive(Clone, Debug)]
@@ -175,22 +151,6 @@ impl Balloon {
             ignored: counters.ignored.load(Relaxed),
             statistics: (*self.0.statistics()).map(|(figures, at)| (figures, at.elapsed())),
         })
-    }
-}
-
-impl Shared {
-    pub fn steering(&self) -> MutexGuard<'_, Steering> {
-        self.steering.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn statistics(&self) -> MutexGuard<'_, Option<(Statistics, Instant)>> {
-        (self.statistics.lock()).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The time between requests for statistics, if there are to be any.
-    pub fn stats_interval(&self) -> Option<Duration> {
-        let default = Duration::from_millis(if self.steering().auto { 200 } else { 2000 });
-        Some(self.stats_interval.unwrap_or(default)).filter(|interval| !interval.is_zero())
     }
 }
 

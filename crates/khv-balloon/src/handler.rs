@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use khv_transport::{Activation, Chain, Handler, Queue, Wake};
 
-use crate::device::{F_PAGE_REPORTING, F_STATS_VQ, Shared};
+use crate::shared::{F_PAGE_REPORTING, F_STATS_VQ, Shared};
 use crate::{PAGE, Statistics, punch, runs};
 
 const INFLATE: usize = 0;

@@ -22,6 +22,7 @@ mod handler;
 mod policy;
 mod punch;
 mod runs;
+mod shared;
 mod statistics;
 mod steering;
 

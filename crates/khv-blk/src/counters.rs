@@ -2,7 +2,7 @@
 
 use khv_transport::Counter;
 
-use crate::engine::{Action, Command};
+use crate::command::{Action, Command};
 
 /// What a disk has done since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use khv_transport::Signal;
@@ -13,12 +12,10 @@ use khv_units::{Size, TokenBucket};
 
 use crate::cache::WriteCache;
 use crate::engine::{Engines, Store};
+use crate::fingerprint::Fingerprint;
 use crate::image::{FlushRecord, ImageFile, flush_backing_file};
-use crate::lease::Lease;
-use crate::readers::Turn;
-use crate::recall::{Fingerprint, Promise};
-use crate::request::Rules;
 use crate::serial::Serial;
+use crate::shared::{Limits, Shared, Turn};
 use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, error, foreign};
 
 /// A virtio block device on an image. Clones are the same disk; dropping the last closes it.
@@ -26,35 +23,6 @@ use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, error, foreign};
 /// [`Disk::open`] opens all that the disk will ever need, so a sandbox can close after it.
 #[derive(Clone)]
 pub struct Disk(pub(crate) Arc<Shared>);
-
-pub(crate) struct Shared {
-    pub config: Config,
-    pub image: Arc<ImageFile>,
-    pub store: Arc<Store>,
-    pub flushes: Arc<FlushRecord>,
-    pub lease: Mutex<Lease>,
-    pub turn: Turn,
-    pub engines: Engines,
-    pub limits: Limits,
-    pub cache: WriteCache,
-    pub serial: Serial,
-    pub fingerprint: Fingerprint,
-    pub physical_block_size: u32,
-    /// The least that a discard can free.
-    pub allocation_unit: u32,
-    pub config_changed: Signal,
-    /// Held to change `size`.
-    promise: Mutex<Promise>,
-    /// How far requests may reach. It is relaxed: the driver learns of a change before it sends a
-    /// request that relies on it, and the acquire of the available index orders that.
-    size: AtomicU64,
-}
-
-#[derive(Default)]
-pub(crate) struct Limits {
-    pub bytes: TokenBucket,
-    pub requests: TokenBucket,
-}
 
 impl Disk {
     /// Opens and locks the image at `path`, and its backing files.
@@ -253,52 +221,5 @@ impl Disk {
 impl fmt::Debug for Disk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Disk").field(&self.0.image.path()).finish()
-    }
-}
-
-impl Shared {
-    pub fn rules(&self) -> Rules {
-        Rules {
-            size: self.size.load(Relaxed),
-            read_only: self.config.read_only,
-            discard: self.config.discard,
-            write_through: self.cache.writes_through(),
-        }
-    }
-
-    pub fn promise(&self) -> MutexGuard<'_, Promise> {
-        self.promise.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The bytes of disk that the image holds now.
-    pub fn measure(&self) -> Result<u64, Error> {
-        let len = match self.store.qcow2() {
-            Some(qcow2) => qcow2.len(),
-            None => self
-                .image
-                .len()
-                .map_err(error::io("measure", self.image.path()))?,
-        };
-        Ok(len.min(i64::MAX as u64))
-    }
-
-    /// The size never falls: what is cut off an image gives errors, where zeros would mislead.
-    pub fn refresh(&self) -> Result<(), Error> {
-        let len = self.measure()?;
-        let mut promise = self.promise();
-        promise.len = len;
-        let size = promise.reach();
-        // An image that was found cut off has only zeros there if it grows again.
-        if (promise.size..size).contains(&self.size.load(Relaxed)) {
-            promise.keep(size);
-            self.size.store(size, Relaxed);
-            self.config_changed.raise();
-        }
-        Ok(())
-    }
-
-    /// Lets requests reach no further than `size`. The promise must be held.
-    pub fn limit_to(&self, size: u64) {
-        self.size.fetch_min(size, Relaxed);
     }
 }

@@ -8,8 +8,8 @@ use std::io;
 
 use khv_backing::{FirstSector, RAW_ATTRIBUTE, recognize};
 
-use crate::disk::Shared;
 use crate::image::ImageFile;
+use crate::shared::Shared;
 use crate::{Error, error};
 
 /// Refuses an image that was given no format and does not look raw. `locked` says that no other

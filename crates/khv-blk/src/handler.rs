@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use khv_transport::{Activation, Chain, Handler, Memory, Queue, Wake};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_S_OK;
 
-use crate::disk::Shared;
-use crate::engine::{Action, Task};
+use crate::command::Action;
+use crate::engine::Task;
 use crate::pipeline::Pipeline;
 use crate::reply::complete;
 use crate::request::{HEADER_LEN, Request, Rules};
+use crate::shared::Shared;
 
 /// In a long batch, pass work on to the storage and the driver after about this many bytes, so
 /// that neither idles until the batch ends.

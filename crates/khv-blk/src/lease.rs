@@ -10,19 +10,8 @@ use std::time::Duration;
 use khv_client::ErrorKind;
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use crate::disk::Shared;
+use crate::shared::{Lease, Shared};
 use crate::{Error, error};
-
-#[derive(Debug, Default)]
-pub(crate) struct Lease {
-    held: bool,
-    /// A failed flush that is recorded from then on is news, and is not to be forgotten.
-    ever_held: bool,
-    /// The running queues, and any resize.
-    users: usize,
-    /// Whether we have said that we are waiting.
-    complained: bool,
-}
 
 impl Shared {
     pub fn lease(&self) -> MutexGuard<'_, Lease> {

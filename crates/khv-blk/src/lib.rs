@@ -24,17 +24,20 @@
 mod buffers;
 mod cache;
 mod claims;
+mod command;
 mod counters;
 mod device;
 mod disk;
 mod engine;
 mod error;
+mod fingerprint;
 mod first_sector;
 mod foreign;
 mod handler;
 mod image;
 mod lease;
 mod pipeline;
+mod promise;
 mod qcow2;
 mod readers;
 mod recall;
@@ -42,6 +45,7 @@ mod reply;
 mod request;
 mod room;
 mod serial;
+mod shared;
 mod understudy;
 
 pub use counters::Counts;

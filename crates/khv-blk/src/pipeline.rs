@@ -13,11 +13,12 @@ use std::{io, mem};
 use khv_transport::{Activation, Chain, Queue, Wake};
 
 use crate::claims::{Bell, Claim};
+use crate::command::Action;
 use crate::counters::Counters;
-use crate::disk::Shared;
-use crate::engine::{Action, DEPTH, Dispatcher, Seat, Started, Task, is_full};
+use crate::engine::{DEPTH, Dispatcher, Seat, Started, Task, is_full};
 use crate::first_sector::FirstSector;
 use crate::reply::finish;
+use crate::shared::Shared;
 use crate::understudy::Understudy;
 
 /// How often held requests are tried. Linux gives no notice when there is room again.

@@ -7,36 +7,16 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use khv_transport::Memory;
 use khv_units::hash;
 use nix::libc;
 
-use crate::disk::Shared;
 use crate::image::lock_call;
+use crate::shared::{Shared, Stage};
 
 /// The bytes from here on are for this. Those before are QEMU's, and a block device's holder's.
 const FIRST_BYTE: i64 = 1024;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    NoFrontend,
-    Due,
-    Waiting,
-    Taken,
-}
-
-/// Whether it is this daemon's turn to read for the frontend's guest.
-#[derive(Debug, Default)]
-pub(crate) struct Turn(Mutex<Stage>);
-
-impl Turn {
-    fn stage(&self) -> MutexGuard<'_, Stage> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 impl Shared {
     /// False while a predecessor's reads into `memory` may be under way.

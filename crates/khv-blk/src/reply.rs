@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use khv_transport::{Chain, Queue};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK};
 
+use crate::command::{Action, Command};
 use crate::counters::Counters;
-use crate::engine::{Action, Command};
 
 /// Counts and completes a request that has been to the storage.
 #[inline]

@@ -7,7 +7,7 @@ use khv_transport::Reader;
 use virtio_bindings::virtio_blk::*;
 
 use crate::SECTOR_SIZE;
-use crate::engine::{Action, Command};
+use crate::command::{Action, Command};
 
 pub(crate) const HEADER_LEN: usize = 16;
 /// The most that one discard or write-zeroes request may cover: 1 GiB.

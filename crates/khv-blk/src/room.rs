@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::engine::Command;
+use crate::command::Command;
 
 /// The requests that all of a disk's queues hold.
 pub(crate) struct Room {

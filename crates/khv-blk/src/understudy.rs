@@ -12,11 +12,12 @@ use std::{io, mem};
 
 use khv_transport::{Chain, Queue};
 
+use crate::command::Action;
 use crate::counters::Counters;
-use crate::disk::Shared;
-use crate::engine::{Action, Task};
+use crate::engine::Task;
 use crate::reply::finish;
 use crate::request::Request;
+use crate::shared::Shared;
 
 /// The time between two looks.
 const PATIENCE: Duration = Duration::from_millis(5);

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use khv_hartd::policy::Move;
 
 use crate::spare::SpareHarts;
+use crate::system::System;
 
 const TREE: &str = "/sys/firmware/devicetree/base";
 
@@ -53,7 +54,7 @@ impl Guest {
     }
 }
 
-impl super::System for Guest {
+impl System for Guest {
     fn make(&mut self, step: Move) -> io::Result<bool> {
         let online = |switch: &&PathBuf| fs::read(switch).is_ok_and(|text| text.starts_with(b"1"));
         let (switch, value) = match step {

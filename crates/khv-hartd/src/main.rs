@@ -3,6 +3,7 @@
 mod guest;
 mod root;
 mod spare;
+mod system;
 
 use std::convert::Infallible;
 use std::fs;
@@ -16,6 +17,7 @@ use guest::Guest;
 use khv_hartd::load::Reading;
 use khv_hartd::policy::{Move, Policy, Settings};
 use khv_units::parse_duration;
+use system::System;
 
 /// Takes KHV's spare harts under load, and gives them back when idle.
 ///
@@ -47,12 +49,6 @@ fn parse_percent(text: &str) -> Result<f64> {
     let percent = text.trim_end_matches('%').trim().parse::<f64>().ok();
     let percent = percent.filter(|percent| (1.0..=100.0).contains(percent));
     Ok(percent.context("give a percentage from 1 to 100")? / 100.0)
-}
-
-/// The system that this daemon runs in.
-trait System {
-    /// Moves one hart. False means that there is none to move, as was cheap to find out.
-    fn make(&mut self, step: Move) -> io::Result<bool>;
 }
 
 fn main() -> ExitCode {

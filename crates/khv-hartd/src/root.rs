@@ -4,6 +4,8 @@ use khv_abi::ioctl::SetPool;
 use khv_client::{BoardNode, Context, Place, Result};
 use khv_hartd::policy::Move;
 
+use crate::system::System;
+
 pub struct Root(BoardNode);
 
 impl Root {
@@ -14,7 +16,7 @@ impl Root {
     }
 }
 
-impl super::System for Root {
+impl System for Root {
     fn make(&mut self, step: Move) -> std::io::Result<bool> {
         let spare = self
             .0

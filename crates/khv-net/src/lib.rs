@@ -17,6 +17,7 @@ mod control;
 mod device;
 mod error;
 mod header;
+mod lock;
 mod pair;
 mod receive;
 mod shortage;

@@ -2,14 +2,15 @@
 //! stands alone, and the rings order a change before the frames that a driver sends after it.
 
 use std::io;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard};
 
 use khv_transport::Signal;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MTU;
 
 use crate::header::{Offloads, bit, header_len};
+use crate::lock::lock;
 use crate::{Traffic, Wire};
 
 #[derive(Debug)]
@@ -37,12 +38,6 @@ struct Steering {
     allowed: u64,
     /// The wire sends them frames.
     attached: u64,
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 fn first(pairs: u16) -> u64 {

@@ -8,8 +8,7 @@ use std::time::Instant;
 
 use virtio_bindings::{virtio_config, virtio_ring};
 
-use crate::worker::Mailbox;
-
+use crate::mailbox::Mailbox;
 use crate::{Event, History, Notes, Poller, Queue, Signal};
 
 pub(crate) const F_INDIRECT_DESC: u64 = 1 << virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;

@@ -55,6 +55,7 @@ mod embedding;
 mod error;
 mod fault;
 mod idle;
+mod mailbox;
 mod memory;
 #[cfg(any(feature = "forward", feature = "vhost-user"))]
 mod message;

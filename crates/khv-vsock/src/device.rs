@@ -10,22 +10,20 @@ use khv_transport::{Activation, Device, Handler};
 use nix::sys::socket::{SockType, getsockopt, sockopt};
 
 use crate::ledger::Ledger;
-use crate::packet::Kind;
+use crate::packet::{F_SEQPACKET, F_STREAM, Kind};
 use crate::socket::Connector;
 use crate::switch::Switch;
 use crate::{Config, Error, Stats};
 
 const DEVICE_ID: u32 = virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
-const F_STREAM: u64 = 1 << 0;
-pub(crate) const F_SEQPACKET: u64 = 1 << 1;
 
 /// A vsock device.
 #[derive(Debug)]
 pub struct Vsock {
-    pub(crate) config: Config,
-    pub(crate) listeners: Vec<(Kind, Arc<OwnedFd>)>,
-    pub(crate) connector: Connector,
-    pub(crate) ledger: Arc<Ledger>,
+    config: Config,
+    listeners: Vec<(Kind, Arc<OwnedFd>)>,
+    connector: Connector,
+    ledger: Arc<Ledger>,
 }
 
 impl Vsock {
@@ -99,6 +97,13 @@ impl Device for Vsock {
     }
 
     fn handler(&self, activation: &Activation) -> io::Result<Box<dyn Handler>> {
-        Ok(Box::new(Switch::new(self, activation)?))
+        let switch = Switch::new(
+            &self.config,
+            &self.listeners,
+            &self.connector,
+            &self.ledger,
+            activation,
+        );
+        Ok(Box::new(switch?))
     }
 }

@@ -1,5 +1,9 @@
 //! The header of a vsock packet (virtio 1.3, 5.10.6).
 
+/// The feature bits, each of which allows one [`Kind`] of socket.
+pub const F_STREAM: u64 = 1 << 0;
+pub const F_SEQPACKET: u64 = 1 << 1;
+
 pub const HEADER_LEN: usize = 44;
 pub const HOST_CID: u64 = 2;
 /// Linux neither sends nor takes more in one packet.

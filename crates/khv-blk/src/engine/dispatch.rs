@@ -9,7 +9,8 @@ use nix::libc;
 use super::helpers::Helpers;
 use super::rings::Borrower;
 use super::uring::Uring;
-use super::{Action, Engines, Storage, Store, Tag, Task};
+use super::{Engines, Storage, Store, Tag, Task};
+use crate::command::Action;
 
 /// With direct I/O, submit each task at once while no more than this many are under way. A disk
 /// that gets them in a batch tends to complete them in one, and then waits for the next.

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::flusher::Flusher;
 use super::mapped::Mapped;
-use super::{Action, Command, Task, is_full};
+use super::{Task, is_full};
+use crate::command::{Action, Command};
 use crate::image::ImageFile;
 use crate::qcow2::Qcow2;
 

@@ -11,7 +11,8 @@ use io_uring::register::Restriction;
 use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
 
-use super::{Action, DEPTH, Tag, Task};
+use super::{DEPTH, Tag, Task};
+use crate::command::Action;
 use crate::image::ImageFile;
 
 /// The ring's only files. They stay open until its last request has ended, even after `kill -9`,

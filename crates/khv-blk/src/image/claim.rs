@@ -10,8 +10,8 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::file::open_file;
 use super::lock_call;
+use super::open::open_file;
 use crate::{Config, Error, error};
 use nix::libc;
 

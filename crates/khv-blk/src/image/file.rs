@@ -3,7 +3,7 @@
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use khv_client::sys;
@@ -11,7 +11,8 @@ use nix::fcntl::{F_GET_SEALS, F_SETFL, OFlag, fcntl};
 use nix::libc;
 
 use super::claim::{check_loop_devices, claim_device};
-use super::io::IoState;
+use super::io_state::IoState;
+use super::open::open_file;
 use crate::{Config, Error, SECTOR_SIZE, error};
 
 /// `_IO(0x12, 94)`
@@ -192,23 +193,5 @@ impl ImageFile {
             .unwrap_or(0)
             .max(self.io.block_alignment as u32)
             .max(SECTOR_SIZE as u32)
-    }
-}
-
-/// Opens `path` with further `flags`. It waits for the holder of a lease, and not for a FIFO's peer.
-pub(super) fn open_file(path: &Path, writable: bool, flags: i32) -> io::Result<File> {
-    let open = |flags| {
-        let mut options = OpenOptions::new();
-        options.read(true).write(writable).custom_flags(flags);
-        options.open(path)
-    };
-    match open(flags | libc::O_NONBLOCK) {
-        // The kernel has told the holder, and breaks the lease after fs.lease-break-time.
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            let path = path.display();
-            tracing::info!("waiting for another program to give up its lease on {path}");
-            open(flags)
-        }
-        opened => opened,
     }
 }

@@ -3,46 +3,13 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::OnceLock;
 
-use khv_client::sys::{self, AtFlags, StatxFlags};
 use nix::libc;
 
 use super::ImageFile;
-use super::length::{Length, truncated};
+use super::length::truncated;
 use crate::buffers::Buffers;
 use crate::{Error, SECTOR_SIZE};
-
-/// What I/O on an image needs besides its file.
-#[derive(Debug)]
-pub(super) struct IoState {
-    /// What direct I/O needs offsets and lengths to be multiples of. Otherwise 1.
-    pub(super) block_alignment: usize,
-    /// Likewise for addresses.
-    memory_alignment: usize,
-    /// The logical block size of a block device. Otherwise 1.
-    pub(super) device_block: u64,
-    pub(super) length: Length,
-    /// See [`ImageFile::open_cached`].
-    cached: OnceLock<File>,
-}
-
-impl IoState {
-    pub fn new(file: &File, direct: bool) -> io::Result<Self> {
-        let (block_alignment, memory_alignment) = if direct {
-            direct_alignment(file)
-        } else {
-            (1, 1)
-        };
-        Ok(Self {
-            block_alignment,
-            memory_alignment,
-            device_block: sys::ioctl_blksszget(file).map_or(1, u64::from),
-            length: Length::new(file)?,
-            cached: OnceLock::new(),
-        })
-    }
-}
 
 impl ImageFile {
     pub fn is_direct(&self) -> bool {
@@ -167,19 +134,4 @@ pub(super) fn write_all(file: &File, data: Buffers, offset: u64) -> io::Result<(
         return Err(io::ErrorKind::WriteZero.into());
     }
     Ok(())
-}
-
-/// The alignment of offsets and of addresses that direct I/O needs.
-fn direct_alignment(file: &File) -> (usize, usize) {
-    match sys::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
-        Ok(stat) if stat.stx_dio_offset_align > 1 && stat.stx_dio_mem_align > 0 => (
-            stat.stx_dio_offset_align as usize,
-            stat.stx_dio_mem_align as usize,
-        ),
-        // Before Linux 6.1, and on some file systems. No common storage needs more than 4 KiB.
-        _ => {
-            let size = sys::ioctl_blksszget(file).map_or(4096, |size| size as usize);
-            (size, size)
-        }
-    }
 }

@@ -6,39 +6,15 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use nix::unistd::{Whence, lseek};
 
 use super::ImageFile;
-
-const UNCUT: u64 = u64::MAX;
+use super::io_state::{UNCUT, end_of};
 
 /// Linux has no larger block size.
 const LARGEST_BLOCK: u64 = 64 << 10;
-
-/// What has been seen of an image's length.
-#[derive(Debug)]
-pub(super) struct Length {
-    greatest: AtomicU64,
-    /// Everything from here on has been missing at some time.
-    cut_at: AtomicU64,
-}
-
-impl Length {
-    pub fn new(file: &File) -> io::Result<Self> {
-        Ok(Self {
-            greatest: end_of(file)?.into(),
-            cut_at: UNCUT.into(),
-        })
-    }
-}
-
-/// Unlike `stat`, this also measures a block device. No I/O uses the file's position.
-fn end_of(file: &File) -> io::Result<u64> {
-    Ok(lseek(file, 0, Whence::SeekEnd)? as u64)
-}
 
 impl ImageFile {
     pub fn len(&self) -> io::Result<u64> {

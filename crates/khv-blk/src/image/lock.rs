@@ -7,11 +7,12 @@
 //! The lock belongs to the open file, not the process: it lasts until a killed daemon's last
 //! write has left the kernel, which is what its successor must wait for.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::ImageFile;
+use super::byte_lock::lock_call;
 use crate::{Error, error};
 use nix::libc;
 
@@ -113,28 +114,5 @@ impl ImageFile {
 
     fn lock_call(&self, command: i32, kind: i32, start: i64, len: i64) -> io::Result<i32> {
         lock_call(self.file().as_fd(), command, kind, start, len)
-    }
-}
-
-/// Sets or tests a lock on `len` bytes. Returns the type that the kernel left in the request.
-pub(crate) fn lock_call(
-    file: BorrowedFd,
-    command: i32,
-    kind: i32,
-    start: i64,
-    len: i64,
-) -> io::Result<i32> {
-    debug_assert!([libc::F_SETLK, libc::F_OFD_SETLK, libc::F_OFD_GETLK].contains(&command));
-    let mut request = libc::flock {
-        l_type: kind as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: start,
-        l_len: len,
-        l_pid: 0,
-    };
-    // SAFETY: those commands take a pointer to one `flock`.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut request) } {
-        0 => Ok(request.l_type.into()),
-        _ => Err(io::Error::last_os_error()),
     }
 }

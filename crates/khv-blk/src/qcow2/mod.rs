@@ -13,6 +13,7 @@ mod bitmaps;
 mod chain;
 mod cut_off;
 mod layout;
+mod marking;
 mod publish;
 mod staging;
 #[cfg(test)]

@@ -1,51 +1,39 @@
 //! Where a guest's frames go: a tap interface, or passt.
 
+mod frame;
 mod interface;
 mod monitor;
 mod netlink;
 mod passt;
 mod port;
+mod ready;
 mod tap;
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 use std::{fmt, io};
 
-use khv_client::sys;
 use khv_options::library::net::{MAX_PAIRS, check_mtu, check_pairs};
 use khv_transport::Interest;
 use nix::libc;
-use nix::poll::PollFlags;
 
+pub(crate) use frame::{Frame, Inlet};
 use interface::Queues;
 pub use interface::TapOptions;
+use monitor::Mtus;
 use passt::{Loopback, Passt};
-pub(crate) use port::{Frame, Inlet, Port};
+use port::Kind;
+pub(crate) use port::Port;
 pub use tap::IOCTLS;
 use tap::Tap;
 
 use crate::header::Offloads;
 use crate::{Mac, Result, error};
 
-/// Discarding a queue's frames ends after this many, or a flood could keep it going for ever.
-const MOST_DISCARDED: u32 = 1 << 20;
-
 /// The host's end of a guest's network link.
 #[derive(Clone, Debug)]
 pub struct Wire(Arc<Kind>);
-
-#[derive(Debug)]
-enum Kind {
-    Tap(Tap),
-    Passt(Passt),
-}
-
-/// Whether `fd` has one of these events, or has failed, within `timeout`.
-fn is_ready(fd: &impl AsFd, events: PollFlags, timeout: Duration) -> bool {
-    !sys::poll_one(fd, events, Some(timeout)).is_empty()
-}
 
 impl Wire {
     /// Attaches to a tap interface, creating it if need be, and brings it up. One that is created
@@ -211,13 +199,4 @@ impl fmt::Display for Wire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_tap().map_or("passt", |tap| &tap.name))
     }
-}
-
-/// The longest packets that a tap carries.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Mtus {
-    /// The tap's own MTU.
-    pub tap: u16,
-    /// That or its bridge's, whichever is lower.
-    pub network: u16,
 }

@@ -8,9 +8,17 @@ use nix::errno::Errno;
 use nix::libc::IFF_UP;
 use nix::sys::socket::{MsgFlags, recv};
 
-use super::Mtus;
 use super::netlink::Netlink;
-use crate::state::lock;
+use crate::lock::lock;
+
+/// The longest packets that a tap carries.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mtus {
+    /// The tap's own MTU.
+    pub tap: u16,
+    /// That or its bridge's, whichever is lower.
+    pub network: u16,
+}
 
 /// Follows one interface. It is readable when any interface has changed.
 #[derive(Debug)]

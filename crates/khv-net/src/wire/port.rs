@@ -7,38 +7,18 @@ use std::time::Duration;
 
 use khv_transport::{Reader, Writer};
 use nix::errno::Errno;
-use nix::libc;
 use nix::poll::PollFlags;
 
-use super::{Kind, is_ready};
-use crate::header::{Header, MAX_FRAME};
+use super::frame::{Frame, Inlet};
+use super::passt::Passt;
+use super::ready::is_ready;
+use super::tap::Tap;
+use crate::header::Header;
 
-/// A frame that has been taken off the wire.
-pub(crate) struct Frame {
-    pub header: Header,
-    pub len: usize,
-    /// How much of it went straight to the guest's buffers. The rest is in the spill area.
-    pub in_place: usize,
-}
-
-/// A receiver's own memory for reading frames.
-pub(crate) struct Inlet {
-    /// A byte longer than any frame, so that one that was cut off shows as too long.
-    pub(super) spill: Vec<u8>,
-    pub(super) iovecs: Vec<libc::iovec>,
-}
-
-impl Inlet {
-    pub fn new() -> Self {
-        Self {
-            spill: vec![0; MAX_FRAME + 1],
-            iovecs: Vec::new(),
-        }
-    }
-
-    pub fn spilled(&self, frame: &Frame) -> &[u8] {
-        &self.spill[..frame.len - frame.in_place]
-    }
+#[derive(Debug)]
+pub(super) enum Kind {
+    Tap(Tap),
+    Passt(Passt),
 }
 
 /// One queue pair's part of a wire. Nothing here blocks.

@@ -12,8 +12,8 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::libc::{IFF_TAP, IFF_VNET_HDR, iovec};
 
+use super::frame::{Frame, Inlet, MOST_DISCARDED};
 use super::monitor::Monitor;
-use super::{Frame, Inlet, MOST_DISCARDED};
 use crate::header::{HEADER, Header, Offloads};
 use crate::{Mac, Result, error};
 

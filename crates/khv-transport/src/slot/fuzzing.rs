@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use khv_abi::pages::{SLOT_SIZE, SLOT_VIRTIO};
 
+use super::backend::Local;
 use super::control::Model;
 use super::mmio::Mmio;
-use super::{Local, Registers, Slot, State};
+use super::{Registers, Slot, State};
 use crate::area::Area;
 use crate::{Device, History, Memory, Notes, Options, Result, Signal};
 

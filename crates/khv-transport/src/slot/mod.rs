@@ -12,6 +12,7 @@ mod forward;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod mmio;
+mod serve;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -22,15 +23,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use khv_abi::pages::{SLOT_UART, SLOT_VIRTIO};
-
 #[cfg(feature = "forward")]
 pub use forward::{Foreign, Forwarder};
 
-use self::backend::{Backend, Local};
 use self::state::State;
 use crate::area::Area;
-use crate::{Device, Ended, History, Memory, Notes, Options, Result, Signal};
+use crate::{History, Memory, Notes, Signal};
 
 /// A device as its registers show it, such as a 16550.
 pub trait Registers {
@@ -91,7 +89,7 @@ impl Slot {
         Keepsake(self.state.keepsake())
     }
 
-    /// The notes in the slot's pages, which [`Device::recall`] is given too.
+    /// The notes in the slot's pages, which [`Device::recall`](crate::Device::recall) is given too.
     pub fn notes(&self) -> Notes {
         self.notes.clone()
     }
@@ -104,40 +102,6 @@ impl Slot {
     /// Each raise of this signal is one edge of a register device's interrupt.
     pub fn interrupt(&self) -> Signal {
         self.interrupts[0].clone()
-    }
-
-    /// Serves a virtio device.
-    ///
-    /// If the guest is using the device, it is taken up where the predecessor left it. If it cannot
-    /// offer what the guest has negotiated, that is an error, and the slot is left as it was.
-    pub fn serve(self, device: Arc<dyn Device>, options: &Options, stop: &Signal) -> Result<Ended> {
-        let recalled = device.recall(&self.notes, self.history);
-        recalled?;
-        self.serve_virtio(Local::new(&self, device, options.clone())?, stop)
-    }
-
-    /// Serves a virtio device that another program's vhost-user backend implements.
-    #[cfg(feature = "forward")]
-    pub fn forward(self, forwarder: Forwarder, stop: &Signal) -> Result<Ended> {
-        self.serve_virtio(forwarder.into_backend(&self)?, stop)
-    }
-
-    /// Serves a 16550.
-    pub fn serve_uart(self, uart: &mut dyn Registers, stop: &Signal) -> Result<Ended> {
-        self.announce(SLOT_UART, 0);
-        control::run(&self, uart, stop)
-    }
-
-    fn announce(&self, kind: u32, device_id: u32) {
-        self.state.announce(kind, device_id);
-        self.announced.raise();
-    }
-
-    fn serve_virtio(&self, backend: impl Backend, stop: &Signal) -> Result<Ended> {
-        let id = backend.id();
-        let mut model = mmio::Mmio::resume(self, backend)?;
-        self.announce(SLOT_VIRTIO, id);
-        control::run(self, &mut model, stop)
     }
 }
 

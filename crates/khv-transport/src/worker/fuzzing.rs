@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Mailbox, Setup, Start, Worker};
+use super::{Setup, Start, Worker};
+use crate::mailbox::Mailbox;
 use crate::queue::Journal;
 use crate::{Device, EventFd, Layout, Memory, Options, Queue, QueueConfig};
 

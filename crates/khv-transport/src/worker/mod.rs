@@ -8,8 +8,8 @@ mod thread;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::fence;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 use std::{io, ops::Range};
@@ -20,7 +20,7 @@ pub(crate) use self::control::Start;
 pub(crate) use self::thread::Thread;
 use crate::area::Area;
 use crate::idle::Idle;
-use crate::notifier::Writes;
+use crate::mailbox::Mailbox;
 use crate::queue::{Journal, Running};
 use crate::signal::{borrow, wait_for};
 use crate::{
@@ -39,30 +39,6 @@ const STEPS_PER_CALL: u32 = 16;
 
 /// Work for a worker's thread, from the control plane.
 pub(crate) type Command = Box<dyn FnOnce(&mut Worker) + Send>;
-
-/// Gets a worker's attention, whether it is busy, polling or asleep.
-#[derive(Debug)]
-pub(crate) struct Mailbox {
-    rung: AtomicBool,
-    signal: Signal,
-    writes: Writes,
-}
-
-impl Mailbox {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            rung: AtomicBool::new(false),
-            signal: Signal::new()?,
-            writes: Writes::default(),
-        })
-    }
-
-    pub fn ring(&self) {
-        // Pairs with the swap in `Worker::run`. The eventfd orders it for a worker that sleeps.
-        self.rung.store(true, Release);
-        self.signal.raise();
-    }
-}
 
 /// What a worker needs of a KHV slot.
 #[derive(Clone, Debug)]

@@ -7,7 +7,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{Command, Mailbox, Worker};
+use super::{Command, Worker};
+use crate::mailbox::Mailbox;
 
 /// How often a wait for the worker looks whether a frontend's descriptor has it stuck.
 const LOOK: Duration = Duration::from_millis(50);

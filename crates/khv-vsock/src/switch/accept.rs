@@ -1,116 +1,22 @@
-//! Host clients, from their connecting to the end of their first line.
+//! Reading each host client's first line, and calling the guest for it.
 
-use std::collections::BTreeMap;
 use std::error::Error;
-use std::hash::{BuildHasher, RandomState};
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use khv_transport::{Interest, Poller, Wake, Watched};
-use nix::errno::Errno;
+use khv_transport::Wake;
 
 use super::Switch;
+use super::lobby::Client;
 use crate::connection::Connection;
-use crate::greeting::{Call, Line};
+use crate::greeting::Call;
 use crate::ledger::Place;
 use crate::link::{self, Link};
-use crate::packet::{Endpoint, HOST_CID, Kind, Route};
-use crate::socket::Socket;
+use crate::packet::{Endpoint, HOST_CID, Route};
 
-/// Tokens below a client's are slots of the table.
-const FIRST_CLIENT: u32 = 1 << 31;
-const LISTENERS: u32 = FIRST_CLIENT - 1;
 /// The host's ports, in the range that Firecracker takes them from.
 const PORTS: u32 = 1 << 30;
-/// A flood of clients must leave time for the connections that exist.
-const ACCEPTS_AT_ONCE: usize = 64;
 /// The lobby holds as many clients as there may be connections, and at least this many.
 const MIN_LOBBY: usize = 256;
-const RETRY_AFTER: Duration = Duration::from_millis(100);
-
-struct Client {
-    socket: Watched<Arc<Socket>>,
-    kind: Kind,
-    line: Line,
-}
-
-/// Clients here do not count as connections, so silent ones keep nobody out.
-pub(super) struct Lobby {
-    listeners: Vec<(Kind, Watched<Arc<OwnedFd>>)>,
-    may_accept: bool,
-    /// By token, which counts up, so that the oldest is first.
-    clients: BTreeMap<u32, Client>,
-    next_token: u32,
-    spoke: Vec<u32>,
-    next_port: u32,
-}
-
-impl Lobby {
-    pub fn new(listeners: &[(Kind, Arc<OwnedFd>)], poller: &Poller) -> io::Result<Self> {
-        let watch = |(kind, listener): &(Kind, Arc<OwnedFd>)| {
-            let interest = Interest::READ | Interest::EDGE;
-            Ok((*kind, poller.watch(listener.clone(), LISTENERS, interest)?))
-        };
-        Ok(Self {
-            listeners: listeners.iter().map(watch).collect::<io::Result<_>>()?,
-            may_accept: true,
-            clients: BTreeMap::new(),
-            next_token: 0,
-            spoke: Vec::new(),
-            // The guest may still have connections on the ports of our predecessor.
-            next_port: RandomState::new().hash_one(()) as u32,
-        })
-    }
-
-    pub fn on_event(&mut self, token: u32) {
-        match token {
-            LISTENERS => self.may_accept = true,
-            FIRST_CLIENT.. => self.spoke.push(token),
-            _ => {}
-        }
-    }
-
-    fn accept(&mut self, poller: &Poller, limit: usize, wake: &mut Wake) {
-        self.may_accept = false;
-        for (kind, listener) in &self.listeners {
-            let outcome = (0..ACCEPTS_AT_ONCE).try_for_each(|_| {
-                let socket = Arc::new(Socket::accept(&**listener)?);
-                self.next_token = self.next_token.wrapping_add(1);
-                let token = FIRST_CLIENT | self.next_token;
-                let socket = poller.watch(socket, token, link::interest());
-                let client = Client {
-                    socket: socket.map_err(|_| Errno::ENOMEM)?,
-                    kind: *kind,
-                    line: Line::default(),
-                };
-                if self.clients.len() >= limit {
-                    self.clients.pop_first();
-                }
-                self.clients.insert(token, client);
-                self.spoke.push(token);
-                Ok(())
-            });
-            match outcome {
-                Err(Errno::EAGAIN) => continue,
-                Ok(()) | Err(Errno::ECONNABORTED) => wake.again(),
-                Err(error) => {
-                    tracing::debug!("cannot accept a connection: {error}");
-                    // Short of descriptors, the client that has been silent longest gives up its own.
-                    match error == Errno::EMFILE && self.clients.len() > self.spoke.len() {
-                        true => {
-                            self.clients.pop_first();
-                            wake.again();
-                        }
-                        false => wake.at(Instant::now() + RETRY_AFTER),
-                    }
-                }
-            }
-            self.may_accept = true;
-        }
-    }
-}
 
 impl Switch {
     pub(super) fn serve_lobby(&mut self, wake: &mut Wake) {

@@ -1,26 +1,29 @@
 //! The data path: every connection of one guest, between its rings and the host's sockets.
 
 mod accept;
+mod batch;
+mod handler;
+mod lobby;
 mod table;
 mod transmit;
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use khv_transport::{Activation, Event, Handler, MAX_QUEUE_SIZE, Poller, Queue, Wake};
+use khv_transport::{Activation, Event, Poller, Queue, Wake};
 
-use crate::device::F_SEQPACKET;
 use crate::ledger::{Ledger, Place, Ticket};
 use crate::link::{self, Buffers, Starved};
-use crate::packet::{Header, Kind};
+use crate::packet::{F_SEQPACKET, Header, Kind};
 use crate::recovery::Recovery;
 use crate::socket::Connector;
-use crate::{Config, Vsock, linger};
-use accept::Lobby;
+use crate::{Config, linger};
+use batch::Batch;
+use lobby::Lobby;
 use table::Table;
-use transmit::{Batch, MAX_FAREWELLS};
 
 pub struct Switch {
     config: Config,
@@ -40,15 +43,21 @@ pub struct Switch {
 }
 
 impl Switch {
-    pub fn new(device: &Vsock, activation: &Activation) -> io::Result<Self> {
+    pub fn new(
+        config: &Config,
+        listeners: &[(Kind, Arc<OwnedFd>)],
+        connector: &Connector,
+        ledger: &Arc<Ledger>,
+        activation: &Activation,
+    ) -> io::Result<Self> {
         Ok(Self {
-            config: device.config.clone(),
+            config: config.clone(),
             has_seqpacket: activation.features & F_SEQPACKET != 0,
-            connector: device.connector.clone(),
-            ledger: device.ledger.clone(),
+            connector: connector.clone(),
+            ledger: ledger.clone(),
             poller: activation.poller.clone(),
             recovery: Recovery::new(activation.resumed),
-            lobby: Lobby::new(&device.listeners, &activation.poller)?,
+            lobby: Lobby::new(listeners, &activation.poller)?,
             table: Table::default(),
             farewells: VecDeque::new(),
             batch: Batch::default(),
@@ -126,38 +135,6 @@ impl Switch {
             self.farewells.pop_front();
         }
         Ok(())
-    }
-}
-
-impl Handler for Switch {
-    fn process(&mut self, queues: &mut [Queue], wake: &mut Wake) -> io::Result<()> {
-        let [rx, tx, events] = queues else {
-            return Err(io::Error::other("a vsock device has three queues"));
-        };
-        // First, while no slot that an event names can have been given to another socket.
-        for &event in wake.events() {
-            self.on_event(event);
-        }
-        if self.recovery.announce(events) {
-            linger::close(self.table.take_all());
-        }
-        if self.recovery.is_waiting(events, wake) {
-            return Ok(());
-        }
-        self.serve_lobby(wake);
-        self.transmit(tx, rx, MAX_FAREWELLS);
-        // If it is starved, the guest's next buffer wakes us.
-        let _ = self.feed_guest(rx, wake);
-        Ok(())
-    }
-
-    // The guest may never post the buffers that its last packets were waiting for.
-    fn drain(&mut self, queues: &mut [Queue]) {
-        if let [rx, tx, _] = queues
-            && !self.recovery.is_pending()
-        {
-            self.transmit(tx, rx, MAX_FAREWELLS + usize::from(MAX_QUEUE_SIZE));
-        }
     }
 }
 

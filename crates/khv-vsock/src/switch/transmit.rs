@@ -10,23 +10,13 @@ use super::Switch;
 use crate::connection::{Connection, Verdict};
 use crate::greeting;
 use crate::link::{self, Link, Payload};
-use crate::packet::{END_OF_MESSAGE, HOST_CID, Header, Kind, Route, op};
-use crate::socket::{Socket, Vectors};
+use crate::packet::{END_OF_MESSAGE, HOST_CID, Header, Kind, op};
+use crate::socket::Socket;
 
 /// With this many answers waiting for receive buffers, the guest's packets wait too
 /// (virtio 1.3, 5.10.6.1).
 pub(super) const MAX_FAREWELLS: usize = 4096;
 const BATCH_BYTES: usize = 128 << 10;
-
-/// Consecutive data packets of one connection, for one system call.
-#[derive(Default)]
-pub(super) struct Batch {
-    payloads: Vec<Payload>,
-    bytes: usize,
-    route: Route,
-    slot: u32,
-    vectors: Vectors,
-}
 
 impl Switch {
     pub(super) fn transmit(&mut self, tx: &mut Queue, rx: &mut Queue, most_farewells: usize) {

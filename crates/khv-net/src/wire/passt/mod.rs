@@ -19,9 +19,10 @@ use khv_transport::Reader;
 use nix::poll::PollFlags;
 use nix::sys::socket::{MsgFlags, send};
 
-use super::{MOST_DISCARDED, is_ready};
+use super::frame::MOST_DISCARDED;
+use super::ready::is_ready;
 use crate::Result;
-use crate::state::lock;
+use crate::lock::lock;
 use connections::Connections;
 use packet::Packet;
 use resolver::StandIns;
