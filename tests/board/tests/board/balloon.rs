@@ -227,6 +227,20 @@ fn a_size_outlives_a_reboot_and_a_daemon_that_is_started_as_before() {
 }
 
 #[test]
+fn a_guest_under_auto_has_its_reserve_for_booting_again_after_it_stops() {
+    let board = Board::shared();
+    board.sh("khv cluster create c --memory 256M");
+    board.create_probe(1, "--cluster c --memory 200M --min-memory 6M", "idle");
+    board.serve(1, "khv-balloon --auto");
+    let reserve = figures(&board, 1)["target"].clone();
+    board.sh("khv start 1; khv balloon 1 16M; khv balloon 1 auto");
+    assert_eq!(figures(&board, 1)["target"], 16 * MIB);
+
+    board.sh("khv stop --force 1");
+    await_figures(&board, 1, |balloon| balloon["target"] == reserve);
+}
+
+#[test]
 fn killing_the_daemon_in_mid_inflate_loses_no_page_and_the_cluster_returns_all() {
     const SCRIPT: &str = r#"set -e
         total() { awk '/^MemTotal/ { print $2 }' /proc/meminfo; }

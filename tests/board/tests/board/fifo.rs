@@ -1,5 +1,8 @@
 //! KHV-IO between a real guest and a real daemon: the notify FIFO and synchronous accesses.
 
+use std::mem::offset_of;
+
+use khv_abi::pages::GuestPage;
 use khv_board_tests::Board;
 
 #[test]
@@ -49,11 +52,38 @@ fn a_hart_that_waits_for_a_daemon_can_be_stopped() {
     let board = Board::shared();
     board.create_probe(1, "", "status");
     let daemon = board.serve(1, "khv-rng");
-    // In one script, to be well inside the deadline.
-    let log = board.sh(&format!(
-        "kill -STOP {daemon}; khv start 1; khv stop --force 1; kill -CONT {daemon}; khv logs 1"
-    ));
-    assert_eq!(log, "");
+    board.sh(&format!("kill -STOP {daemon}; khv start 1"));
+    // Read from outside, which is quick: the access gives up after five seconds.
+    let count = |offset: usize| {
+        let word = board.read_memory(board.layout().control.start + offset as u64, 8);
+        u64::from_le_bytes(word.try_into().unwrap())
+    };
+    khv_rig::wait_until("the hart to ask its daemon", || {
+        count(offset_of!(GuestPage, sync_accesses)) == 1
+    });
+
+    // The access was neither answered nor given up, so the stop ended it.
+    assert_eq!(board.sh("khv stop --force 1; khv logs 1"), "");
+    assert_eq!(count(offset_of!(GuestPage, sync_timeouts)), 0);
+    board.sh(&format!("kill -CONT {daemon}"));
+}
+
+#[test]
+fn calls_and_emulations_are_counted_beside_traps() {
+    let board = Board::shared();
+    let [none, some] = ["0,0", "1000,30"].map(|numbers| {
+        board.create_probe(1, "", &format!("enter-firmware,{numbers}"));
+        board.sh("khv start 1; khv wait 1");
+        let counts = ["traps", "sbi_calls", "emulations"].map(|name| board.total(1, name));
+        board.sh("khv destroy 1");
+        counts
+    });
+    assert_eq!(some, [none[0], none[1] + 1000, none[2] + 30]);
+}
+
+#[test]
+fn the_plic_has_registers_for_its_last_source() {
+    Board::shared().probe("", "last-source");
 }
 
 #[test]

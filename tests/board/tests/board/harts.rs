@@ -41,6 +41,27 @@ fn a_guest_takes_spare_harts_first_and_each_returns_to_where_it_came_from(kind: 
 }
 
 #[test]
+fn a_hart_that_the_root_is_owed_comes_back_from_the_guest_that_took_it_next() {
+    let board = Board::shared();
+    let empty = board.inventory();
+    // Guest 2 either reserves the hart, or only borrows it.
+    for flags in ["--hart-ids 2", "--hart-ids 0 --max-harts 2"] {
+        board.create_probe(1, "--hart-ids 2,3", "spin");
+        board.sh("khv start 1");
+        board.wait_for_log(1, "spinning on 2");
+        // The hart that it gives up is running, so it cannot go straight to the root.
+        board.sh("khv resize 1 --harts 1; khv stop --force 1");
+        board.create_probe(2, flags, "spin");
+        board.sh("khv start 2");
+        board.wait_for_log(2, "spinning");
+        assert_eq!(count(&board, ["spare"]), [0]);
+
+        board.sh("khv destroy 1; khv destroy 2");
+        assert_eq!(board.inventory(), empty, "with {flags}");
+    }
+}
+
+#[test]
 fn a_hart_that_is_absent_in_use_or_the_roots_last_is_refused_by_its_id() {
     let board = Board::shared();
     board.create_probe(1, "--hart-ids 0,2 --name web", "idle");
@@ -165,10 +186,16 @@ fn a_spare_hart_follows_the_load(kind: Kind) {
     tell(1, LOAD);
     await_borrower(1);
     guests[0].wait_for_log("took a hart");
-    // Both want the hart now, for longer than any of the policy's delays.
     let before = moves();
-    tell(2, &format!("{LOAD}; sleep 12; echo steady"));
-    guests[1].wait_for_log("steady");
+    tell(2, &format!("{LOAD}; echo loaded"));
+    guests[1].wait_for_log("loaded");
+    // Both want the hart now. Guest 2 looks for a spare one at most five times a second, and each
+    // look is a trap. So sixty of them outlast the policy's longest delay, which is ten seconds.
+    let traps = board.total(2, "traps");
+    board.wait_until(&format!(
+        "[ $(khv stats 2 --json | sed -n 's/.*\"traps\": *\\([0-9]*\\).*/\\1/p') -ge {} ]",
+        traps + 60
+    ));
     assert_eq!(moves(), before);
     assert!(
         !guests[1].log().contains("failed to start"),

@@ -1,6 +1,12 @@
 //! A root that is replaced under its guests.
 
+use std::mem::offset_of;
+
+use khv_abi::pages::{BLOCK_RECORDS, GuestPage};
+use khv_abi::records::{RECORDS_VERSION, Records};
 use khv_board_tests::Board;
+use xtask::kernel::Kernel;
+use xtask::workspace::Workspace;
 
 /// Each round writes a block, and checks the one of the round before.
 const LINUX_SCRIPT: &str = r#"set -e; round=0
@@ -34,6 +40,18 @@ fn inventory_without_cpu_numbers(board: &Board) -> String {
     board.inventory().lines().map(line).collect()
 }
 
+/// Makes guest 1's records look as if a module of another release had written them.
+fn set_records_version(board: &Board, version: u32) {
+    let at = board.layout().control.start + BLOCK_RECORDS + offset_of!(Records, version) as u64;
+    assert_eq!(board.read_memory(at, 4), RECORDS_VERSION.to_le_bytes());
+    let (kernel, workspace) = (Kernel::riscv().unwrap(), Workspace::load().unwrap());
+    let intruder = kernel.module(&workspace, "tests/board/intruder", "intruder.ko");
+    board.copy_in(intruder.unwrap());
+    board.sh(&format!(
+        "insmod intruder.ko poke={at:#x} poke_value={version}"
+    ));
+}
+
 /// `start` starts guest 1 on `1.img`, where it logs `verified` as it goes. The script `stop` ends it.
 fn adopts(stop: &str, start: impl FnOnce(&Board)) {
     let board = Board::builder().harts(5).append("retain_initrd").boot();
@@ -53,6 +71,7 @@ fn adopts(stop: &str, start: impl FnOnce(&Board)) {
     let boot_id = "cat /proc/sys/kernel/random/boot_id";
     let old_root = board.sh(boot_id);
 
+    set_records_version(&board, 0);
     board.sh("kill -KILL $(pidof khv-blk)");
     board.kexec();
     assert_ne!(board.sh(boot_id), old_root);
@@ -84,6 +103,26 @@ fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
         board.serve(1, "khv-blk --disk 1.img");
         board.sh("khv start 1");
     });
+}
+
+#[test]
+fn a_module_that_finds_a_later_ones_guest_leaves_it_running_and_says_why() {
+    let board = Board::builder().append("retain_initrd").boot();
+    board.create_probe(1, "", "tick");
+    board.sh("khv start 1");
+    let later = RECORDS_VERSION + 1;
+    set_records_version(&board, later);
+    board.kexec();
+
+    let refused = board.try_sh("khv create 2 --memory 2M --kernel /usr/share/khv/tests/probe");
+    let cause = format!("records have version {later}");
+    assert!(refused.stderr.contains(&cause), "{refused:?}");
+    let log_head = board.layout().control.start + offset_of!(GuestPage, log_head) as u64;
+    let before = board.read_memory(log_head, 8);
+    khv_rig::wait_until("the guest to log", || {
+        board.read_memory(log_head, 8) != before
+    });
+    board.assert_no_kernel_warning();
 }
 
 #[test]

@@ -87,14 +87,17 @@ fn soak_debians_u_boot_boots_linux_from_khv_blk() {
 
 #[test]
 fn a_vm_guest_that_only_computes_takes_no_exit() {
-    let board = Board::shared().with_guests(Kind::Vm, "300M");
-    let guest = board.guest(1).start("echo computing; while :; do :; done");
-    guest.wait_for_log("computing");
-    // Over hundreds of the guest's timer ticks.
-    board.wait_until(
-        "before=$(khv stats 1 | grep exits); sleep 2; [ \"$(khv stats 1 | grep exits)\" = \"$before\" ]",
-    );
-    assert!(board.total(1, "exits") > 0);
+    let board = Board::shared().with_guests(Kind::Vm, "32M");
+    // Starting and powering off take exits, and the ticks in between add none.
+    let [one_tick, many_ticks] = ["001", "500"].map(|ticks| {
+        board.create_probe(1, "", &format!("compute,{ticks}"));
+        board.sh("khv start 1; khv wait 1");
+        let counts = ["exits", "sbi_calls", "emulations"].map(|name| board.total(1, name));
+        board.sh("khv destroy 1");
+        counts
+    });
+    assert!(one_tick[0] > 0);
+    assert_eq!(many_ticks, one_tick);
 }
 
 #[test]
@@ -112,20 +115,53 @@ fn destroying_a_cluster_returns_all_its_memory_zeroed() {
     assert!(board.sh("khv doctor").contains("1 GiB, with 1 GiB free"));
 }
 
-#[test]
-fn a_guest_that_touches_more_than_its_cluster_can_back_crashes_alone() {
+/// Makes guest 2 hold half of a small cluster, and guest 1 one that needs more than the rest.
+fn overcommitted(scenarios: &str) -> Board {
     let board = Board::shared().with_guests(Kind::Vm, "32M");
     board.create_probe(2, "", "idle");
-    board.create_probe(1, "--memory 32M --min-memory 4M", "leftovers");
-    assert_eq!(
-        board.try_sh("khv start 2; khv start 1; khv wait 1").status,
-        4
+    board.create_probe(1, "--memory 24M --min-memory 6M", scenarios);
+    board
+}
+
+/// Starts guest 1, and waits until it is held up for want of a page.
+fn start_until_it_waits(board: &Board) {
+    board.sh(
+        "waits() { dmesg | grep -c 'guest 1 waits for memory' || true; }
+        before=$(waits); khv start 1
+        until [ $(waits) -gt $before ]; do khv list | grep -q '^1 .* running'; sleep 0.1; done",
     );
-    assert!(
-        board
-            .sh("khv logs 1")
-            .contains("the cluster has no memory left")
-    );
-    board.sh("khv stop 2; khv wait 2");
+}
+
+#[test]
+fn a_guest_that_its_cluster_cannot_back_waits_for_memory_and_can_be_stopped_meanwhile() {
+    let board = overcommitted("page-fill,0x80400,4096,7 page-expect,0x80400,4096,7");
+    start_until_it_waits(&board);
+    board.sh("khv stop --force 1");
+
+    start_until_it_waits(&board);
+    board.sh("khv destroy 2; khv wait 1");
     board.assert_no_kernel_warning();
+}
+
+#[test]
+fn a_daemon_that_writes_to_a_page_with_no_frame_waits_and_loses_no_data() {
+    let board = overcommitted("page-read,0x80400,4096 page-expect,0x80400,4096,0x07070707");
+    board.sh("head -c 16777216 /dev/zero | tr '\\0' '\\7' >disk.img
+        khv-blk --guest 1 --slot 1 --disk disk.img &
+        await 'test -e /run/khv/1/1.sock'");
+    start_until_it_waits(&board);
+    board.sh("khv destroy 2; khv wait 1");
+    board.assert_no_kernel_warning();
+}
+
+#[test]
+fn a_guest_whose_initrd_its_cluster_cannot_back_does_not_start_until_it_can() {
+    let board = Board::shared().with_guests(Kind::Vm, "32M");
+    // The images fit the minimum, but memory is backed 2 MiB at a time, and they touch 8 MiB.
+    board.sh("head -c 4400000 /dev/urandom >initrd");
+    board.create_probe(2, "--memory 26M", "idle");
+    board.create_probe(1, "--memory 24M --min-memory 5632K --initrd initrd", "off");
+    let refused = board.try_sh("khv start 1").stderr;
+    assert!(refused.contains("khv balloon"), "{refused}");
+    board.sh("khv destroy 2; khv start 1; khv wait 1");
 }
