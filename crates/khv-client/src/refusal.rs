@@ -35,16 +35,20 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
             "use a board whose harts have at least 8 PMP entries (docs/boards.md)"),
         REFUSED_NOT_BUILT if detail == FEATURE_VM_GUESTS => (Unsupported,
             "the khv module was built without VM guests",
-            "run bare-metal guests, or build the module with KHV_VM_GUESTS=y (docs/abi.md)"),
+            "run bare-metal guests, or build the module with KHV_VM_GUESTS=y (docs/install.md)"),
         REFUSED_NOT_BUILT => (Unsupported,
             "the khv module was built without pass-through, which a guest that owns a device needs",
-            "build the module with KHV_PASS_THROUGH=y (docs/abi.md)"),
+            "build the module with KHV_PASS_THROUGH=y (docs/install.md)"),
         REFUSED_LATER_RECORDS => (Unsupported,
             &format!("a later khv module made a guest that still exists: its records have version \
                       {detail}, and this module cannot read them"),
             "load the later module again, or reboot the board, which ends its guests"),
         REFUSED_ARGUMENT => (Invalid, &format!("the module finds a value out of range ({detail})"),
             "docs/abi.md has the limits"),
+        REFUSED_CALLER => (Denied, "the firmware takes that call only from the root",
+            "run khv in the root, not in a guest"),
+        REFUSED_NO_DEVICE => (NotFound, "the root has no such device",
+            "name a node of its device tree, or a PCI function"),
         REFUSED_NO_GUEST => (NotFound, "it does not exist", "`khv list` shows the guests"),
         REFUSED_GUEST_EXISTS => (Exists, &format!("guest {detail} exists"),
             &format!("pick another number, or `khv destroy {detail}` first")),
@@ -133,4 +137,23 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
             "docs/abi.md lists the reasons"),
     };
     Some(Error::new(kind, cause).remedy(remedy).refused(refusal))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_refusal_has_a_remedy_and_a_kind_that_survives_json() {
+        let explained = |reason| explain(Refusal { reason, detail: 1 }).unwrap();
+        for reason in 1..=REFUSED_LATER_RECORDS {
+            let error = explained(reason);
+            assert!(error.advice().is_some() && error.kind() != Other, "{error}");
+            assert_eq!(error.refusal().reason, reason);
+            let json = serde_json::to_string(&error).unwrap();
+            assert_eq!(serde_json::from_str::<Error>(&json).unwrap(), error);
+        }
+        assert_eq!(explained(REFUSED_GUEST_EXISTS).kind(), Exists);
+        assert_eq!(explained(REFUSED_NO_MEMORY).kind(), NoMemory);
+    }
 }
