@@ -189,7 +189,7 @@ impl From<nix::Error> for Error {
 
 impl From<ParseError> for Error {
     fn from(error: ParseError) -> Self {
-        Self::wrap(ErrorKind::Invalid, error)
+        Self::invalid(error.problem).remedy(error.remedy)
     }
 }
 

@@ -27,20 +27,20 @@ pub(crate) fn complain(error: &anyhow::Error) {
 
 /// An error and its causes as one, with the kind and the remedy of the first that has them.
 pub(crate) fn describe(error: &anyhow::Error) -> Error {
-    let (mut told, mut kind) = (Vec::<String>::new(), ErrorKind::Other);
+    let mut told = Vec::<String>::new();
     for cause in error.chain() {
         let inner = cause
             .downcast_ref::<io::Error>()
             .and_then(|it| it.get_ref()?.downcast_ref());
         if let Some(own) = cause.downcast_ref::<Error>().or(inner) {
             return told.iter().rfold(own.clone(), Error::context);
-        } else if cause.is::<ParseError>() {
-            kind = ErrorKind::Invalid;
+        } else if let Some(wrong) = cause.downcast_ref::<ParseError>() {
+            return told.iter().rfold(wrong.clone().into(), Error::context);
         }
         let text = cause.to_string();
         if !told.iter().any(|it| it.contains(&text)) {
             told.push(text);
         }
     }
-    Error::new(kind, told.join(": "))
+    Error::new(ErrorKind::Other, told.join(": "))
 }

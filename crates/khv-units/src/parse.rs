@@ -5,11 +5,17 @@ use std::time::Duration;
 
 /// Why a text is not the quantity that was wanted. It quotes the text, and gives examples.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ParseError(String);
+#[non_exhaustive]
+pub struct ParseError {
+    /// What is wrong with the text.
+    pub problem: String,
+    /// What to write instead.
+    pub remedy: String,
+}
 
 impl fmt::Display for ParseError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        write!(f, "{}; {}", self.problem, self.remedy)
     }
 }
 
@@ -45,22 +51,24 @@ pub fn parse_count_rate(text: &str) -> Result<u64, ParseError> {
 pub fn parse_list(text: &str, limit: usize) -> Result<Vec<usize>, ParseError> {
     let number = |word: &str| match word.trim().parse::<usize>() {
         Ok(number) if number < limit => Ok(number),
-        Ok(number) => Err(ParseError(format!(
-            "there is no {number}: the numbers end at {}",
-            limit - 1
-        ))),
-        Err(_) => Err(ParseError(format!(
-            "{text:?} is not a list such as 2,3 or 1-3"
-        ))),
+        Ok(number) => Err(ParseError {
+            problem: format!("there is no {number}"),
+            remedy: format!("the numbers end at {}", limit - 1),
+        }),
+        Err(_) => Err(ParseError {
+            problem: format!("{text:?} is not a list"),
+            remedy: "write it like 2,3 or 1-3".into(),
+        }),
     };
     let mut list = Vec::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         let (first, last) = (number(first)?, number(last)?);
         if first > last {
-            return Err(ParseError(format!(
-                "the range {part} runs backwards: write {last}-{first}"
-            )));
+            return Err(ParseError {
+                problem: format!("the range {part} runs backwards"),
+                remedy: format!("write {last}-{first}"),
+            });
         }
         list.extend(first..=last);
     }
@@ -191,15 +199,15 @@ fn parse(
     examples: &str,
     scale: impl Fn(&str) -> Result<Scale, Unit>,
 ) -> Result<u64, ParseError> {
-    evaluate(text.trim(), scale).map_err(|refusal| {
-        ParseError(match refusal {
-            Refusal::Wrong(cause) => {
-                format!("{text:?} is not {kind}: {cause}; write it like {examples}")
-            }
-            Refusal::Ambiguous(one, other) => {
-                format!("{text:?} is ambiguous: it could mean {one} or {other}; write one of those")
-            }
-        })
+    evaluate(text.trim(), scale).map_err(|refusal| match refusal {
+        Refusal::Wrong(cause) => ParseError {
+            problem: format!("{text:?} is not {kind}: {cause}"),
+            remedy: format!("write it like {examples}"),
+        },
+        Refusal::Ambiguous(one, other) => ParseError {
+            problem: format!("{text:?} is ambiguous: it could mean {one} or {other}"),
+            remedy: "write one of those".into(),
+        },
     })
 }
 

@@ -191,6 +191,78 @@ fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
 }
 
 #[test]
+fn check_refuses_what_a_daemon_would() {
+    for (line, cause) in [
+        (
+            "disk = { path = 'a.img', block_size = 1000 }",
+            "power of two",
+        ),
+        (
+            "disk = { path = 'a.img', format = 'qcow2', engine = 'mmap' }",
+            "sync engine",
+        ),
+        ("disk = { path = 'a.img', format = 'qcow2' }", "qcow2"),
+        ("disk = { path = 'a.img', queues = 0 }", "1 to 256"),
+        ("net = { tap = 't', mtu = 65521 }", "68 to 65520"),
+        ("net = { tap = 't', queues = 16 }", "1 to 15"),
+        ("net = 'a/b'", "interface's name"),
+        (
+            "vsock = { uds_path = 'v', max_connections = 65537 }",
+            "65536",
+        ),
+        ("vsock = { uds_path = 'v', buffer_size = '17M' }", "16"),
+        ("vsock = { uds_path = 'v', peer = 'db' }", "CID"),
+        ("vsock = { uds_path = 'v', guest_cid = 2 }", "3"),
+        ("console.backlog = '65M'", "64"),
+        ("console.size = 'big'", "80x24"),
+        ("console.port = ['a', 'a']", "\"a\""),
+        ("rng.rt_priority = 100", "99"),
+        ("memory = '2M'\nsealed = true", "memory"),
+    ] {
+        let errors = check(format!("kernel = 'boot/Image'\n{line}")).expect_err(line);
+        assert_says(&errors, &["web.toml", cause]);
+    }
+}
+
+#[test]
+fn control_characters_reach_the_terminal_as_text() {
+    for line in [
+        "kernel = \"k\\u001b[31m\"",
+        "kernel = 'k'\ndisk = \"d\\u001b]0;X\\u0007\"",
+        "\"\\u001b[2J\" = 1",
+    ] {
+        let errors = check(line).unwrap_err();
+        assert!(
+            errors.contains("1b") && !errors.contains(['\x1b', '\x07']),
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn json_has_both_the_owned_devices_and_the_served_ones() {
+    let guest = check("kernel = 'boot/Image'\ndevice = '/soc/rtc@101000'").unwrap();
+    assert_eq!(guest["device"], json!(["/soc/rtc@101000"]));
+    assert_eq!(guest["devices"][0]["kind"], "console");
+}
+
+#[test]
+fn default_addresses_follow_the_name_unless_there_is_a_number() {
+    let addresses = |name: &str, lines: &str| {
+        let text = format!("kernel = 'Image'\nnet.bridge = 'br0'\nvsock = 'v'\n{lines}");
+        let config = Config::parse(text.as_bytes(), Path::new(name)).unwrap();
+        let words = config.devices.iter().flat_map(|device| device.command(1));
+        Vec::from_iter(
+            words.filter(|it| it.starts_with("--mac=") || it.starts_with("--guest-cid=")),
+        )
+    };
+    let (web, other) = (addresses("web.toml", ""), addresses("db.toml", ""));
+    assert_eq!(addresses("web.toml", "disk = ['a', 'b']"), web);
+    assert!(web[0] != other[0] && web[1] != other[1], "{web:?}");
+    assert_eq!(addresses("web.toml", "number = 4")[1], "--guest-cid=6");
+}
+
+#[test]
 fn check_finds_every_conflict_in_one_run() {
     let folder = folder();
     fs::hard_link(folder.path().join("a.img"), folder.path().join("link.img")).unwrap();
@@ -332,7 +404,10 @@ fn check_gives_the_words_that_allow_each_backing_file_and_finds_one_that_is_writ
         ["--backing=boot/middle", "--backing=a.img"]
     );
     let written = check("backing = '.'\n[[disk]]\npath = 'a.img'").unwrap_err();
-    assert_says(&written, &["the backing file \"a.img\" is used twice"]);
+    assert_says(
+        &written,
+        &["the disk a.img is used twice, as the backing file"],
+    );
 }
 
 #[test]

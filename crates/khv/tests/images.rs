@@ -168,6 +168,14 @@ fn what_is_not_a_riscv64_kernel_is_refused_by_name() {
 }
 
 #[test]
+fn a_packed_file_is_judged_by_its_header_before_the_rest_is_unpacked() {
+    // Reading on would find the damage, or the size, and blame that.
+    let mut packed = gzip(&vec![0; 2 * SIZE as usize]);
+    packed.truncate(packed.len() - 100);
+    refused(&packed, "--flat");
+}
+
+#[test]
 fn a_flat_binary_is_loaded_as_it_is_even_if_it_looks_compressed() {
     let (loaded, memory) = load_with(b"\x1f\x8b code", |boot| boot.flat = true).unwrap();
     assert_eq!((loaded.entry, &memory[..7]), (BASE, &b"\x1f\x8b code"[..]));

@@ -50,17 +50,17 @@ fn each_line_gets_its_own_answer_however_it_was_saved_or_spoilt() {
     let requests = [
         (&*format!("\u{feff}{STATS}\r\n\n"), None),
         ("stats\n", Some("not JSON")),
-        ("[]\n", Some("no \"command\"")),
-        ("{\"command\":\"halt\"}\n", Some("no command \"halt\"")),
+        ("[]\n", Some("missing field `command`")),
+        ("{\"command\":\"halt\"}\n", Some("unknown variant `halt`")),
         (
             "{\"command\":\"set\",\"name\":\"colour\",\"value\":1}\n",
-            Some("there are log-level, paint, paint-coats, try"),
+            Some("no setting \"colour\""),
         ),
         (
             "{\"command\":\"set\",\"name\":\"log-level\",\"value\":\"loud\"}\n",
             Some("\"loud\" is not a level"),
         ),
-        (&format!("{}\n", "[".repeat(4000)), Some("not JSON")),
+        (&format!("{}\n", "[".repeat(4000)), Some("the request is")),
         (STATS, None),
     ];
     requests

@@ -44,8 +44,8 @@ fn a_wrong_flag_is_refused_by_name_and_leaves_nothing() {
         ("--guest 1 --socket-path s", "cannot be used with"),
         ("--socket-path s --slot 1", "--slot"),
         ("--socket-path s --cpu 1023", "CPU 1023"),
-        ("--socket-path s --cpu 3-1", "counts down"),
-        ("--socket-path s --rt-priority 100", "1..=99"),
+        ("--socket-path s --cpu 3-1", "runs backwards"),
+        ("--socket-path s --rt-priority 100", "from 1 to 99"),
         ("--socket-path s --poll 50", "no unit"),
         ("--socket-path s --control absent/c", "no folder"),
     ] {

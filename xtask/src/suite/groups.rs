@@ -36,6 +36,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("boards", &["khv-rng"]),
     ("control_loop", &["khv-vsock"]),
     ("dma", &["khv-balloon"]),
+    ("every_key", DAEMONS),
     ("exec", &[]),
     ("fifo", &["khv-rng"]),
     ("harness", &[]),
@@ -50,6 +51,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("run", DAEMONS),
     ("sample_guest", &["khv-blk"]),
     ("sealed", &["khv-blk", "khv-rng"]),
+    ("service", &["khv-blk", "khv-net", "khv-rng", "khv-vsock"]),
     ("tasks", DAEMONS),
     ("vm", &["khv-blk", "khv-net"]),
 ];

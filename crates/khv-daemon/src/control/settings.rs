@@ -97,10 +97,8 @@ impl Settings {
     pub(crate) fn set(&mut self, name: &str, value: &str) -> khv_client::Result<()> {
         let known = self.names().join(", ");
         let setting = (self.all.get_mut(name)).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("there is no setting {name:?}; there are {known}"),
-            )
+            Error::new(ErrorKind::NotFound, format!("there is no setting {name:?}"))
+                .remedy(format!("there are {known}"))
         })?;
         (setting.apply)(value)
             .map_err(|cause| describe(&cause).context(format!("cannot set {name}")))?;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::error::{ContextKind, ErrorKind as Clap};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use khv_client::{Error, Result};
+use khv_units::ParseError;
 
 use crate::library::BY_HAND;
 
@@ -90,7 +91,8 @@ impl Key {
         let choices = self.flag.get_possible_values();
         let choices: Vec<_> = choices.iter().map(|it| it.get_name()).collect();
         Err(match error.source() {
-            Some(cause) => (cause.downcast_ref().cloned())
+            Some(cause) => (cause.downcast_ref::<Error>().cloned())
+                .or_else(|| Some(cause.downcast_ref::<ParseError>()?.clone().into()))
                 .unwrap_or_else(|| Error::invalid(format!("{value:?}: {cause}"))),
             None => Error::invalid(format!("{value:?} is not one of {}", choices.join(", "))),
         })

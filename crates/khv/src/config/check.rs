@@ -56,7 +56,7 @@ pub fn check(
         }
         for claim in wanted {
             let rival = claims.iter().find(|(other, _)| claim.clashes_with(other));
-            found.extend(rival.map(|(_, holder)| clash(&claim, label, holder)));
+            found.extend(rival.map(|rival| clash(&claim, label, rival)));
             claims.push((claim, label.clone()));
         }
         if let Some(room) = &room {
@@ -78,14 +78,15 @@ pub fn check(
     Ok(problems)
 }
 
-fn clash(claim: &Claim, label: &str, holder: &str) -> Error {
-    let error = Error::new(
-        ErrorKind::Busy,
-        match label == holder {
-            true => format!("{} is used twice", claim.what),
-            false => format!("{} is also used by {holder}", claim.what),
-        },
-    );
+fn clash(claim: &Claim, label: &str, (other, holder): &(Claim, String)) -> Error {
+    let mut problem = match label == holder {
+        true => format!("{} is used twice", claim.what),
+        false => format!("{} is also used by {holder}", claim.what),
+    };
+    if other.what != claim.what {
+        problem += &format!(", as {}", other.what);
+    }
+    let error = Error::new(ErrorKind::Busy, problem);
     match claim.key.starts_with(&claim.what) {
         true => error.remedy("change one of the two"),
         false => error.remedy("give each its own copy, or make every use read_only"),

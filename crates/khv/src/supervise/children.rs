@@ -57,6 +57,7 @@ struct Exit {
 
 impl Launcher for Children {
     const OUTLIVES_SUPERVISOR: bool = false;
+    const DEFAULTS: &[(&str, &str)] = &[("log_level", "warn")];
 
     async fn launch(&mut self, guest: &Arc<Guest>, devices: &[Device]) -> Result<()> {
         self.0
@@ -255,12 +256,15 @@ impl Daemon {
             .args(&words[1..])
             .stdin(Stdio::null())
             .stdout(Stdio::null());
-        command.args(
-            self.device
-                .given("log_level")
-                .is_empty()
-                .then_some("--log-level=warn"),
-        );
+        for (name, value) in Children::DEFAULTS {
+            let key = self
+                .device
+                .kind
+                .keys()
+                .get(name)
+                .filter(|_| self.device.given(name).is_empty());
+            command.args(key.and_then(|key| key.word(value)));
+        }
         command.env("NOTIFY_SOCKET", format!("@{name}"));
         // Ctrl-C must not take the disk away from a guest that is about to flush it.
         command.process_group(0);

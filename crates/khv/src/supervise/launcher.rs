@@ -13,6 +13,9 @@ pub trait Launcher {
     /// Whether the daemons are still tended once this process has ended.
     const OUTLIVES_SUPERVISOR: bool;
 
+    /// The values that daemons get for keys that a file leaves out, where those are not their own.
+    const DEFAULTS: &[(&str, &str)] = &[];
+
     /// Makes what must exist before a guest's file can be checked.
     fn make_ready_for(&self, _: &Config) -> Result<()> {
         Ok(())

@@ -277,7 +277,17 @@ impl<L: Launcher> Life<L> {
             .get_default_values()
             .first()
             .and_then(|it| it.to_str());
-        let Some(value) = values.first().copied().or(default).map(String::from) else {
+        let ours = L::DEFAULTS
+            .iter()
+            .find(|it| it.0 == key.name)
+            .map(|it| it.1);
+        let Some(value) = values
+            .first()
+            .copied()
+            .or(ours)
+            .or(default)
+            .map(String::from)
+        else {
             return Ok(false);
         };
         let applied = blocking(move || {

@@ -66,8 +66,9 @@ fn a_killed_daemon_is_restarted_in_its_slot_and_a_signal_cleans_up() {
         ));
     }
     assert_eq!(slot()["identity"], "blk:/work/b.img");
+    board.sh("khv check web.toml; mkdir copy; cp web.toml copy; ln a.img b.img copy");
     board.assert_refused(
-        "khv check web.toml",
+        "khv check copy/web.toml",
         &["already named web", "b.img is also used by guest 1"],
     );
 
@@ -163,66 +164,6 @@ fn a_daemon_that_cannot_start_or_a_board_with_no_room_leaves_nothing_behind() {
     ];
     board.assert_refused("khv check big.toml", &phrases);
     board.assert_refused("khv run big.toml", &phrases);
-}
-
-#[test]
-fn the_daemons_accept_every_key_of_a_guests_file() {
-    let board = Board::shared();
-    board.sh("truncate -s 1M a.img; ip link add br0 type bridge");
-    let devices = r#"
-        [[disk]]
-        path = "a.img"
-        format = "raw"
-        read_only = true
-        direct = false
-        queues = 2
-        engine = "io_uring"
-        serial = "--two words"
-        block_size = "4K"
-        physical_block_size = 4096
-        write_cache = false
-        discard = "off"
-        bps = "50 MiB/s"
-        iops = "10k"
-        lock_timeout = "1s"
-        slot = 9
-        cpu = [0]
-        rt_priority = 5
-        poll = "50us"
-        lock_memory = true
-        sandbox = true
-        log_level = "info"
-        [[net]]
-        tap = "tap0"
-        bridge = "br0"
-        mac = "02:00:00:00:00:01"
-        mtu = 1400
-        queues = 2
-        rx_rate = "100mbit"
-        tx_rate = "off"
-        rx_packet_rate = "50k"
-        tx_packet_rate = 1000
-        [vsock]
-        uds_path = "web.vsock"
-        guest_cid = 7
-        peer = ["8=db.vsock"]
-        max_connections = 64
-        buffer_size = "64K"
-        [console]
-        backlog = "64K"
-        pty = true
-        port = ["agent", "log=log.sock"]
-        size = "80x24"
-        [uart]
-        backlog = "4K"
-        [rng]
-        rate = "64K"
-    "#;
-    board.write(
-        "web.toml",
-        format!("{PROBE}append = 'probe=off'\n{devices}"),
-    );
-    board.sh("khv run web.toml");
 }
 
 #[test]
