@@ -60,7 +60,10 @@ u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 /* The guest's source for one of the board's interrupts, or 0. */
 static u32 source_of(struct khv_guest *guest, u32 irq)
 {
-	khv_for_each_bit(source, khv_peek(&guest->routed)) {
+	/* Sources are given out in order, so the set has no gaps. */
+	u64 rest = khv_peek(&guest->routed) >> KHV_SOURCE_DEVICES;
+
+	for (u32 source = KHV_SOURCE_DEVICES; rest; source++, rest >>= 1) {
 		if (route_of(guest, source)->irq == irq)
 			return source;
 	}
