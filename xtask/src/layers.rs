@@ -42,22 +42,27 @@ pub fn transport_features() -> Result<()> {
 
 /// Fails if any crate of `crates/` but `khv` links tokio, or if `khv` links a daemon.
 pub fn dependencies(workspace: &Workspace) -> Result<()> {
-    let programs = workspace.targets("bin");
+    let programs = Vec::from_iter(workspace.targets("bin").iter().map(|it| it.package));
     let mut faults = Vec::new();
     for package in workspace.packages_in("crates") {
-        let is_forbidden = |used: &str| match package {
-            "khv" => {
-                DAEMON_LIBRARIES.contains(&used)
-                    || (used != "khv" && programs.iter().any(|it| it.package == used))
-            }
-            _ => used == "tokio",
-        };
-        for used in linked_by(package)?.iter().filter(|it| is_forbidden(it)) {
+        let linked = linked_by(package)?;
+        for used in linked
+            .iter()
+            .filter(|used| is_forbidden(package, used, &programs))
+        {
             faults.push(format!("{package} must not link {used}; `cargo tree -p {package} -i {used}` shows why it does"));
         }
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
+}
+
+/// Whether `package` may not link `used`. `programs` are the packages that have a program.
+fn is_forbidden(package: &str, used: &str, programs: &[&str]) -> bool {
+    match package {
+        "khv" => used != "khv" && (DAEMON_LIBRARIES.contains(&used) || programs.contains(&used)),
+        _ => used == "tokio",
+    }
 }
 
 /// The names of a package and of all that it links, with any features and on any target.
@@ -67,4 +72,23 @@ fn linked_by(package: &str) -> Result<BTreeSet<String>> {
         .capture()?;
     let names = tree.lines().filter_map(|line| line.split(' ').next());
     Ok(names.map(String::from).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_one_program_links_is_found_and_is_forbidden_to_the_other() {
+        let forbidden = |package, tree_of| {
+            let mut linked = linked_by(tree_of).unwrap();
+            linked.retain(|used| is_forbidden(package, used, &["khv", "khv-rng"]));
+            Vec::from_iter(linked)
+        };
+        assert_eq!(forbidden("khv-rng", "khv"), ["tokio"]);
+        assert_eq!(
+            forbidden("khv", "khv-rng"),
+            ["khv-daemon", "khv-rng", "khv-transport"]
+        );
+    }
 }

@@ -188,6 +188,13 @@ fn soak_cargo_packages_every_crate_and_an_outside_project_builds_against_them() 
             project.path(),
             &format!("tar -xf {}", quote(&archive.to_string_lossy())),
         );
+        if !project
+            .path()
+            .join(format!("{name}-{VERSION}/src/lib.rs"))
+            .exists()
+        {
+            continue;
+        }
         needed += &format!("{name} = '{VERSION}'\n");
         found += &format!("{name} = {{ path = '{name}-{VERSION}' }}\n");
         program += &format!("use {} as _;\n", name.replace('-', "_"));

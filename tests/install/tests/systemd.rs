@@ -1,5 +1,6 @@
 //! The packages in a Debian root with systemd, on the emulated board.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use khv_board_tests::{Board, quote};
@@ -72,12 +73,15 @@ fn write_guest(board: &Board, name: &str, append: &str, script: &str, rest: &str
 
 /// Types a line at the sample guest's shell, and returns what it prints.
 fn in_sample(board: &Board, line: &str) -> String {
+    // The console shows its earlier output again, so each line ends with a mark of its own.
+    static MARKS: AtomicU32 = AtomicU32::new(100);
+    let mark = MARKS.fetch_add(1, Ordering::Relaxed);
     board.sh(&format!(
         "rm -f screen; touch screen
-         {{ await 'grep -q \"# \" screen'; echo {}; await 'grep -q mark-42 screen'; }} |
+         {{ await 'grep -q \"# \" screen'; echo {}; await 'grep -q mark-{mark} screen'; }} |
              khv console --linger 0 sample >screen
-         grep -q mark-42 screen; cat screen",
-        quote(&format!("{line}; echo mark-$((6 * 7))"))
+         grep -q mark-{mark} screen; cat screen",
+        quote(&format!("{line}; echo mark-$(({mark}))"))
     ))
 }
 
@@ -445,7 +449,7 @@ fn soak_every_other_kind_of_unit_works() {
     board.sh("sed -i 's/rt_priority = 5/block_size = 3000/' /etc/khv/vm.1.toml");
     assert_eq!(board.try_sh("systemctl restart khv-guest@vm.1").status, 1);
     board.sh(
-        "test ! -e /dev/khv1; journalctl -u 'khv-*@vm.1-*' | grep -q 3000
+        "test ! -e /dev/khv1; journalctl -u 'khv-*@vm.1*' | grep -q 3000
          systemctl stop khv-cluster@pen; systemctl start khv-hartd; systemctl is-active khv-hartd",
     );
 }

@@ -44,7 +44,10 @@ pub fn package(
 ) -> Result<[PathBuf; 2]> {
     let deb = Deb::new("khv", architecture.name())?;
     let usr = deb.path("usr");
-    for program in build(dist, workspace, architecture)? {
+    let mut programs = build(dist, workspace, architecture)?;
+    // `khv attach` and `khv-attach` have one name for their man pages. The daemon's is written last.
+    programs.sort_by_key(|program| !program.ends_with("khv"));
+    for program in programs {
         let name = program.file_name().unwrap_or_default();
         files::copy(&program, &usr.join("bin").join(name))?;
         architecture
