@@ -11,7 +11,7 @@ use arbitrary::Arbitrary;
 use khv_blk::{Config, Disk, Engine};
 use khv_fuzz::{Cuts, Driver, Length, Number, Used};
 use khv_transport::Device;
-use rustix::fs::{MemfdFlags, memfd_create};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 const SIZE: usize = 64 << 10;
 const READ: u32 = 0;
@@ -79,7 +79,7 @@ fn apply(used: &Used, model: &mut [u8], writable: bool) -> Option<()> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
-    let image = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+    let image = File::from(memfd_create("image", MFdFlags::MFD_CLOEXEC).unwrap());
     let mut model = b"7 bytes".repeat(SIZE / 7 + 1);
     model.truncate(SIZE);
     image.write_all_at(&model, 0).unwrap();

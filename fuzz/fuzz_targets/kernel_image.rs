@@ -12,7 +12,7 @@ use flate2::{Compression, write::GzEncoder};
 use khv::Boot;
 use khv::boot::image::{Images, TREE_SIZE};
 use khv_fuzz::{Length, Number};
-use rustix::fs::{MemfdFlags, memfd_create};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 const MEMORY: u64 = 4 << 20;
 const BASE: u64 = 0x8020_0000;
@@ -94,7 +94,7 @@ fn pack(bytes: Vec<u8>, packing: Packing) -> Vec<u8> {
 }
 
 fn file(bytes: &[u8]) -> (File, String) {
-    let file = File::from(memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap());
+    let file = File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all_at(bytes, 0).unwrap();
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     (file, path)

@@ -3,15 +3,13 @@
 #![no_main]
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use khv_fuzz::{Cuts, Driver, Length, Number, Used};
 use khv_net::{Net, Wire};
-use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
-};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, socketpair};
 
 const F_MRG_RXBUF: u64 = 1 << 15;
 const F_CTRL_VQ: u64 = 1 << 17;
@@ -39,8 +37,8 @@ enum Step {
 }
 
 fn wire() -> (OwnedFd, OwnedFd) {
-    let kind = SocketType::SEQPACKET;
-    socketpair(AddressFamily::UNIX, kind, SocketFlags::NONBLOCK, None).unwrap()
+    let kind = SockType::SeqPacket;
+    socketpair(AddressFamily::Unix, kind, None, SockFlag::SOCK_NONBLOCK).unwrap()
 }
 
 /// Those before it were dropped.
@@ -88,7 +86,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
             Step::Offer(room, cuts) => _ = driver.add(0, &[], room.get(), cuts),
             Step::Arrive(start, len) => {
                 let bytes = [&start[..], &[0; 10][..header - 2], &numbered(len)].concat();
-                let _ = send(&ours, &bytes, SendFlags::empty());
+                let _ = send(ours.as_raw_fd(), &bytes, MsgFlags::empty());
                 arrived.push_back(numbered(len));
             }
             Step::Control(command, value, len, room, cuts) if has(F_CTRL_VQ) => {
@@ -105,7 +103,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                     take_frame(&mut arrived, &frame);
                 }
                 let mut was_idle = true;
-                while let Ok((len, _)) = recv(&ours, &mut frame[..], RecvFlags::empty()) {
+                while let Ok(len) = recv(ours.as_raw_fd(), &mut frame, MsgFlags::empty()) {
                     take_frame(&mut transmitted, &frame[..len]);
                     was_idle = false;
                 }

@@ -6,9 +6,8 @@
 
 use std::fs::{self, File};
 use std::io::{IoSlice, Read};
-use std::mem::MaybeUninit;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -16,8 +15,8 @@ use std::sync::Arc;
 use arbitrary::Arbitrary;
 use khv_fuzz::{Number, Sink};
 use khv_transport::{Options, Signal, vhost_user};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 const SIZE: u64 = 64 << 10;
 /// Where the frontend says that it has the memory, which starts at 0 in the guest.
@@ -128,15 +127,14 @@ fn messages(what: &What) -> Vec<Message> {
 /// Without blocking: what does not fit in the socket is left out.
 fn send(socket: &UnixStream, header: [u32; 3], body: &[u8], files: &[BorrowedFd]) {
     let bytes = [header.map(u32::to_ne_bytes).as_flattened(), body].concat();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    assert!(files.is_empty() || control.push(SendAncillaryMessage::ScmRights(files)));
-    let flags = SendFlags::DONTWAIT;
-    let _ = sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, flags);
+    let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
+    let control = (!files.is_empty()).then_some(ControlMessage::ScmRights(&files));
+    let (data, flags) = ([IoSlice::new(&bytes)], MsgFlags::MSG_DONTWAIT);
+    let _ = sendmsg::<()>(socket.as_raw_fd(), &data, control.as_slice(), flags, None);
 }
 
 fn serve(input: Input) {
-    let files = [(); 3].map(|()| File::from(memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap()));
+    let files = [(); 3].map(|()| File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap()));
     files.iter().for_each(|file| file.set_len(SIZE).unwrap());
     files[1].write_all_at(b"KHVinfl1", 0).unwrap();
     for (inflight, word, value) in input.contents {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use khv_fuzz::{Cuts, Driver, Length, Number, Used};
 use khv_vsock::{Config, Vsock};
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, MsgFlags, Shutdown, SockFlag, SockType, UnixAddr,
 };
 
 const RX: u16 = 0;
@@ -20,7 +20,7 @@ const EVENTS: u16 = 2;
 const HEADER: usize = 44;
 const GUEST: u64 = 3;
 const PEER: u64 = 4;
-const KINDS: [SocketType; 2] = [SocketType::STREAM, SocketType::SEQPACKET];
+const KINDS: [SockType; 2] = [SockType::Stream, SockType::SeqPacket];
 /// The device's own listeners, then the host's ports 0 and 1, and the peer's. Each pair has both kinds.
 const NAMES: [&str; 6] = ["g", "g.seqpacket", "g_0", "g_1", "p", "p.seqpacket"];
 
@@ -84,21 +84,18 @@ impl Line {
     }
 }
 
-fn socket(dir: &Path, number: usize) -> (OwnedFd, SocketAddrUnix) {
-    let (kind, flags) = (KINDS[number % 2], SocketFlags::NONBLOCK);
-    let socket = net::socket_with(AddressFamily::UNIX, kind, flags, None).unwrap();
-    (
-        socket,
-        SocketAddrUnix::new(dir.join(NAMES[number])).unwrap(),
-    )
+fn socket(dir: &Path, number: usize) -> (OwnedFd, UnixAddr) {
+    let (kind, flags) = (KINDS[number % 2], SockFlag::SOCK_NONBLOCK);
+    let socket = socket::socket(AddressFamily::Unix, kind, flags, None).unwrap();
+    (socket, UnixAddr::new(&dir.join(NAMES[number])).unwrap())
 }
 
 fn listen() -> (tempfile::TempDir, Vec<OwnedFd>) {
     let dir = tempfile::tempdir().unwrap();
     let listeners = (0..NAMES.len()).map(|number| {
         let (socket, address) = socket(dir.path(), number);
-        net::bind(&socket, &address).unwrap();
-        net::listen(&socket, 128).unwrap();
+        socket::bind(socket.as_raw_fd(), &address).unwrap();
+        socket::listen(&socket, Backlog::new(128).unwrap()).unwrap();
         socket
     });
     let listeners = listeners.collect();
@@ -106,10 +103,13 @@ fn listen() -> (tempfile::TempDir, Vec<OwnedFd>) {
 }
 
 fn accept_all(listeners: &[OwnedFd]) -> Vec<OwnedFd> {
-    let waiting = |listener| {
-        std::iter::from_fn(move || net::accept_with(listener, SocketFlags::NONBLOCK).ok())
+    let waiting = |listener: &OwnedFd| {
+        let listener = listener.as_raw_fd();
+        std::iter::from_fn(move || socket::accept4(listener, SockFlag::SOCK_NONBLOCK).ok())
     };
-    listeners.iter().flat_map(waiting).collect()
+    // SAFETY: each descriptor is new, so nothing else owns it.
+    let own = |fd| unsafe { OwnedFd::from_raw_fd(fd) };
+    listeners.iter().flat_map(waiting).map(own).collect()
 }
 
 fn encode(packet: &Packet, latest: &[u8; HEADER]) -> Vec<u8> {
@@ -168,7 +168,7 @@ fn run(refused: u8, steps: Vec<Step>, dir: PathBuf, listeners: &[OwnedFd]) {
         let count = hosts.len().max(1);
         let host = |pick: u8| hosts.get(usize::from(pick) % count);
         let say = |host: Option<&OwnedFd>, bytes: Vec<u8>| {
-            host.map(|host| net::send(host, &bytes, SendFlags::NOSIGNAL));
+            host.map(|host| socket::send(host.as_raw_fd(), &bytes, MsgFlags::MSG_NOSIGNAL));
         };
         match step {
             Step::Send(packet) => _ = driver.add(TX, &encode(&packet, &latest), 0, packet.cuts),
@@ -182,18 +182,19 @@ fn run(refused: u8, steps: Vec<Step>, dir: PathBuf, listeners: &[OwnedFd]) {
             Step::OfferEvent(room) => _ = driver.add(EVENTS, &[], room.into(), Cuts::default()),
             Step::Connect(seqpacket, line) => {
                 let (socket, address) = socket(&dir, seqpacket.into());
-                net::connect(&socket, &address).unwrap();
+                socket::connect(socket.as_raw_fd(), &address).unwrap();
                 say(Some(&socket), line.bytes());
                 hosts.push(socket);
             }
             Step::Say(pick, line) => say(host(pick), line.bytes()),
             Step::Write(pick, len) => say(host(pick), len.bytes()),
             Step::Read(pick) => {
-                host(pick).map(|host| net::recv(host, &mut scratch[..], RecvFlags::empty()));
+                let flags = MsgFlags::empty();
+                host(pick).map(|host| socket::recv(host.as_raw_fd(), &mut scratch, flags));
             }
             Step::Shut(pick, reading) => {
                 let how = [Shutdown::Write, Shutdown::Read][usize::from(reading)];
-                host(pick).map(|host| net::shutdown(host, how));
+                host(pick).map(|host| socket::shutdown(host.as_raw_fd(), how));
             }
             Step::Close(_) if hosts.is_empty() => {}
             Step::Close(pick) => _ = hosts.remove(usize::from(pick) % count),

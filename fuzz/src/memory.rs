@@ -1,12 +1,13 @@
 //! A guest's memory, beside a record of what it should hold.
 
 use std::cell::RefCell;
+use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::ptr;
+use std::ptr::NonNull;
 
 use khv_transport::Memory;
 use khv_transport::vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
 
 const PAGE: usize = 4096;
 /// The two regions meet here in the guest. In this process a closed page lies on each side of both.
@@ -42,7 +43,7 @@ impl GuestMemory {
     /// As a device sees it.
     pub fn table(self) -> Memory {
         let regions = pieces(Self::BASE..Self::END).map(|(host, range)| {
-            let access = (ProtFlags::READ | ProtFlags::WRITE).bits() as i32;
+            let access = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE).bits();
             // SAFETY: the piece stays mapped for ever.
             let region = unsafe { MmapRegion::<()>::build_raw(host, range.len(), access, 0) };
             let address = GuestAddress(Self::BASE + range.start as u64);
@@ -131,12 +132,13 @@ fn pieces_at(mapping: *mut u8, range: Range<u64>) -> impl Iterator<Item = (*mut 
 }
 
 fn map() -> *mut u8 {
-    let (len, closed) = (offset(GuestMemory::END) + 3 * PAGE, ProtFlags::empty());
+    let len = NonZeroUsize::new(offset(GuestMemory::END) + 3 * PAGE).unwrap();
     // SAFETY: the kernel picks an unused address.
-    let mapping = unsafe { mmap_anonymous(ptr::null_mut(), len, closed, MapFlags::PRIVATE) };
-    let mapping = mapping.unwrap().cast();
+    let mapping = unsafe { mmap_anonymous(None, len, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE) };
+    let mapping = mapping.unwrap().as_ptr().cast();
     for (host, range) in pieces_at(mapping, GuestMemory::BASE..GuestMemory::END) {
-        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        let host = NonNull::new(host).unwrap();
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the piece is a part of the new mapping.
         unsafe { mprotect(host.cast(), range.len(), access) }.unwrap();
     }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use driver::*;
 use khv_rig::bench::{self, Bench, Meter, Sample};
 use khv_rig::{Buffer, DEADLINE, Process};
+use nix::sys::socket::{setsockopt, sockopt};
 use tempfile::TempDir;
 use xtask::command::{Run, tool};
 
@@ -224,7 +225,7 @@ fn bare_socket(to_host: bool, time: Duration) -> Sample {
     let (host, bare) = UnixStream::pair().unwrap();
     host.set_nonblocking(true).unwrap();
     bare.set_nonblocking(true).unwrap();
-    rustix::net::sockopt::set_socket_send_buffer_size(&bare, WINDOW as usize).unwrap();
+    setsockopt(&bare, sockopt::SndBuf, &(WINDOW as usize)).unwrap();
     let start = Instant::now();
     let pump = |mut socket: &UnixStream, writes: bool| {
         let (mut buffer, mut moved) = (vec![1; WRITE], 0);

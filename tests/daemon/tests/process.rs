@@ -3,18 +3,17 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
+use khv_client::sys::{CapabilitySet, capabilities};
 use khv_daemon_tests::{SOCKET, Site, draw, thread_status};
 use khv_rig::{Process, wait_until};
-use rustix::thread::{CapabilitySet, CpuSet};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 const PROBE: &str = env!("CARGO_BIN_EXE_probe");
 
 fn may(capability: CapabilitySet) -> bool {
-    rustix::thread::capabilities(None)
-        .unwrap()
-        .effective
-        .contains(capability)
+    capabilities(None).unwrap().effective.contains(capability)
 }
 
 #[test]
@@ -120,11 +119,11 @@ fn a_panic_is_reported_and_ends_the_daemon_with_no_socket_left() {
 
 #[test]
 fn only_workers_are_pinned() {
-    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
-    let cpu = (0..CpuSet::MAX_CPU)
-        .rfind(|&cpu| allowed.is_set(cpu))
-        .unwrap()
-        .to_string();
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    let allowed: Vec<_> = (0..CpuSet::count())
+        .filter(|&cpu| allowed.is_set(cpu).unwrap())
+        .collect();
+    let cpu = allowed.last().unwrap().to_string();
     let site = Site::new(PROBE);
     let daemon = site.start(&["--cpu", &cpu]);
     let mut guest = site.frontend();
@@ -133,11 +132,7 @@ fn only_workers_are_pinned() {
     let pinned = threads.iter().filter(|(_, cpus)| *cpus == cpu).count();
     assert_eq!(
         pinned,
-        if allowed.count() > 1 {
-            1
-        } else {
-            threads.len()
-        },
+        if allowed.len() > 1 { 1 } else { threads.len() },
         "{threads:?}"
     );
 }

@@ -1,10 +1,13 @@
 //! Each attempt is made twice: it works under `--sandbox off`, so the sandbox is what stops it.
 
 use std::net::TcpListener;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 
 use khv_daemon_tests::{SOCKET, Site, draw, thread_status};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
+};
 
 const PROBE: &str = env!("CARGO_BIN_EXE_probe");
 
@@ -98,13 +101,11 @@ fn no_socket_can_be_reached_or_made() {
     let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
     let _stream = UnixListener::bind(site.path("stream.sock")).unwrap();
     let _datagram = UnixDatagram::bind(site.path("datagram.sock")).unwrap();
-    let seqpacket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-    rustix::net::bind(
-        &seqpacket,
-        &SocketAddrUnix::new(site.path("seqpacket.sock")).unwrap(),
-    )
-    .unwrap();
-    rustix::net::listen(&seqpacket, 1).unwrap();
+    let (kind, flags) = (SockType::SeqPacket, SockFlag::empty());
+    let seqpacket = socket(AddressFamily::Unix, kind, flags, None).unwrap();
+    let address = UnixAddr::new(&site.path("seqpacket.sock")).unwrap();
+    bind(seqpacket.as_raw_fd(), &address).unwrap();
+    listen(&seqpacket, Backlog::new(1).unwrap()).unwrap();
 
     assert_fatal(&site, &[], &format!("tcp {}", tcp.local_addr().unwrap()));
     for kind in ["stream", "datagram", "seqpacket", "listen"] {

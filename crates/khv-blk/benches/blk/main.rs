@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use client::{Client, Workload};
 use khv_rig::Process;
 use khv_rig::bench::{self, Bench, Meter, Sample};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use tempfile::{NamedTempFile, TempDir};
 
 const OURS: &str = "khv-blk";
@@ -128,7 +129,7 @@ fn filled_image(folder: &str) -> NamedTempFile {
     fastrand::fill(&mut block);
     (0..IMAGE_MIB).for_each(|_| image.write_all(&block).unwrap());
     image.as_file().sync_all().unwrap();
-    rustix::fs::fadvise(&image, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    posix_fadvise(&image, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).unwrap();
     image
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
 use super::Qcow2;
 use crate::Config;
@@ -60,8 +60,7 @@ fn fill_a_cluster_at_a_time(path: &Path) {
     let (mut room, mut refusals) = (file.len().unwrap(), 0);
     for (index, chunk) in contents().chunks_mut(CHUNK).enumerate() {
         let mut attempt = |room| -> io::Result<()> {
-            let (current, maximum) = (Some(room), None);
-            setrlimit(Resource::Fsize, Rlimit { current, maximum })?;
+            setrlimit(Resource::RLIMIT_FSIZE, room, RLIM_INFINITY)?;
             image.write((&mut *chunk).into(), (index * CHUNK) as u64)?;
             image.commit()
         };

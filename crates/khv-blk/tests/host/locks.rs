@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use khv_rig::{Base, Process};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use crate::driver::{Driver, IN, OK, OUT, header};
 use crate::site::{Kind, MIB, Site, assert_mentions, assert_refused};
@@ -116,11 +116,7 @@ fn hold_ring(daemon: &Process) -> OwnedFd {
         .unwrap()
         .parse()
         .unwrap();
-    let process = pidfd_open(
-        Pid::from_raw(daemon.id() as i32).unwrap(),
-        PidfdFlags::empty(),
-    )
-    .unwrap();
+    let process = khv_client::sys::pidfd(daemon.id()).unwrap();
     pidfd_getfd(process, number, PidfdGetfdFlags::empty()).unwrap()
 }
 

@@ -10,6 +10,7 @@ use std::process::Command;
 
 use khv_rig::{Base, Process, sh, wait_until};
 use nix::libc;
+use nix::unistd::geteuid;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -22,7 +23,7 @@ const NO_WAIT: [&str; 2] = ["--lock-timeout", "0"];
 
 /// Runs a script that has no single quote. This needs root, or `sudo` without a password.
 pub fn as_root(script: &str) -> String {
-    match rustix::process::geteuid().is_root() {
+    match geteuid().is_root() {
         true => sh(script),
         false => sh(&format!("sudo -n sh -ec '{script}'")),
     }
@@ -39,7 +40,7 @@ impl Drop for Undo {
 
 /// Makes `file` a loop device that this user can open.
 pub fn attach(file: &Path, flags: &str) -> (PathBuf, Undo) {
-    let user = rustix::process::geteuid().as_raw();
+    let user = geteuid().as_raw();
     let device = as_root(&format!(
         "device=$(losetup --find --show {flags} {file:?}); chown {user} $device; echo $device"
     ));

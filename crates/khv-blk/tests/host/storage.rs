@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use khv_rig::{Options, sh};
 use nix::libc;
+use nix::unistd::geteuid;
 
 use crate::driver::*;
 use crate::gate::Gate;
@@ -14,17 +15,13 @@ use crate::site::{Kind, MIB, Site, assert_mentions, daemon, failing, noise};
 pub struct LoopDevice(pub PathBuf);
 
 fn as_root(script: &str) -> String {
-    let sudo = if rustix::process::geteuid().is_root() {
-        ""
-    } else {
-        "sudo -n"
-    };
+    let sudo = if geteuid().is_root() { "" } else { "sudo -n" };
     sh(&format!("{sudo} unshare --mount sh -ec '{script}'"))
 }
 
 impl LoopDevice {
     pub fn new(size: &str, room: &str, sector_size: u32) -> Self {
-        let user = rustix::process::geteuid().as_raw();
+        let user = geteuid().as_raw();
         let path = as_root(&format!(
             "mount -t tmpfs -o size={room} tmpfs /tmp
              truncate -s {size} /tmp/loop.img

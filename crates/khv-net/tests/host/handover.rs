@@ -6,7 +6,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use khv_rig::{Base, Buffer, Options, Protocol, sh, wait_until};
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::common::*;
 
@@ -40,7 +42,7 @@ fn a_macvtap_gives_its_address_to_the_guest_and_no_old_frames_to_the_next() {
             mknod /mnt/mac0 c $(cat /sys/class/net/mac0/macvtap/*/dev | tr : ' ')");
         let queue = File::options().read(true).write(true).open("/mnt/mac0");
         let queue = queue.unwrap();
-        fcntl_setfd(&queue, FdFlags::empty()).unwrap();
+        fcntl(&queue, FcntlArg::F_SETFD(FdFlag::empty())).unwrap();
         let daemon = Daemon::start(&format!("--tap-fd {}", queue.as_raw_fd()));
         assert_eq!(daemon.stats()["mac"], "02:00:00:00:00:01");
         assert_no_old_frames(&daemon, "far");
@@ -118,8 +120,7 @@ fn a_killed_daemon_stops_listening_before_its_frontend_sees_it_go() {
             let get_features = [1, 1, 0].map(u32::to_ne_bytes);
             frontend.write_all(get_features.as_flattened()).unwrap();
             frontend.read_exact(&mut [0; 20]).unwrap();
-            let pid = rustix::process::Pid::from_raw(daemon.process.id() as i32).unwrap();
-            rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
+            kill(Pid::from_raw(daemon.process.id() as i32), Signal::SIGKILL).unwrap();
             assert_eq!(frontend.read(&mut [0]).unwrap(), 0);
             assert!(UnixStream::connect(&daemon.socket).is_err());
             daemon.process.wait();

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 
 use khv_rig::{Frontend, Options, sh, wait_until};
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::common::*;
 
@@ -25,7 +25,7 @@ fn the_guest_is_told_the_mtu_of_its_tap_or_of_a_narrower_bridge() {
             ip link set own mtu 9000; ip link set member master narrow",
         );
         let inherited = open_tap();
-        fcntl_setfd(&inherited, FdFlags::empty()).unwrap();
+        fcntl(&inherited, FcntlArg::F_SETFD(FdFlag::empty())).unwrap();
         sh("ip link set tap0 mtu 4000 up");
         for (arguments, expected) in [
             ("--tap new", 1500),

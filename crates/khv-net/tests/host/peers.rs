@@ -213,7 +213,7 @@ fn dpdk_virtio_user_returns_every_frame() {
         let device = format!("net_virtio_user0,path={}", daemon.socket.display());
         let mut dpdk = testpmd(
             daemon.folder.path(),
-            rustix::thread::sched_getcpu(),
+            nix::sched::sched_getcpu().unwrap(),
             &[&device],
             "--forward-mode=macswap --no-flush-rx",
         );

@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use khv_rig::{Base, Buffer, Options, Process, Protocol, sh};
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::common::*;
 
@@ -19,7 +19,7 @@ fn any_tap_serves_as_many_pairs_as_the_frontend_starts() {
     isolated(|| {
         sh("ip tuntap add single mode tap user 0; ip tuntap add many mode tap multi_queue user 0");
         let inherited = open_tap();
-        fcntl_setfd(&inherited, FdFlags::empty()).unwrap();
+        fcntl(&inherited, FcntlArg::F_SETFD(FdFlag::empty())).unwrap();
         sh("ip link set tap0 up");
         for (arguments, tap, receiving) in [
             ("--tap new", "new", 4),

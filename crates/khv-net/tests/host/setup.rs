@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 
 use khv_rig::{Process, sh};
-use rustix::io::{FdFlags, fcntl_setfd};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::common::*;
 
@@ -129,7 +129,7 @@ fn a_tap_can_be_passed_as_a_descriptor() {
     isolated(|| {
         let tap = open_tap();
         sh("ip link set tap0 up");
-        fcntl_setfd(&tap, FdFlags::empty()).unwrap();
+        fcntl(&tap, FcntlArg::F_SETFD(FdFlag::empty())).unwrap();
         let daemon = Daemon::start(&format!("--tap-fd {}", tap.as_raw_fd()));
         assert_frames_cross(&daemon, "tap0");
     });

@@ -2,14 +2,14 @@
 
 use std::io::Write;
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::common::*;
 
 fn allow_many_descriptors() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum;
-    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+    let (_, maximum) = getrlimit(RLIMIT_NOFILE).unwrap();
+    setrlimit(RLIMIT_NOFILE, maximum, maximum).unwrap();
 }
 
 #[test]

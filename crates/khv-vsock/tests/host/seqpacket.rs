@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
+use nix::sys::socket::{setsockopt, sockopt};
+
 use crate::common::*;
 
 const SIZES: [usize; 7] = [1, 4096, 4097, 200_000, 200_000, 256 << 10, 3];
@@ -16,7 +18,7 @@ fn read_message(mut socket: &UnixStream) -> Vec<u8> {
 }
 
 fn send_message(mut socket: &UnixStream, message: &[u8]) {
-    rustix::net::sockopt::set_socket_send_buffer_size(socket, 200 << 10).unwrap();
+    setsockopt(socket, sockopt::SndBuf, &(200 << 10)).unwrap();
     assert_eq!(socket.write(message).unwrap(), message.len());
 }
 

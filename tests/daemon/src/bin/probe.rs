@@ -3,15 +3,18 @@
 use std::ffi::CString;
 use std::io;
 use std::net::TcpStream;
+use std::num::NonZeroUsize;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use khv_daemon::{Daemon, Dialer, Flags, Result, Sandbox, bail};
-use rustix::fs::{AtFlags, CWD};
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+use nix::unistd::{UnlinkatFlags, unlinkat};
 
 #[derive(clap::Parser)]
 #[command(name = "probe")]
@@ -40,6 +43,11 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     }
 }
 
+/// The tests look for "(os error N)", which nix's errors do not print.
+fn os<T>(result: nix::Result<T>) -> io::Result<T> {
+    Ok(result?)
+}
+
 fn make_ring() -> io::Result<libc::c_long> {
     let mut parameters = [0u64; 15];
     parameters[1] = 1 << 6; // IORING_SETUP_R_DISABLED
@@ -48,18 +56,21 @@ fn make_ring() -> io::Result<libc::c_long> {
 }
 
 fn attempt(what: &str, target: &str, ring: libc::c_long) -> Result<()> {
-    let null = std::ptr::null_mut();
+    // SAFETY: the mapping is new.
+    let map =
+        |access| unsafe { mmap_anonymous(None, NonZeroUsize::MIN, access, MapFlags::MAP_PRIVATE) };
     match what {
         "read" => drop(std::fs::read(target)?),
         "write" => std::fs::write(target, "changed")?,
-        "remove" => rustix::fs::unlinkat(CWD, target, AtFlags::empty())?,
+        "remove" => os(unlinkat(AT_FDCWD, target, UnlinkatFlags::NoRemoveDir))?,
         "tcp" => drop(TcpStream::connect(target)?),
         "stream" => drop(UnixStream::connect(target)?),
         "listen" => drop(UnixListener::bind(target)?),
         "datagram" => drop(UnixDatagram::pair()?.0.send_to(b"x", target)?),
         "seqpacket" => {
-            let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
-            rustix::net::connect(socket, &SocketAddrUnix::new(target)?)?;
+            let (kind, flags) = (SockType::SeqPacket, SockFlag::empty());
+            let socket = os(socket(AddressFamily::Unix, kind, flags, None))?;
+            os(connect(socket.as_raw_fd(), &UnixAddr::new(target)?))?;
         }
         "ring" => drop(make_ring()?),
         "register" => {
@@ -86,13 +97,9 @@ fn attempt(what: &str, target: &str, ring: libc::c_long) -> Result<()> {
                 bail!(io::Error::last_os_error());
             }
         }
-        // SAFETY: the mapping is new.
-        "map-code" => drop(unsafe { mmap_anonymous(null, 1, ProtFlags::EXEC, MapFlags::PRIVATE) }?),
-        // SAFETY: likewise.
-        "make-code" => unsafe {
-            let page = mmap_anonymous(null, 1, ProtFlags::READ, MapFlags::PRIVATE)?;
-            mprotect(page, 1, MprotectFlags::EXEC)?;
-        },
+        "map-code" => drop(map(ProtFlags::PROT_EXEC)?),
+        // SAFETY: nothing else uses the page.
+        "make-code" => unsafe { mprotect(map(ProtFlags::PROT_READ)?, 1, ProtFlags::PROT_EXEC) }?,
         // SAFETY: this request takes no argument.
         "ioctl" => drop(checked(unsafe { libc::ioctl(2, libc::FIONCLEX) }.into())?),
         "log" => (0..1000).for_each(|_| tracing::warn!("the guest says {target}")),

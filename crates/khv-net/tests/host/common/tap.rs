@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use khv_rig::DEADLINE;
 use nix::libc;
-use rustix::net::sockopt::{self, Timeout};
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::time::{TimeVal, TimeValLike};
 
 use super::{HEADER, attribute};
 
@@ -62,7 +63,8 @@ impl Sniffer {
             );
             File::from_raw_fd(fd)
         };
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(DEADLINE)).unwrap();
+        let deadline = TimeVal::milliseconds(DEADLINE.as_millis() as i64);
+        setsockopt(&socket, sockopt::ReceiveTimeout, &deadline).unwrap();
         Self(socket)
     }
 

@@ -4,12 +4,13 @@ mod driver;
 mod guest;
 
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use khv_rig::{DEADLINE, Process, wait_for};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use tempfile::TempDir;
 
 pub use driver::*;
@@ -51,8 +52,8 @@ pub fn read_to_end(mut stream: &UnixStream) -> Vec<u8> {
 
 /// Of either type: the standard library's stream does for SEQPACKET too.
 fn socket(kind: u16) -> UnixStream {
-    let kind = [SocketType::STREAM, SocketType::SEQPACKET][usize::from(kind == SEQPACKET)];
-    let socket = net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None);
+    let kind = [SockType::Stream, SockType::SeqPacket][usize::from(kind == SEQPACKET)];
+    let socket = socket::socket(AddressFamily::Unix, kind, SockFlag::SOCK_CLOEXEC, None);
     patient(socket.unwrap().into())
 }
 
@@ -119,8 +120,8 @@ impl Host {
     pub fn listen(&self, kind: u16, port: u32, queue: i32) -> UnixListener {
         let (socket, path) = (socket(kind), self.path(&format!("v_{port}")));
         let _ = std::fs::remove_file(&path);
-        net::bind(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
-        net::listen(&socket, queue).unwrap();
+        socket::bind(socket.as_raw_fd(), &UnixAddr::new(&path).unwrap()).unwrap();
+        socket::listen(&socket, Backlog::new(queue).unwrap()).unwrap();
         std::os::fd::OwnedFd::from(socket).into()
     }
 
@@ -128,7 +129,7 @@ impl Host {
     pub fn dial(&self, kind: u16, line: &str) -> UnixStream {
         let path = self.path(if kind == STREAM { "v" } else { "v.seqpacket" });
         let mut client = socket(kind);
-        net::connect(&client, &SocketAddrUnix::new(path).unwrap()).unwrap();
+        socket::connect(client.as_raw_fd(), &UnixAddr::new(&path).unwrap()).unwrap();
         client.write_all(line.as_bytes()).unwrap();
         client
     }
