@@ -254,43 +254,20 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	return err;
 }
 
-int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request)
+int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request,
+		     const void *note)
 {
-	void *note;
-
-	if (request->length > KHV_NOTE_SIZE)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
-				  request->length);
 	if (guest->spoilt)
 		return khv_refuse(&request->refusal, KHV_REFUSED_STATE,
 				  KHV_STATE_CREATING);
-	note = vmemdup_user(u64_to_user_ptr(request->note), request->length);
-	if (IS_ERR(note))
-		return PTR_ERR(note);
 
 	guard(mutex)(&guest->mutex);
 	memcpy(guest->records->note, note, request->length);
-	kvfree(note);
 	guest->records->note_length = request->length;
 	guest->records->committed = true;
 	guest->creator = NULL;
 	khv_guest_changed(guest);
 	return 0;
-}
-
-int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request)
-{
-	u32 length = min_t(u32, guest->records->note_length, KHV_NOTE_SIZE),
-	    room = request->length;
-
-	request->length = length;
-	if (room < length)
-		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
-				  length);
-	return copy_to_user(u64_to_user_ptr(request->note),
-			    guest->records->note, length) ?
-		       -EFAULT :
-		       0;
 }
 
 /*
@@ -521,8 +498,6 @@ struct khv_refusal khv_guests_check_inherited(void)
 void khv_guests_adopt(void)
 {
 	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
-		struct khv_destroy request = {};
-		struct khv_records *records;
 		struct khv_guest *guest;
 
 		if (!firmware_has_guest(number))
@@ -536,10 +511,14 @@ void khv_guests_adopt(void)
 				khv_guest_put(guest);
 			continue;
 		}
-		records = guest->records;
-		khv_memory_claim(records->memory_base, records->memory_size,
-				 false);
-		if (!records->committed || records->cluster)
+		khv_memory_claim(guest->records->memory_base,
+				 guest->records->memory_size, false);
+	}
+	/* Only now, as any of the others can inherit a debt of harts. */
+	khv_for_each_guest(guest) {
+		struct khv_destroy request = {};
+
+		if (!guest->records->committed || guest->records->cluster)
 			khv_guest_destroy(guest, &request);
 	}
 	/* The firmware refuses this for those in use. */

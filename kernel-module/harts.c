@@ -284,6 +284,31 @@ int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids,
 	return outcome(wanted, refusal);
 }
 
+/* Hands a guest's debt to other guests that have any of these harts. */
+static void pass_debt_on(struct khv_guest *guest, u64 ids)
+{
+	u32 *debt = &guest->records->from_root;
+
+	khv_for_each_guest(heir) {
+		struct census all;
+		u64 held;
+		u32 room;
+
+		if (!*debt || heir == guest || heir->destroyed)
+			continue;
+		all = census(heir->number);
+		held = all.reserved | all.running;
+		room = hweight64(held & ids);
+		for (; room && *debt &&
+		       heir->records->from_root < hweight64(held);
+		     room--) {
+			heir->records->from_root++;
+			--*debt;
+		}
+		heir->records->root_ids |= held & guest->records->root_ids;
+	}
+}
+
 /*
  * A hart that was running when its guest released it went to the pool, although
  * the root is owed it. At the guest's end the pool pays. If another guest has
@@ -297,18 +322,9 @@ static void settle_debt(struct khv_guest *guest)
 
 	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt,
 		  &ignored);
-	khv_for_each_guest(heir) {
-		struct census all;
-
-		if (!*debt || heir == guest || heir->destroyed)
-			continue;
-		all = census(heir->number);
-		while (*debt && heir->records->from_root <
-					hweight64(all.reserved | all.running)) {
-			heir->records->from_root++;
-			--*debt;
-		}
-	}
+	pass_debt_on(guest, guest->records->root_ids);
+	/* Reservations move between harts, so it may be another by now. */
+	pass_debt_on(guest, U64_MAX);
 	/* A guest may have let go of a borrowed hart between the two looks. */
 	move_some(census(0).spare, KHV_KEEPER_POOL, KHV_KEEPER_ROOT, debt,
 		  &ignored);

@@ -177,8 +177,8 @@ void khv_guest_put(struct khv_guest *guest);
 u32 khv_guest_state(struct khv_guest *guest, u32 *stop_reason);
 bool khv_guest_is_idle(struct khv_guest *guest);
 int khv_guest_create(struct file *creator, struct khv_create *request);
-int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request);
-int khv_guest_read_note(struct khv_guest *guest, struct khv_read_note *request);
+int khv_guest_commit(struct khv_guest *guest, struct khv_commit *request,
+		     const void *note);
 int khv_guest_start(struct khv_guest *guest, struct khv_start *request);
 int khv_guest_stop(struct khv_guest *guest, struct khv_stop *request);
 int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request);

@@ -61,17 +61,60 @@ static int prepare(struct khv_guest *guest, struct khv_prepare *request)
 	return err;
 }
 
+/*
+ * A user's buffer is copied without the lock. It can lie in a VM guest's page
+ * that waits for a frame, which only another request would free.
+ */
+static void *fetch_note(struct khv_commit *request)
+{
+	void *note;
+
+	if (request->length > KHV_NOTE_SIZE)
+		return ERR_PTR(khv_refuse(&request->refusal,
+					  KHV_REFUSED_ARGUMENT,
+					  request->length));
+	mutex_unlock(&khv_mutex);
+	note = vmemdup_user(u64_to_user_ptr(request->note), request->length);
+	mutex_lock(&khv_mutex);
+	return note;
+}
+
+static int read_note(struct khv_guest *guest, struct khv_read_note *request)
+{
+	u32 length = min_t(u32, guest->records->note_length, KHV_NOTE_SIZE),
+	    room = request->length;
+	void *note __free(kvfree) =
+		kvmemdup(guest->records->note, length, GFP_KERNEL);
+	unsigned long missed;
+
+	request->length = length;
+	if (room < length)
+		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
+				  length);
+	if (!note)
+		return -ENOMEM;
+	mutex_unlock(&khv_mutex);
+	missed = copy_to_user(u64_to_user_ptr(request->note), note, length);
+	mutex_lock(&khv_mutex);
+	return missed ? -EFAULT : 0;
+}
+
 static int guest_request(struct file *file, unsigned int cmd, void *request)
 {
+	void *note __free(kvfree) = NULL;
 	struct about *about = request;
-	struct khv_guest *guest = about->guest <= KHV_MAX_GUESTS ?
-					  khv_guests[about->guest] :
-					  NULL;
+	struct khv_guest *guest = NULL;
 
+	if (cmd == KHV_IOCTL_COMMIT)
+		note = fetch_note(request);
+	if (IS_ERR(note))
+		return PTR_ERR(note);
+	if (about->guest <= KHV_MAX_GUESTS)
+		guest = khv_guests[about->guest];
 	if (!guest || guest->destroyed)
 		return khv_refuse(request, KHV_REFUSED_NO_GUEST, about->guest);
 	if (cmd == KHV_IOCTL_READ_NOTE)
-		return khv_guest_read_note(guest, request);
+		return read_note(guest, request);
 	if (guest->creator &&
 	    (guest->creator != file || cmd == KHV_IOCTL_START))
 		return khv_refuse(request, KHV_REFUSED_STATE,
@@ -79,7 +122,7 @@ static int guest_request(struct file *file, unsigned int cmd, void *request)
 
 	switch (cmd) {
 	case KHV_IOCTL_COMMIT:
-		return khv_guest_commit(guest, request);
+		return khv_guest_commit(guest, request, note);
 	case KHV_IOCTL_PREPARE:
 		return prepare(guest, request);
 	case KHV_IOCTL_START:

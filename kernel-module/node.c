@@ -203,18 +203,29 @@ static int insert_pages(struct vm_fault *vmf)
 	return vm_insert_pages(vmf->vma, vmf->address, pages, &count);
 }
 
+/*
+ * The cluster has no frame for the page yet, so the access faults again after a
+ * pause. The process's memory map is unlocked meanwhile wherever the caller
+ * allows it, or all who look at that process would wait too.
+ */
+static vm_fault_t await_frame(struct vm_fault *vmf)
+{
+	bool may_unlock = vmf->flags & FAULT_FLAG_ALLOW_RETRY;
+
+	if (vmf->flags & FAULT_FLAG_RETRY_NOWAIT)
+		return VM_FAULT_RETRY;
+	if (may_unlock)
+		release_fault_lock(vmf);
+	schedule_timeout_killable(KHV_FRAME_RETRY);
+	return may_unlock ? VM_FAULT_RETRY : VM_FAULT_NOPAGE;
+}
+
 static vm_fault_t node_fault(struct vm_fault *vmf)
 {
 	int err = insert_pages(vmf);
 
-	/*
-	 * The cluster has no frame for the page yet. The access faults again
-	 * after a pause.
-	 */
-	if (err == -EAGAIN && !fatal_signal_pending(current)) {
-		schedule_timeout_killable(KHV_FRAME_RETRY);
-		return VM_FAULT_NOPAGE;
-	}
+	if (err == -EAGAIN && !fatal_signal_pending(current))
+		return await_frame(vmf);
 	/* Insertion stops at the first page that is mapped already. */
 	if (!err || err == -EBUSY)
 		return VM_FAULT_NOPAGE;

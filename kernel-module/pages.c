@@ -52,8 +52,21 @@ static bool back(struct khv_vm *vm, u32 page)
 }
 
 /*
- * Backs a lazy page, and the rest of its chunk. False if the page stays lazy
- * for want of a frame.
+ * Backing a whole chunk takes frames that nobody has asked for yet. Images fit
+ * into a guest's minimum, so while they are loaded that much must stay within
+ * reach.
+ */
+static bool may_back_ahead(struct khv_vm *vm)
+{
+	u32 room = vm->allowance + vm->cluster->unpromised - vm->held;
+
+	return room >= min(vm->minimum + CHUNK, vm->lazy) ||
+	       !khv_guest_is_idle(vm->guest);
+}
+
+/*
+ * Backs a lazy page, and if it can the rest of its chunk. False if the page
+ * stays lazy for want of a frame.
  */
 static bool touch(struct khv_vm *vm, u32 page)
 {
@@ -64,6 +77,8 @@ static bool touch(struct khv_vm *vm, u32 page)
 	if (!back(vm, page))
 		return false;
 	vm->waiting = false;
+	if (!may_back_ahead(vm))
+		return true;
 	for (u32 at = page; at < first + CHUNK; at++) {
 		if (vm->map[at] == KHV_VM_PAGE_LAZY)
 			back(vm, at);
@@ -109,6 +124,9 @@ void khv_vm_serve_wants(struct work_struct *work)
 		if (page < vm->pages && !touch(vm, page))
 			served = false;
 	}
+	/* The kick orders the page map before the load in await_frame. */
+	if (xchg(&vm->shared->starved, !served))
+		khv_sbi(KHV_SBI_GUEST_KICK, vm->guest->number, 0, 0);
 	/*
 	 * The hart waits in the hypervisor until some guest of the cluster has
 	 * freed a frame.
@@ -347,6 +365,9 @@ void khv_vm_make_lazy(struct khv_vm *vm)
 void khv_vm_prepare(struct khv_vm *vm)
 {
 	if (!vm->holes && !vm->lost_writes)
+		return;
+	/* Its creator would not load it again, so it must stay refused. */
+	if (vm->lost_writes && !vm->guest->records->starts)
 		return;
 	khv_vm_strip(vm);
 	khv_vm_make_lazy(vm);

@@ -2,8 +2,9 @@
 /*
  * The files that a guest's trap passes through, compiled as one. OpenSBI is
  * built without link-time optimization, so only this lets the compiler inline
- * across them. The instruction counter shows that the calls between them would
- * otherwise be about a quarter of a trap's instructions in KHV.
+ * across them. The calls between them would otherwise be a quarter of a trap's
+ * instructions. The steps of `cargo xtask bench paper` count those, and allow a
+ * notify 500.
  */
 
 #include "decode.c"

@@ -40,26 +40,28 @@ pub fn handle(vcpu: &mut Vcpu, cause: u64) {
 }
 
 /// False for a page that the guest has given up. Otherwise the guest can try again.
-fn map(vcpu: &Vcpu, page: usize) -> bool {
-    let gstage = &vcpu.vm.gstage;
-    match gstage.backing(page) {
+fn map(vcpu: &mut Vcpu, page: usize) -> bool {
+    match vcpu.vm.gstage.backing(page) {
         Backing::Hole => return false,
         Backing::Lazy => await_frame(vcpu, page),
         Backing::Frame(_) => {}
     }
-    vcpu.vm.locked(|| gstage.rebuild(page));
+    vcpu.vm.locked(|| vcpu.vm.gstage.rebuild(page));
     csr::forget_translations();
     true
 }
 
 /// Waits for as long as the cluster has no frame. The firmware can still stop the hart meanwhile.
-fn await_frame(vcpu: &Vcpu, page: usize) {
+fn await_frame(vcpu: &mut Vcpu, page: usize) {
     vcpu.step_aside();
     // The doorbell orders this before the module's load in `serve_wants`.
     vcpu.shared.wanted.store(page as u64 + 1, Release);
     let _ = sbi::call(sbi::KHV, SBI_WANT_PAGES.into(), &[]);
     while vcpu.vm.gstage.backing(page) == Backing::Lazy {
-        spin_loop();
+        match vcpu.vm.page.starved.load(Relaxed) {
+            0 => spin_loop(),
+            _ => vcpu.await_kick(),
+        }
     }
     vcpu.shared.wanted.store(0, Relaxed);
 }

@@ -136,6 +136,18 @@ impl Vcpu {
         }
     }
 
+    /// Sleeps until a software interrupt, and takes it. The guest's own interrupts stay pending.
+    pub fn await_kick(&mut self) {
+        let (ours, guests) = (read_csr!("sie"), read_csr!("hie"));
+        change_csr!("csrw", "sie", SOFTWARE);
+        change_csr!("csrw", "hie", 0u64);
+        // SAFETY: it only waits.
+        unsafe { core::arch::asm!("wfi") };
+        change_csr!("csrw", "sie", ours);
+        change_csr!("csrw", "hie", guests);
+        self.take_interrupt(SOFTWARE.ilog2().into());
+    }
+
     pub fn set_timer(&mut self, time: u64) -> sbi::Answer {
         if self.has_sstc {
             change_csr!("csrw", "vstimecmp", time);

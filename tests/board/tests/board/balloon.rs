@@ -233,7 +233,7 @@ fn a_guest_under_auto_has_its_reserve_for_booting_again_after_it_stops() {
     board.create_probe(1, "--cluster c --memory 200M --min-memory 6M", "idle");
     board.serve(1, "khv-balloon --auto");
     let reserve = figures(&board, 1)["target"].clone();
-    board.sh("khv start 1; khv balloon 1 16M; khv balloon 1 auto");
+    board.sh("khv start 1; khv set 1 0 size=16M; khv set 1 0 size=auto");
     assert_eq!(figures(&board, 1)["target"], 16 * MIB);
 
     board.sh("khv stop --force 1");

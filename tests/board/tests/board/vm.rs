@@ -155,13 +155,12 @@ fn a_daemon_that_writes_to_a_page_with_no_frame_waits_and_loses_no_data() {
 }
 
 #[test]
-fn a_guest_whose_initrd_its_cluster_cannot_back_does_not_start_until_it_can() {
+fn images_that_fit_a_guests_minimum_are_loaded_whole_in_a_cluster_with_little_to_spare() {
     let board = Board::shared().with_guests(Kind::Vm, "32M");
-    // The images fit the minimum, but memory is backed 2 MiB at a time, and they touch 8 MiB.
+    // The images touch four chunks of 2 MiB, and the cluster has 7.5 MiB for this guest.
     board.sh("head -c 4400000 /dev/urandom >initrd");
-    board.create_probe(2, "--memory 26M", "idle");
-    board.create_probe(1, "--memory 24M --min-memory 5632K --initrd initrd", "off");
-    let refused = board.try_sh("khv start 1").stderr;
-    assert!(refused.contains("khv balloon"), "{refused}");
-    board.sh("khv destroy 2; khv start 1; khv wait 1");
+    board.create_probe(2, "--memory 24M", "idle");
+    board.create_probe(1, "--memory 24M --min-memory 6M --initrd initrd", "off");
+    assert_eq!(board.json("khv show 1 --json")["backing"]["ballooned"], 0);
+    board.sh("khv start 1; khv destroy 2; khv wait 1");
 }
