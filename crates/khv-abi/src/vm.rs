@@ -76,6 +76,9 @@ pub struct VmPage {
     pub ipis: AtomicU32,
     /// By the guest's numbers.
     pub harts: [VmHart; 32],
+    /// Not 0 while a hart's page gets no frame. The module kicks the guest after each further try,
+    /// so a hart that waits can sleep.
+    pub starved: AtomicU32,
 }
 
 const _: () = assert!(crate::MAX_GUEST_HARTS == 32 && size_of::<VmPage>() as u64 <= VM_PAGE_SIZE);

@@ -86,7 +86,9 @@ impl Guest {
         }
         let Record { boot, loaded, .. } = board.record(self.number())?;
         let mut images = None;
-        if status.starts != 0 || !loaded.is_some_and(|it| it.is_current(&boot)) {
+        // A cluster that was full has left holes in the images, and such memory starts over.
+        let is_whole = status.cluster == 0 || self.backing().is_some_and(|it| it.ballooned == 0);
+        if status.starts != 0 || !is_whole || !loaded.is_some_and(|it| it.is_current(&boot)) {
             boot.check_whole()?;
             images = Some(Images::open(&boot, image_room(&status))?);
         }

@@ -13,6 +13,7 @@ mod calls;
 mod entry;
 mod faults;
 mod sbi;
+mod start;
 mod vcpu;
 mod vm;
 

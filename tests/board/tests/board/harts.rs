@@ -62,6 +62,22 @@ fn a_hart_that_the_root_is_owed_comes_back_from_the_guest_that_took_it_next() {
 }
 
 #[test]
+fn an_owed_hart_comes_back_from_its_holder_while_a_bystander_lives_on() {
+    let board = Board::shared();
+    board.sh("khv harts --pool 1");
+    board.create_probe(1, "", "idle");
+    let before = board.inventory();
+    board.create_probe(2, "--harts 2", "spin");
+    board.sh("khv start 2");
+    board.wait_for_log(2, "spinning on 2");
+    board.sh("khv resize 2 --harts 1; khv stop --force 2");
+    board.create_probe(3, "", "idle");
+    assert_eq!(count(&board, ["spare"]), [0]);
+    board.sh("khv destroy 2; khv destroy 3");
+    assert_eq!(board.inventory(), before);
+}
+
+#[test]
 fn a_hart_that_is_absent_in_use_or_the_roots_last_is_refused_by_its_id() {
     let board = Board::shared();
     board.create_probe(1, "--hart-ids 0,2 --name web", "idle");
