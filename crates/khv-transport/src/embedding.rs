@@ -42,8 +42,8 @@ impl Runner {
             .setup
             .memory
             .host_address(state.used_ring.saturating_add(2), 2);
-        // SAFETY: the two bytes are aligned and in guest memory, which `setup` keeps mapped.
         let load = |index: *mut u16| {
+            // SAFETY: the two bytes are aligned and in guest memory, which `setup` keeps mapped.
             u16::from_le(unsafe { AtomicU16::from_ptr(index) }.load(Ordering::Acquire))
         };
         // `start_queue` refuses a ring that is outside memory or not aligned.

@@ -130,8 +130,8 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
     if let Some((start, len)) = guarded {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED | MapFlags::MAP_NORESERVE;
-        // SAFETY: the guard's creator allowed this range to be replaced.
         if NonZero::new(len).is_some_and(|len| {
+            // SAFETY: the guard's creator allowed this range to be replaced.
             unsafe { mmap_anonymous(NonZero::new(start.addr()), len, access, flags) }.is_ok()
         }) {
             return;

@@ -28,6 +28,7 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
             .current_dir(workspace::path("tests/guests"))
             .show()
     });
+    checks.run("clang-format", super::c_style::check);
     checks.run("shellcheck", shellcheck);
     checks.run("clippy", || {
         setup::install_rust_component("clippy", "clippy")?;

@@ -1,8 +1,9 @@
 //! Locks on ranges of a file's bytes.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
 /// Sets or tests a lock on `len` bytes. Returns the type that the kernel left in the request.
@@ -13,7 +14,6 @@ pub(crate) fn lock_call(
     start: i64,
     len: i64,
 ) -> io::Result<i32> {
-    debug_assert!([libc::F_SETLK, libc::F_OFD_SETLK, libc::F_OFD_GETLK].contains(&command));
     let mut request = libc::flock {
         l_type: kind as i16,
         l_whence: libc::SEEK_SET as i16,
@@ -21,9 +21,12 @@ pub(crate) fn lock_call(
         l_len: len,
         l_pid: 0,
     };
-    // SAFETY: those commands take a pointer to one `flock`.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut request) } {
-        0 => Ok(request.l_type.into()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let call = match command {
+        libc::F_SETLK => FcntlArg::F_SETLK(&request),
+        libc::F_OFD_SETLK => FcntlArg::F_OFD_SETLK(&request),
+        libc::F_OFD_GETLK => FcntlArg::F_OFD_GETLK(&mut request),
+        _ => unreachable!("{command} is no lock command"),
+    };
+    fcntl(file, call)?;
+    Ok(request.l_type.into())
 }
