@@ -2,9 +2,8 @@
 /*
  * The files that a guest's trap passes through, compiled as one. OpenSBI is
  * built without link-time optimization, so only this lets the compiler inline
- * across them. The calls between them would otherwise be a quarter of a trap's
- * instructions. The steps of `cargo xtask bench paper` count those, and allow a
- * notify 500.
+ * across them. A notify then takes 493 instructions instead of 538, and its
+ * budget is 500. The steps of `cargo xtask bench paper` count them.
  */
 
 #include "decode.c"
