@@ -8,12 +8,14 @@
 mod chain;
 mod error;
 mod header;
+mod obstacle;
 mod signature;
 mod storage;
 
 pub use chain::{Layer, follow};
 pub use error::{Error, Problem, shell_word};
 pub use header::Header;
+pub use obstacle::obstacle;
 pub use signature::{FirstSector, RAW_ATTRIBUTE, Signature, recognize};
 pub use storage::is_in_memory;
 

@@ -57,11 +57,16 @@ pub fn folder(path: &Path) -> &Path {
 pub fn check_socket(path: &Path, spare: usize) -> Result<()> {
     // `sun_path` has 108 bytes, of which the last is a NUL.
     let (len, most) = (path.as_os_str().len(), 107 - spare);
+    if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        return Err(
+            Error::invalid(format!("{path:?} names a folder")).remedy("add the socket's name")
+        );
+    }
     if (1..=most).contains(&len) {
         return Ok(());
     }
     let problem = format!("the path {path:?} has {len} bytes, and can have from 1 to {most}");
-    Err(Error::invalid(problem).remedy("give a shorter or a relative one"))
+    Err(Error::invalid(problem).remedy("give a shorter one"))
 }
 
 /// A guest's number. A name is looked up in the links, which needs no access to [`BOARD_NODE`].

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::{env, fs, process};
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Command, Parser};
 use clap_complete::Shell;
 use khv_client::Error;
@@ -16,9 +17,19 @@ const FLAG: &str = "--write-manuals";
 /// Like [`Parser::parse`], but it knows `--write-manuals`, and quotes a wrong argument as text.
 pub fn parse<P: Parser>() -> P {
     write_if_asked(P::command);
-    P::try_parse().unwrap_or_else(|error| {
+    P::try_parse().unwrap_or_else(|mut error| {
         if !error.use_stderr() {
             error.exit();
+        }
+        // The message has lines of its own, and an argument must add none.
+        for part in [
+            ContextKind::InvalidArg,
+            ContextKind::InvalidValue,
+            ContextKind::InvalidSubcommand,
+        ] {
+            if let Some(ContextValue::String(text)) = error.get(part) {
+                error.insert(part, ContextValue::String(khv_units::escape(text, &[])));
+            }
         }
         let text = khv_units::escape(&error.render().to_string(), &['\n']);
         let _ = match text.strip_prefix("error: ") {

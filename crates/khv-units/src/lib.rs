@@ -19,4 +19,4 @@ pub use display::{Size, Time};
 pub use parse::{
     ParseError, parse_byte_rate, parse_count_rate, parse_duration, parse_list, parse_size,
 };
-pub use text::{escape, hash};
+pub use text::{escape, escape_json, hash};

@@ -192,6 +192,16 @@ fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
 
 #[test]
 fn check_refuses_what_a_daemon_would() {
+    let folder = folder();
+    let script = "touch taken.pty taken.seqpacket
+                  qemu-img create -qf qcow2 -o compat=0.10 old 1M
+                  qemu-img create -qf qcow2 -o extended_l2=on fine 1M
+                  qemu-img create -qf qcow2 -b fine -F qcow2 top";
+    let made = Command::new("sh")
+        .args(["-ec", script])
+        .current_dir(&folder)
+        .status();
+    assert!(made.unwrap().success());
     for (line, cause) in [
         (
             "disk = { path = 'a.img', block_size = 1000 }",
@@ -216,10 +226,25 @@ fn check_refuses_what_a_daemon_would() {
         ("console.backlog = '65M'", "64"),
         ("console.size = 'big'", "80x24"),
         ("console.port = ['a', 'a']", "\"a\""),
+        ("console.port = ['a', 'a.to-host']", "named like a file"),
+        ("console = { pty = true, port = 'x=taken' }", "not a link"),
+        ("vsock = 'taken'", "not a socket"),
+        ("vsock = 'new/'", "names a folder"),
+        ("disk = { path = 'old', format = 'qcow2' }", "version 2"),
+        (
+            "disk = { path = 'top', format = 'qcow2', backing = 'fine' }",
+            "extended L2",
+        ),
+        (
+            "disk = { path = 'a.img', serial = \"a\\nb\" }",
+            "control character",
+        ),
+        ("hart_ids = '1 2'", "not a list"),
         ("rng.rt_priority = 100", "99"),
         ("memory = '2M'\nsealed = true", "memory"),
     ] {
-        let errors = check(format!("kernel = 'boot/Image'\n{line}")).expect_err(line);
+        let text = format!("kernel = 'boot/Image'\n{line}");
+        let errors = check_in(folder.path(), &[("web.toml", text.as_bytes())]).expect_err(line);
         assert_says(&errors, &["web.toml", cause]);
     }
 }
@@ -236,6 +261,71 @@ fn control_characters_reach_the_terminal_as_text() {
             errors.contains("1b") && !errors.contains(['\x1b', '\x07']),
             "{errors:?}"
         );
+    }
+}
+
+#[test]
+fn no_argument_and_no_json_string_can_drive_a_terminal() {
+    let folder = folder();
+    let name = "a\u{9b}\u{202e}.toml";
+    fs::write(
+        folder.path().join(name),
+        "kernel = 'boot/Image'\nname = 'a'",
+    )
+    .unwrap();
+    let run = |words: &[&str]| {
+        let output = Command::new(env!("CARGO_BIN_EXE_khv"))
+            .args(words)
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(
+            !text.contains(['\u{9b}', '\u{202e}']) && !text.contains("\nforged"),
+            "{text:?}"
+        );
+        text
+    };
+    let json: Value = serde_json::from_str(&run(&["check", "--no-board", "--json", name])).unwrap();
+    assert!(json[0]["file"].as_str().unwrap().ends_with(name));
+    for words in [
+        &["check", "--no-board", name][..],
+        &["x\nforged"],
+        &["run", "--harts", "x\nforged"],
+    ] {
+        run(words);
+    }
+}
+
+#[test]
+fn a_conflict_is_found_under_another_name() {
+    let folder = folder();
+    let _backend = std::os::unix::net::UnixListener::bind(folder.path().join("b")).unwrap();
+    std::os::unix::fs::symlink("b", folder.path().join("link")).unwrap();
+    for (one, two, cause) in [
+        (
+            "vhost_user = { path = 'b', type = 'rng' }",
+            "vhost_user = { path = 'link', type = 'rng' }",
+            "the socket b is also",
+        ),
+        (
+            "vsock = 'v'",
+            "vsock = 'v.seqpacket'",
+            "the socket v.seqpacket is also",
+        ),
+        (
+            "device = '/soc/rtc'",
+            "device = '/soc/rtc/'",
+            "the device /soc/rtc is also",
+        ),
+        ("memory_base = '4G'", "memory_base = '4100M'", "overlaps"),
+    ] {
+        let [one, two] = [one, two].map(|it| format!("kernel = 'boot/Image'\n{it}"));
+        let errors = check_in(
+            folder.path(),
+            &[("one.toml", one.as_bytes()), ("two.toml", two.as_bytes())],
+        );
+        assert_says(&errors.expect_err(cause), &[cause]);
     }
 }
 
@@ -345,6 +435,18 @@ fn a_guest_that_can_grow_follows_its_need_unless_its_balloon_says_otherwise() {
         assert_eq!(flags(&lines), expected, "with {balloon:?}");
     }
     assert_eq!(flags("cluster = 'pen'\nballoon = true"), json!([]));
+}
+
+#[test]
+fn a_size_that_a_running_balloon_is_given_ends_its_auto() {
+    for lines in ["", "balloon.auto = true"] {
+        let text = format!(
+            "kernel = 'Image'\nconsole = false\ncluster = 'pen'\nmin_memory = '64M'\n{lines}"
+        );
+        let mut config = Config::parse(text.as_bytes(), Path::new("web.toml")).unwrap();
+        config.devices[0].set("size", &["96M"]).unwrap();
+        assert_eq!(config.devices[0].command(1)[4..], ["--size=96M"]);
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use imago::FormatAccess;
 use imago::raw::Raw;
-use khv_backing::{Header, Layer};
+use khv_backing::{FirstSector, Header, Layer, obstacle};
 
 use super::cut_off;
 use super::layout::{self, Layout};
@@ -122,7 +122,9 @@ impl Chain {
             error::image(path, reason, "examine it with `qemu-img check`")
         };
         let layout = Layout::read(file).map_err(error::io("read", path))?;
-        if let Some((reason, remedy)) = obstacle(&layout, file.is_writable()) {
+        let mut sector: FirstSector = [0; _];
+        layout::read(file, &mut sector, 0).map_err(error::io("read", path))?;
+        if let Some((reason, remedy)) = obstacle(&sector, file.is_writable()) {
             return Err(error::image(path, reason, remedy));
         }
         let header = layout::header(file).map_err(error::io("read", path))?;
@@ -146,36 +148,4 @@ impl Chain {
         driver.set_data_file(None);
         Ok((driver, staging, layout))
     }
-}
-
-/// What keeps us from serving an image that QEMU might, and the remedy.
-fn obstacle(layout: &Layout, writable: bool) -> Option<(&'static str, &'static str)> {
-    const CONVERT: &str = "make a plain copy with `qemu-img convert -O qcow2`";
-    let has = |bit: u32| layout.incompatible_features & 1 << bit != 0;
-    Some(if !layout.is_qcow2 {
-        (
-            "it has no qcow2 header",
-            "if it is a raw image, say so with --format raw",
-        )
-    } else if layout.encrypted {
-        ("it is encrypted", CONVERT)
-    } else if has(1) {
-        (
-            "it is marked as corrupt",
-            "repair it with `qemu-img check -r all`",
-        )
-    } else if has(2) {
-        ("it keeps its data in an external file", CONVERT)
-    } else if has(3) {
-        ("it is compressed with zstd", CONVERT)
-    } else if has(4) {
-        ("it has extended L2 entries", CONVERT)
-    } else if layout.version == 2 && writable {
-        (
-            "it is a qcow2 version 2 image",
-            "use --read-only, or `qemu-img amend -o compat=1.1`",
-        )
-    } else {
-        return None;
-    })
 }

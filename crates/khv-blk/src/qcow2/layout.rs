@@ -7,8 +7,6 @@ use khv_backing::Header;
 
 use crate::image::ImageFile;
 
-pub(crate) const MAGIC: &[u8] = b"QFI\xfb";
-
 /// The last byte of `incompatible_features`, and its flag for "refcounts may be wrong".
 pub(super) const DIRTY_BYTE: u64 = 79;
 pub(super) const DIRTY: u8 = 1;
@@ -68,10 +66,8 @@ pub(super) fn number(bytes: &[u8]) -> u64 {
 /// The header's fields. Those that imago checks are safe to use once it has accepted the image.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Layout {
-    pub is_qcow2: bool,
     pub version: u32,
     pub cluster_bits: u32,
-    pub encrypted: bool,
     pub incompatible_features: u64,
     pub autoclear_features: u64,
     pub size: u64,
@@ -98,10 +94,8 @@ impl Layout {
         let field = |offset: usize, len: usize| number(&header[offset..][..len]);
         let version = field(4, 4) as u32;
         Ok(Self {
-            is_qcow2: header.starts_with(MAGIC),
             version,
             cluster_bits: field(20, 4) as u32,
-            encrypted: field(32, 4) != 0,
             size: field(24, 8),
             snapshots: field(60, 4),
             snapshots_offset: field(64, 8),

@@ -150,6 +150,6 @@ impl Client {
     }
 
     fn reply(&mut self, result: Result<Value>) {
-        self.output = format!("{}\n", json!(Reply::from(result))).into();
+        self.output = khv_units::escape_json(&format!("{}\n", json!(Reply::from(result)))).into();
     }
 }

@@ -117,6 +117,8 @@ fn linux_in_qemu_uses_offloads_and_two_pairs_and_survives_kill_9_and_a_reset() {
 
         guest.reset();
         guest.run(ADDRESS_GUEST);
+        // A link that has only just come up may still drop a frame.
+        guest.run("until ping -c 1 -w 1 192.0.2.1; do :; done");
         guest.run("ping -c 1 -w 60 -s 20000 192.0.2.1");
         assert!(
             !guest.process.output().contains("virtio_net"),

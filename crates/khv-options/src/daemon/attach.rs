@@ -28,7 +28,7 @@ pub struct Options {
     pub vhost_user: Option<PathBuf>,
 
     /// What the backend is: block, net, fs, rng, vsock, gpio ... or a virtio device ID
-    #[arg(long, id = "type", value_name = "TYPE")]
+    #[arg(long = "type", id = "type", value_name = "TYPE")]
     pub kind: Option<DeviceType>,
 
     /// How many queues the guest sees [default: as the backend or the type has it]

@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
-use khv_client::{Error, Result, paths};
+use khv_client::{Error, ErrorKind, Result, paths};
 use khv_units::{Size, parse_size};
 
 use super::{Flags, Resource};
 use crate::library::BY_HAND;
 use crate::library::console::{MAX_NAMED_PORTS, WindowSize};
+
+/// The extensions of the files that the daemon keeps beside a socket.
+pub const BESIDE: [&str; 3] = ["pty", "to-host", "to-guest"];
 
 /// Gives a guest a console, which you attach to with `khv console` or any Unix socket client
 #[derive(clap::Parser, Clone, Debug)]
@@ -78,7 +81,19 @@ impl super::Options for Options {
                 "a console can have {MAX_NAMED_PORTS} named ports, not {count}"
             )));
         }
-        for (index, (name, _)) in self.port.iter().enumerate() {
+        for (index, (name, path)) in self.port.iter().enumerate() {
+            let is_beside =
+                |other: &str| BESIDE.iter().any(|end| *name == format!("{other}.{end}"));
+            if let Some((other, _)) = self
+                .port
+                .iter()
+                .find(|(other, at)| path.is_none() && at.is_none() && is_beside(other))
+            {
+                return Err(Error::invalid(format!(
+                    "the port {name:?} is named like a file of the port {other:?}"
+                ))
+                .remedy("give it another name"));
+            }
             if self.port[..index].iter().any(|(other, _)| other == name) {
                 return Err(Error::invalid(format!("two ports are named {name:?}"))
                     .remedy("give each a name of its own"));
@@ -90,6 +105,18 @@ impl super::Options for Options {
 
     fn resources(&self) -> Result<Vec<Resource>> {
         Ok(self.sockets().cloned().map(Resource::Listener).collect())
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        let mut links = self.sockets().map(|it| it.with_added_extension(BESIDE[0]));
+        match links.find(|it| self.pty && it.symlink_metadata().is_ok_and(|it| !it.is_symlink())) {
+            Some(path) => Err(Error::new(
+                ErrorKind::Exists,
+                format!("{path:?} exists, and is not a link"),
+            )
+            .remedy("remove it, or choose another path")),
+            None => Ok(()),
+        }
     }
 }
 

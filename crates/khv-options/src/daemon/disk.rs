@@ -5,8 +5,8 @@ use std::io::Read;
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
-use khv_backing::{FirstSector, Header, Layer, Problem, RAW_ATTRIBUTE};
-use khv_client::{Error, Result, sys};
+use khv_backing::{FirstSector, Layer, Problem, RAW_ATTRIBUTE};
+use khv_client::{Context, Error, Result, sys};
 use khv_units::{parse_byte_rate, parse_count_rate};
 
 use super::{Flags, Resource};
@@ -87,8 +87,8 @@ impl super::Options for Options {
     }
 
     fn check_contents(&self) -> Result<()> {
-        let (file, mut sector): (_, FirstSector) = (File::open(&self.path)?, [0; _]);
-        std::io::copy(&mut (&file).take(sector.len() as u64), &mut &mut sector[..])?;
+        let file = File::open(&self.path)?;
+        let sector = first_sector(&file)?;
         let is_device = file.metadata()?.file_type().is_block_device();
         let is_marked_raw = sys::fgetxattr(&file, RAW_ATTRIBUTE, &mut [0u8; 0][..]).is_ok();
         match (
@@ -96,9 +96,13 @@ impl super::Options for Options {
             khv_backing::recognize(&sector, is_device),
         ) {
             (None, Some(signature)) if !is_marked_raw => Err(signature.refusal()),
-            (Some(Format::Qcow2), _) if !Header::starts(&sector) => {
-                Err(Error::invalid("it has no qcow2 header")
-                    .remedy("if it is a raw image, leave the format out"))
+            (Some(Format::Qcow2), _) => {
+                check_qcow2(&sector, !self.config.read_only)?;
+                let mut below = self.backing_files()?.into_iter().filter(|it| it.is_qcow2);
+                below.try_for_each(|layer| {
+                    check_qcow2(&first_sector(&File::open(&layer.real)?)?, false)
+                        .context(|| format!("below it, {:?}", layer.real))
+                })
             }
             _ if self.config.engine == Some(Engine::Mmap) && !khv_backing::is_in_memory(&file) => {
                 Err(
@@ -113,6 +117,18 @@ impl super::Options for Options {
             _ => Ok(()),
         }
     }
+}
+
+fn first_sector(file: &File) -> Result<FirstSector> {
+    let mut sector: FirstSector = [0; _];
+    std::io::copy(&mut file.take(sector.len() as u64), &mut &mut sector[..])?;
+    Ok(sector)
+}
+
+fn check_qcow2(sector: &FirstSector, writable: bool) -> Result<()> {
+    khv_backing::obstacle(sector, writable).map_or(Ok(()), |(cause, remedy)| {
+        Err(Error::invalid(cause).remedy(remedy))
+    })
 }
 
 impl Options {

@@ -153,6 +153,15 @@ impl Keys {
         self.keys.iter().find(|key| key.name == name)
     }
 
+    /// Whether the two keys cannot be given together.
+    pub fn conflict(&self, one: &str, other: &str) -> bool {
+        let excludes = |key, other| {
+            self.get(key)
+                .is_some_and(|key| key.excludes.iter().any(|it| it == other))
+        };
+        excludes(one, other) || excludes(other, one)
+    }
+
     /// Parses a whole command line. An error speaks of keys, and completes "this disk ...".
     pub fn parse(&self, words: &[String]) -> Result<ArgMatches> {
         let error = match self.command.clone().try_get_matches_from(words) {

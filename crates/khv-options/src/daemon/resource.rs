@@ -141,7 +141,11 @@ impl Resource {
                 &layer.real,
                 true,
             )?,
-            Self::Listener(path) | Self::Backend(path) => {
+            Self::Backend(path) => Claim::new(format!(
+                "the socket {}",
+                path.canonicalize().ok()?.display()
+            )),
+            Self::Listener(path) => {
                 let real = paths::folder(path)
                     .canonicalize()
                     .ok()?

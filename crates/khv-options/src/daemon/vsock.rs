@@ -54,7 +54,8 @@ impl super::Options for Options {
             .peer
             .iter()
             .map(|(_, path)| Resource::Peer(path.clone()));
-        Ok([Resource::Listener(self.config.uds_path.clone())]
+        Ok(Config::listeners(&self.config.uds_path)
+            .map(Resource::Listener)
             .into_iter()
             .chain(address)
             .chain(peers)

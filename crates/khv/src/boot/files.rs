@@ -78,6 +78,13 @@ fn has_writer(path: &PathBuf) -> bool {
     else {
         return false;
     };
+    // NFS and SMB also refuse a lease whenever their server has not lent them the file.
+    const REMOTE: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+    if nix::sys::statfs::fstatfs(&file)
+        .is_ok_and(|it| REMOTE.contains(&(it.filesystem_type().0 as u32)))
+    {
+        return false;
+    }
     // SAFETY: these commands take numbers. A writer that comes before the file is closed breaks
     // the lease with SIGURG, which is ignored, in place of SIGIO, which would end this process.
     let leased = unsafe {

@@ -41,7 +41,7 @@ pub fn print(text: impl AsRef<str>) -> Outcome {
 }
 
 pub fn json(value: &impl Serialize) -> Outcome {
-    print(serde_json::to_string_pretty(value)? + "\n")
+    print(khv_units::escape_json(&serde_json::to_string_pretty(value)?) + "\n")
 }
 
 /// Columns that line up.

@@ -90,6 +90,13 @@ impl Relay {
         })
     }
 
+    /// Makes the terminal raw, or gives it back its own keys, such as Ctrl-C.
+    pub fn set_raw(&mut self, raw: bool) {
+        if raw != self.raw.is_some() {
+            self.raw = raw.then(Raw::enter).and_then(Result::ok);
+        }
+    }
+
     pub fn is_interactive(&self) -> bool {
         self.raw.is_some()
     }

@@ -70,9 +70,10 @@ impl Run {
         }
 
         let (attached, first) = (!self.no_console, config.clone());
-        let source: Source = match self.file {
-            Some(_) => Arc::new(move || self.config()),
-            None => Arc::new(move || Ok(first.clone())),
+        // A pipe cannot be read again.
+        let source: Source = match self.file.as_ref().is_some_and(|it| it.is_file()) {
+            true => Arc::new(move || self.config()),
+            false => Arc::new(move || Ok(first.clone())),
         };
         runtime::run(async |ending, out| {
             let title = config

@@ -17,6 +17,8 @@ pub struct Screen<'a> {
     out: &'a Outlet,
     /// With the name of the console's socket.
     relay: Option<(Relay, &'static str)>,
+    /// The terminal is raw whenever somebody reads its keys.
+    is_interactive: bool,
     /// How far the log has been shown. It is not if the kernel prints it on the console too.
     position: Option<u64>,
 }
@@ -41,12 +43,14 @@ impl<'a> Screen<'a> {
         let relay = name
             .map(|name| Relay::new(name.into()).map(|it| (it, name)))
             .transpose()?;
-        if relay.as_ref().is_some_and(|(it, _)| it.is_interactive()) {
+        let is_interactive = relay.as_ref().is_some_and(|(it, _)| it.is_interactive());
+        if is_interactive {
             note(format!("on the console of {title}; Ctrl-] stops the guest"));
         }
         Ok(Self {
             out,
             relay,
+            is_interactive,
             position: kernels.is_none().then_some(0),
         })
     }
@@ -66,14 +70,16 @@ impl<'a> Screen<'a> {
         };
         let console = async {
             let (relay, name) = self.relay.as_mut()?;
+            relay.set_raw(self.is_interactive);
             relay.path = paths::run_dir(guest.number()).join(name);
             loop {
                 match relay.step(guest, out).await {
                     Event::Nothing => {}
                     Event::Escape => drop(raise(Signal::SIGINT)),
-                    Event::OutputClosed => return Some(()),
+                    Event::OutputClosed => break,
                 }
             }
+            self.relay.take().map(drop)
         };
         tokio::join!(log, console);
         std::future::pending().await
@@ -83,6 +89,9 @@ impl<'a> Screen<'a> {
     pub async fn finish(&mut self, guest: &Arc<Guest>) {
         show_log(guest, &mut self.position, self.out).await;
         self.position = self.position.and(Some(0));
+        self.relay
+            .iter_mut()
+            .for_each(|(relay, _)| relay.set_raw(false));
         if let Some((relay, _)) = self
             .relay
             .as_mut()

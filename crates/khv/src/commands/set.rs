@@ -61,6 +61,7 @@ fn socket_of(guest: &Guest, device: &str) -> Result<PathBuf> {
     };
     let error = match &Vec::from_iter(guest.slots()?.into_iter().filter(fits))[..] {
         [slot] => return Ok(paths::control_socket(number, slot.slot)),
+        [] if device.is_empty() => Error::invalid("no device is named"),
         [] => Error::new(
             ErrorKind::NotFound,
             format!("guest {number} has no device {device:?}"),

@@ -7,7 +7,7 @@ use khv_options::{Resource, balloon};
 
 use super::device::Device;
 use super::model::Config;
-use super::room::Room;
+use super::room::{Room, check_overlaps};
 use crate::board::{Board, harts, owned};
 use crate::guest::Spec;
 
@@ -75,6 +75,7 @@ pub fn check(
             .iter()
             .flat_map(|it| it.check_totals(guests)),
     );
+    problems.extend(check_overlaps(guests));
     Ok(problems)
 }
 
@@ -134,7 +135,7 @@ fn guest_claims(spec: &Spec) -> Vec<Claim> {
     let owned = spec
         .devices
         .iter()
-        .map(|device| format!("the device {device}"));
+        .map(|device| format!("the device {}", device.trim_end_matches('/')));
     harts
         .chain(name)
         .chain(number)

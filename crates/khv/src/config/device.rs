@@ -65,10 +65,13 @@ impl Device {
         settings.map(|(_, value)| value.as_str()).collect()
     }
 
-    /// Replaces the values of a key.
+    /// Replaces the values of a key, and drops the keys that cannot be given with it.
     pub fn set(&mut self, key: &str, values: &[&str]) -> Result<()> {
-        self.given.retain(|(name, _)| name != key);
-        self.derived.retain(|(name, _)| name != key);
+        let keys = self.kind.keys();
+        let stays =
+            |(name, _): &Setting| name != key && (values.is_empty() || !keys.conflict(name, key));
+        self.given.retain(stays);
+        self.derived.retain(stays);
         self.given
             .extend(values.iter().map(|&value| (key.into(), value.into())));
         self.parse_again()

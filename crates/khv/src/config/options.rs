@@ -25,7 +25,7 @@ pub struct GuestOptions {
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
     /// Text for the kernel's command line
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
     append: Vec<String>,
     /// The kernel is a raw binary: copy it to the start of memory, and enter it there
     #[arg(long)]

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use clap::FromArgMatches;
+use khv_abi::MAX_SLOTS;
 use khv_client::{Error, Result};
 use khv_options::{Form, KINDS, Keys, Kind};
 use toml::Spanned;
@@ -15,6 +16,9 @@ use super::text::{self, Text};
 use super::value::{self, scalar};
 use crate::boot::Boot;
 use crate::guest::Spec;
+
+/// More of one kind are refused unread.
+const MOST_TABLES: usize = 4 * MAX_SLOTS;
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
@@ -223,6 +227,14 @@ impl Parser<'_> {
         if let Some(second) = members.get(1).filter(|_| !kind.many) {
             let error = Error::invalid(format!("a guest has at most one {}", kind.table));
             self.report(second.span().start, error);
+        }
+        if let Some(extra) = members.get(MOST_TABLES) {
+            let error = Error::invalid(format!("there are {} of {}", members.len(), kind.table));
+            self.report(
+                extra.span().start,
+                error.remedy(format!("a guest has {MAX_SLOTS} slots; remove some")),
+            );
+            return Vec::new();
         }
         members
             .iter()

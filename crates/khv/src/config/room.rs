@@ -166,26 +166,32 @@ impl<'a> Room<'a> {
                 numbers.to_string(),
             );
         }
-        for (index, (label, Config { spec, .. })) in guests.iter().enumerate() {
-            let clashes = |other: &Config| {
-                spec.memory_base
-                    .is_some_and(|base| overlaps(&other.spec, base, spec.memory))
-            };
-            problems.extend(
-                guests[index + 1..]
-                    .iter()
-                    .filter(|(_, other)| clashes(other))
-                    .map(|(other, _)| {
-                        Error::new(
-                            ErrorKind::Busy,
-                            format!("the memory of {other} overlaps that of {label}"),
-                        )
-                        .remedy("move one memory_base")
-                    }),
-            );
-        }
         problems
     }
+}
+
+/// The guests whose fixed memory overlaps another's. That needs no board.
+pub fn check_overlaps(guests: &[(String, Config)]) -> Vec<Error> {
+    let mut problems = Vec::new();
+    for (index, (label, Config { spec, .. })) in guests.iter().enumerate() {
+        let clashes = |other: &Config| {
+            spec.memory_base
+                .is_some_and(|base| overlaps(&other.spec, base, spec.memory))
+        };
+        problems.extend(
+            guests[index + 1..]
+                .iter()
+                .filter(|(_, other)| clashes(other))
+                .map(|(other, _)| {
+                    Error::new(
+                        ErrorKind::Busy,
+                        format!("the memory of {other} overlaps that of {label}"),
+                    )
+                    .remedy("move one memory_base")
+                }),
+        );
+    }
+    problems
 }
 
 fn overlaps(spec: &Spec, base: u64, size: u64) -> bool {

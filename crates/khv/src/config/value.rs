@@ -6,12 +6,14 @@ use khv_client::{Error, Result};
 use khv_options::{Form, Key};
 use toml::de::DeValue;
 
+fn has_control(text: &str) -> Error {
+    Error::invalid(format!("{text:?} holds a control character")).remedy("remove it")
+}
+
 /// A number, a truth or a string, as text.
 pub fn scalar(value: &DeValue<'_>) -> Result<String> {
     match value {
-        DeValue::String(text) if text.contains('\0') => Err(Error::invalid(format!(
-            "{text:?} holds a control character"
-        ))),
+        DeValue::String(text) if text.contains('\0') => Err(has_control(text)),
         DeValue::String(text) => Ok(text.to_string()),
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
             .map(|number| number.to_string())
@@ -61,13 +63,15 @@ pub fn values(key: &Key, value: &DeValue<'_>, folder: &Path) -> Result<Vec<Strin
         single => vec![scalar(single)?],
     };
     if key.form() == Form::List {
-        texts = vec![texts.join(",").split_whitespace().collect()];
+        let joined = texts.join(",");
+        texts = vec![Vec::from_iter(joined.split(',').map(str::trim)).join(",")];
     }
     let convert = |text: String| {
         let text = match (key.form(), text.split_once('=')) {
             (Form::Truth, _) => if truth(&text)? { "on" } else { "off" }.into(),
             (Form::Path, _) => path(&text, folder)?,
             (Form::NamedPath, Some((name, file))) => format!("{name}={}", path(file, folder)?),
+            (Form::Text, _) if text.contains(char::is_control) => return Err(has_control(&text)),
             (Form::Text, _) => text,
             _ => text.trim().into(),
         };

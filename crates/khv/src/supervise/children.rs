@@ -34,6 +34,8 @@ pub struct Children(BTreeMap<u32, Arc<Daemon>>);
 enum Health {
     Starting,
     Ready,
+    /// It was ready once, but its last process never was. It is tried again.
+    Faltering,
     /// It has never been ready. Its configuration is at fault, and trying again would not help.
     Failed(Error),
     Dismissed,
@@ -61,25 +63,34 @@ impl Launcher for Children {
 
     async fn launch(&mut self, guest: &Arc<Guest>, devices: &[Device]) -> Result<()> {
         self.0
-            .retain(|_, it| matches!(*it.health.borrow(), Health::Starting | Health::Ready));
+            .retain(|_, it| !matches!(*it.health.borrow(), Health::Failed(_) | Health::Dismissed));
         let mut waits = tokio::task::JoinSet::new();
         for device in devices {
             // What a daemon has refused a running guest, such as another image, it may well give
             // to one that starts afresh.
             let entry = self.0.entry(device.slot).and_modify(|it| {
-                if *it.health.borrow() == Health::Starting {
+                if *it.health.borrow() != Health::Ready {
+                    it.health.send_replace(Health::Starting);
                     it.haste.notify_one();
                 }
             });
             let daemon = entry
                 .or_insert_with(|| Daemon::spawn(device, guest))
                 .clone();
-            waits.spawn(async move { daemon.until(|it| *it != Health::Starting).await });
+            waits.spawn(async move {
+                match daemon.until(|it| *it != Health::Starting).await {
+                    Health::Failed(error) => Err(error),
+                    Health::Faltering => Err(Error::new(
+                        ErrorKind::Busy,
+                        format!("the daemon of {} does not start", daemon.device),
+                    )
+                    .remedy("its own message says why; mend that, or change the guest's file")),
+                    _ => Ok(()),
+                }
+            });
         }
-        while let Some(health) = waits.join_next().await {
-            if let Ok(Health::Failed(error)) = health {
-                return Err(error);
-            }
+        while let Some(outcome) = waits.join_next().await {
+            outcome.unwrap_or(Ok(()))?;
         }
         Ok(())
     }
@@ -145,9 +156,9 @@ impl Daemon {
     async fn tend(&self) -> Health {
         let (mut back_off, mut has_been_ready, mut refusing) = (BackOff::default(), false, false);
         loop {
-            let began = Instant::now();
+            let (began, mut was_ready) = (Instant::now(), false);
             let exit = self.run(|| {
-                has_been_ready = true;
+                (has_been_ready, was_ready) = (true, true);
                 if std::mem::take(&mut refusing) {
                     note(format!("the daemon of {} runs again", self.device));
                 }
@@ -158,7 +169,11 @@ impl Daemon {
                     refused: true,
                 })
             });
-            self.health.send_replace(Health::Starting);
+            self.health
+                .send_replace(match has_been_ready && !was_ready {
+                    true => Health::Faltering,
+                    false => Health::Starting,
+                });
             // A destroyed guest's daemons end as they should.
             let Some(Exit { how, refused }) =
                 exit.filter(|_| self.guest.state() != Ok(State::Destroyed))

@@ -1,9 +1,10 @@
 //! Getting a guest ready for each boot: reading its file again, and seeing to its daemons.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use khv_abi::refusal::REFUSED_SLOT_UNSETTLED;
+use khv_abi::refusal::{REFUSED_GUEST_LINGERS, REFUSED_SLOT_HELD, REFUSED_SLOT_UNSETTLED};
 use khv_client::{Context, Error, ErrorKind, Result, SlotState, paths};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -38,6 +39,8 @@ pub struct Life<L> {
     pub config: Config,
     /// What the module has been told.
     pub made: Spec,
+    /// The slots whose daemons have been given settings that are not among their flags.
+    pub retuned: BTreeSet<u32>,
     /// While `config` has not booted yet, the last one that did.
     fallback: Option<Config>,
     /// What has been tried for this boot, in vain.
@@ -63,6 +66,7 @@ impl<L: Launcher> Life<L> {
             source,
             made: config.guest(),
             config,
+            retuned: BTreeSet::new(),
             fallback: None,
             rejected: None,
             said: Vec::new(),
@@ -134,12 +138,17 @@ impl<L: Launcher> Life<L> {
     /// Says why a boot has failed, and goes back to the last settings that booted, unless the cause
     /// is one that passes.
     pub fn failed(&mut self, error: Error) {
-        match self.fallback.take_if(|_| error.kind() != ErrorKind::Busy) {
+        let passes = error.kind() == ErrorKind::Busy
+            && matches!(
+                error.refusal().reason,
+                0 | REFUSED_GUEST_LINGERS | REFUSED_SLOT_HELD | REFUSED_SLOT_UNSETTLED
+            );
+        match self.fallback.take_if(|_| !passes) {
             Some(old) => {
                 self.rejected = Some(std::mem::replace(&mut self.config, old));
                 self.say_once(vec![error], "goes back to the settings that it had");
             }
-            None => self.say_once(vec![error], "is kept, and tried again"),
+            None => self.say_once(vec![error], "is tried again"),
         }
     }
 
@@ -172,9 +181,15 @@ impl<L: Launcher> Life<L> {
     /// Creates the guest again, after it was destroyed.
     pub async fn remake(&mut self) -> Result<()> {
         let (board, made) = (self.board.clone(), self.config.guest());
-        let mut spec = made.clone();
-        spec.number.get_or_insert(self.guest.number());
-        self.guest = Arc::new(blocking(move || board.create(&spec)).await?);
+        let (mut spec, number) = (made.clone(), self.guest.number());
+        let create = move || {
+            // It keeps the number that it happened to have, unless another guest has taken that.
+            if spec.number.is_none() && !paths::guest_node(number).exists() {
+                spec.number = Some(number);
+            }
+            board.create(&spec)
+        };
+        self.guest = Arc::new(blocking(create).await?);
         (self.made, self.title) = (made, self.board.title(self.guest.number()));
         Ok(())
     }
@@ -182,14 +197,13 @@ impl<L: Launcher> Life<L> {
     /// Does all that comes before a start. It can be cancelled at any point.
     pub async fn get_ready(&mut self) -> Result<Prepared> {
         let (number, spec) = (self.guest.number(), self.config.guest());
-        if self
-            .launcher
-            .keep_only(number, &self.config.devices)
-            .await?
-        {
+        let mut unchanged = self.config.devices.clone();
+        unchanged.retain(|device| !self.retuned.contains(&device.slot));
+        if self.launcher.keep_only(number, &unchanged).await? {
             // This empties their slots, or what `khv set` left there would outrank the new flags.
             self.unstick(self.with_guest(|board, guest| guest.settle(board)).await)?;
         }
+        self.retuned.clear();
         if spec != self.made {
             let resized = (spec.harts, spec.max_harts) != (self.made.harts, self.made.max_harts);
             let new = spec.clone();

@@ -290,6 +290,8 @@ impl<L: Launcher> Life<L> {
         else {
             return Ok(false);
         };
+        let mut changed = self.config.devices[index].clone();
+        changed.set(&key.name, values)?;
         let applied = blocking(move || {
             match control::stats(&socket)?
                 .settings
@@ -302,7 +304,8 @@ impl<L: Launcher> Life<L> {
         })
         .await?;
         if applied {
-            self.config.devices[index].set(&key.name, values)?;
+            self.retuned.insert(changed.slot);
+            self.config.devices[index] = changed;
         }
         Ok(applied)
     }

@@ -240,22 +240,25 @@ impl<'a, L: Launcher> Supervisor<'a, L> {
         if State::of(&status) != State::Destroyed {
             self.life.remove_files();
         }
-        match served {
-            Ok(None) => drop(
-                self.life
-                    .launcher
-                    .keep_only(number, &[])
-                    .await
-                    .inspect_err(complain),
-            ),
-            _ => self.life.launcher.dismiss().await,
+        if matches!(served, Ok(None)) {
+            select! {
+                ended = self.life.launcher.keep_only(number, &[]) => ended.err().iter().for_each(complain),
+                _ = self.ending.next() => {}
+            }
+        }
+        // A signal or `khv destroy` may have come meanwhile.
+        let goes_on = matches!(served, Ok(None))
+            && !self.ending.asked()
+            && self.life.guest.state()? != State::Destroyed;
+        if !goes_on {
+            self.life.launcher.dismiss().await;
         }
         let destroyed = match kept {
             Some(_) => Ok(()),
             None => self.destroy().await,
         };
         let state = match served {
-            Ok(None) if destroyed.is_ok() && self.remake().await => return Ok(None),
+            Ok(None) if goes_on && destroyed.is_ok() && self.remake().await => return Ok(None),
             served => served.map(|state| state.unwrap_or(State::Destroyed)),
         };
         self.life.launcher.finish(kept.is_some()).await;
@@ -299,6 +302,7 @@ impl<'a, L: Launcher> Supervisor<'a, L> {
                 () = sleep(self.back_off.after(Duration::ZERO)) => {}
                 _ = self.ending.next() => return false,
             }
+            self.life.read_again().await;
         }
         true
     }

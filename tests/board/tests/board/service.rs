@@ -89,6 +89,42 @@ fn a_reboot_reads_the_file_again_and_keeps_the_old_one_if_the_new_is_wrong() {
 }
 
 #[test]
+fn a_reboot_survives_memory_that_cannot_be_had_and_a_daemon_that_no_longer_starts() {
+    let board = Board::shared();
+    board.sh("truncate -s 1M a.img b.img");
+    let file = format!("{PROBE}{REBOOTER}disk = 'a.img'\n");
+    run(&board, &file, "idle");
+    // Only the module finds that this is outside the pool, by when the guest has been destroyed.
+    board.write("web.toml", format!("{file}memory_base = '1T'"));
+    press_power_button(&board);
+    await_note(&board, "the settings that it had");
+    board.wait_until("khv list | grep -q running");
+
+    board.sh("rm a.img; kill -KILL $(pidof khv-blk)");
+    await_note(&board, "before it was ready");
+    press_power_button(&board);
+    await_note(&board, "does not start");
+    board.write("web.toml", file.replace("a.img", "b.img"));
+    board.wait_until("khv list | grep -q running && khv show web | grep -q b.img");
+}
+
+#[test]
+fn a_live_change_that_the_file_has_dropped_ends_with_the_next_reboot() {
+    let board = Board::shared();
+    let file = format!("{PROBE}{REBOOTER}[rng]\n");
+    run(&board, &file, "idle");
+    let rate =
+        || board.json("khv stats web --json")["slots"][0]["daemon"]["device"]["rate"].clone();
+    board.write("web.toml", format!("{file}rate = 500"));
+    board.sh("khv reload web");
+    assert_eq!(rate(), 500);
+    board.write("web.toml", &file);
+    press_power_button(&board);
+    await_start(&board, 2);
+    assert_eq!(rate(), 1 << 20);
+}
+
+#[test]
 fn a_kernel_that_is_missing_or_half_copied_at_a_reboot_is_waited_for() {
     let board = Board::shared();
     board.sh("cp /usr/share/khv/tests/probe whole; cp whole kernel; mkfifo rest");

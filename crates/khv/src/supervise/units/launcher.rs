@@ -93,15 +93,17 @@ impl Launcher for Units {
     async fn launch(&mut self, guest: &Arc<Guest>, devices: &[Device]) -> Result<()> {
         let mut units = Vec::new();
         for device in devices {
+            let drop_in = DropIn::new(&self.guest, guest.number(), device).context(|| device);
             if let Some(unit) = self
                 .in_slot(device.slot)
                 .filter(|it| drop_in_file(it).exists())
             {
+                // A file may have been replaced since.
+                grant(&unit, &drop_in.map(|it| it.grants).unwrap_or_default()).await;
                 units.push(unit);
                 continue;
             }
-            let DropIn { unit, text, grants } =
-                DropIn::new(&self.guest, guest.number(), device).context(|| device)?;
+            let DropIn { unit, text, grants } = drop_in?;
             if units.is_empty() {
                 access::open_guest(guest.number()).await?;
             }
@@ -111,10 +113,7 @@ impl Launcher for Units {
                     .filter(|it| *it != unit)
                     .chain([unit.clone()]),
             ))?;
-            for grant in grants {
-                // The file's mode may well be enough, and if not, its daemon says so.
-                grant.apply(&unit).await.err().iter().for_each(complain);
-            }
+            grant(&unit, &grants).await;
             write(&drop_in_file(&unit), &text)?;
             units.push(unit);
         }
@@ -134,12 +133,19 @@ impl Launcher for Units {
 
     async fn keep_only(&mut self, guest: u32, devices: &[Device]) -> Result<bool> {
         let mut leaving = self.listed();
-        for device in devices.iter().filter(|it| self.in_slot(it.slot).is_some()) {
-            let DropIn { unit, text, .. } =
-                DropIn::new(&self.guest, guest, device).context(|| device)?;
-            leaving.retain(|it| {
-                *it != unit || fs::read_to_string(drop_in_file(it)).ok().as_ref() != Some(&text)
-            });
+        for device in devices {
+            let Some(running) = self.in_slot(device.slot) else {
+                continue;
+            };
+            // A daemon keeps a file that has lost its name, which no new drop-in could give it.
+            let stays = DropIn::new(&self.guest, guest, device).map_or(
+                true,
+                |DropIn { unit, text, .. }| {
+                    unit == running
+                        && fs::read_to_string(drop_in_file(&unit)).is_ok_and(|it| it == text)
+                },
+            );
+            leaving.retain(|it| !stays || *it != running);
         }
         self.stop(&leaving).await.map(|()| !leaving.is_empty())
     }
@@ -170,6 +176,13 @@ impl Launcher for Units {
         if !kept {
             let _ = fs::remove_file(&self.ledger);
         }
+    }
+}
+
+async fn grant(unit: &str, grants: &[access::Grant]) {
+    for grant in grants {
+        // The file's mode may well be enough, and if not, its daemon says so.
+        grant.apply(unit).await.err().iter().for_each(complain);
     }
 }
 

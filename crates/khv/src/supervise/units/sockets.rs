@@ -53,9 +53,9 @@ fn belongs_with_sockets(path: &Path, kind: FileType) -> bool {
     let is_port = |(_, port): (&str, &str)| port.parse::<u32>().is_ok();
     kind.is_socket()
         || (kind.is_symlink() && name.rsplit_once('_').is_some_and(is_port))
-        || [".pty", ".to-host", ".to-guest"]
+        || khv_options::console::BESIDE
             .iter()
-            .any(|end| name.ends_with(end))
+            .any(|end| name.ends_with(&format!(".{end}")))
 }
 
 #[cfg(test)]
