@@ -1,4 +1,4 @@
-//! Kernels: ELF and Image headers, bare or compressed. What is accepted loads inside the guest's memory.
+//! Kernels: ELF and Image headers, bare, compressed or in U-Boot's files. What is accepted loads inside the guest's memory.
 
 #![no_main]
 
@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use arbitrary::Arbitrary;
-use flate2::{Compression, write::GzEncoder};
+use flate2::{Compression, Crc, write::GzEncoder};
 use khv::Boot;
 use khv::boot::image::{Images, TREE_SIZE};
 use khv_fuzz::{Length, Number};
@@ -23,6 +23,7 @@ struct Input {
     /// An offset, a width and a value.
     changes: Vec<(u16, u8, Number)>,
     packing: Option<Packing>,
+    wrapping: Option<Wrapping>,
     cut: Option<u16>,
     flat: bool,
     initrd: Option<Length>,
@@ -41,6 +42,72 @@ enum Kind {
 struct Packing {
     zstd: bool,
     zboot: bool,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Wrapping {
+    /// Its type, and where it is loaded and entered.
+    Legacy(u8, u32, u32),
+    /// The same two addresses, and words to overwrite.
+    Fit(Number, Number, Vec<(u8, Number)>),
+}
+
+fn wrap(payload: Vec<u8>, wrapping: Wrapping) -> Vec<u8> {
+    let sum = |bytes: &[u8]| {
+        let mut crc = Crc::new();
+        crc.update(bytes);
+        crc.sum()
+    };
+    match wrapping {
+        Wrapping::Legacy(kind, load, entry) => {
+            let kind = u32::from_be_bytes([5, 26, kind % 16, 0]);
+            let words = [
+                0x2705_1956,
+                0,
+                0,
+                payload.len() as u32,
+                load,
+                entry,
+                sum(&payload),
+                kind,
+            ];
+            let mut header = [words.map(u32::to_be_bytes).as_flattened(), &[0; 32]].concat();
+            let own = sum(&header).to_be_bytes();
+            header[4..8].copy_from_slice(&own);
+            [header, payload].concat()
+        }
+        Wrapping::Fit(load, entry, changes) => {
+            let mut bytes = fit(&payload, load.get(), entry.get()).unwrap();
+            for (word, value) in changes {
+                put(
+                    &mut bytes,
+                    4 * usize::from(word),
+                    4,
+                    value.get().swap_bytes() >> 32,
+                );
+            }
+            bytes
+        }
+    }
+}
+
+fn fit(payload: &[u8], load: u64, entry: u64) -> vm_fdt::FdtWriterResult<Vec<u8>> {
+    let mut tree = vm_fdt::FdtWriter::new()?;
+    let root = tree.begin_node("")?;
+    let outer = tree.begin_node("configurations")?;
+    tree.property_string("default", "c")?;
+    let inner = tree.begin_node("c")?;
+    tree.property_string("kernel", "k")?;
+    tree.end_node(inner)?;
+    tree.end_node(outer)?;
+    let (outer, inner) = (tree.begin_node("images")?, tree.begin_node("k")?);
+    tree.property_u64("load", load)?;
+    tree.property_u64("entry", entry)?;
+    tree.property("data", payload)?;
+    [inner, outer, root]
+        .into_iter()
+        .try_for_each(|node| tree.end_node(node))?;
+    tree.finish()
 }
 
 fn put(bytes: &mut [u8], offset: usize, width: usize, value: u64) {
@@ -112,6 +179,9 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     }
     if let Some(packing) = input.packing {
         bytes = pack(bytes, packing);
+    }
+    if let Some(wrapping) = input.wrapping {
+        bytes = wrap(bytes, wrapping);
     }
     bytes.truncate(input.cut.map_or(usize::MAX, usize::from));
     let (kernel, initrd) = (file(&bytes), input.initrd.map(|len| file(&len.bytes())));

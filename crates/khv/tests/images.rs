@@ -4,6 +4,7 @@ mod common;
 
 use std::fs;
 use std::io::Write;
+use std::process::Command;
 
 use common::{MIB, Segment, efi_image, elf, image, put};
 use khv::Boot;
@@ -81,6 +82,122 @@ fn an_image_is_loaded_at_a_two_mebibyte_boundary_however_it_is_wrapped() {
     }
 }
 
+/// What a script prints, in a folder where the file `k` has these bytes.
+fn made_by(script: &str, kernel: &[u8]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("k"), kernel).unwrap();
+    let output = Command::new("sh")
+        .args(["-ec", script])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    output.stdout
+}
+
+/// `k` in a uImage, or with `-f auto` in a FIT file.
+fn mkimage(flags: &str, kernel: &[u8]) -> Vec<u8> {
+    let script = format!(
+        "printf 'a RAM disk' >r; mkimage -A riscv -O linux -T kernel -C none {flags} -d k out >&2; cat out"
+    );
+    made_by(&script, kernel)
+}
+
+#[test]
+fn a_kernel_in_several_frames_is_loaded_whole_whatever_follows_them() {
+    let kernel = image(70_000, MIB);
+    let (first, rest) = kernel.split_at(30);
+    for file in [
+        made_by("pzstd -q -c k", &kernel),
+        [gzip(first), gzip(b""), gzip(rest)].concat(),
+        [zstd(first), zstd(rest), vec![0; 512]].concat(),
+        [gzip(&kernel), b"~Module signature appended~\n".into()].concat(),
+    ] {
+        let memory = load(&file).unwrap().1;
+        assert!(memory.starts_with(&kernel) && memory[kernel.len()] == STALE);
+    }
+    refused(&[&zstd(first), &zstd(rest)[..900]].concat(), "cut short");
+}
+
+#[test]
+fn a_kernel_in_one_of_u_boots_files_is_loaded_as_if_it_were_loose() {
+    let kernel = image(70_000, MIB);
+    for (flags, payload) in [
+        ("-a 0x40200000", kernel.clone()),
+        ("-C gzip", gzip(&kernel)),
+        ("-f auto -a 0x40200000", kernel.clone()),
+        ("-f auto -C zstd", zstd(&kernel)),
+        ("-f auto -E", kernel.clone()),
+        ("-f auto -E -p 0x1000", kernel.clone()),
+    ] {
+        let (loaded, memory) = load(&mkimage(flags, &payload)).expect(flags);
+        assert_eq!((loaded.entry, loaded.initrd), (BASE, None));
+        assert!(
+            memory.starts_with(&kernel) && memory[kernel.len()] == STALE,
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn a_fit_files_ram_disk_is_the_initrd_unless_another_is_given() {
+    let fit = mkimage("-f auto -i r", &image(4096, 4096));
+    let other = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&other, mkimage("-T ramdisk", b"a uInitrd")).unwrap();
+    for (given, expected) in [
+        (None, "a RAM disk"),
+        (Some(other.path().into()), "a uInitrd"),
+    ] {
+        let (loaded, memory) = load_with(&fit, |boot| boot.initrd = given).unwrap();
+        let place = loaded.initrd.unwrap();
+        assert_eq!(
+            &memory[(place.start - BASE) as usize..(place.end - BASE) as usize],
+            expected.as_bytes()
+        );
+    }
+}
+
+#[test]
+fn a_raw_binary_goes_where_its_wrapper_says() {
+    let code = b"some code, with no header";
+    let (loaded, memory) = load(&mkimage("-T kernel_noload -a 0 -e 4", code)).unwrap();
+    assert!(loaded.entry == BASE + 4 && memory.starts_with(code));
+
+    let source = r#"echo '/dts-v1/; / { images { rtos { type = "kernel"; arch = "riscv"; data = /incbin/("k");
+                    load = <1 0x80201000>; entry = <1 0x80201008>; }; }; };' >its; dtc its"#;
+    let (loaded, memory) = load(&made_by(source, code)).unwrap();
+    assert!(loaded.entry == BASE + 0x20_1008 && memory[0x20_1000..].starts_with(code));
+
+    refused(&mkimage("-a 0x80200000", code), "linked for 0x80200000");
+    refused(&mkimage("-a 0x80200000 -e 0x80300000", code), "entry point");
+}
+
+#[test]
+fn one_of_u_boots_files_that_is_damaged_or_holds_no_kernel_for_us_is_refused() {
+    let kernel = image(4096, 4096);
+    for (flags, cause) in [
+        ("-A arm", "another processor"),
+        ("-f auto -A arm64", "another processor"),
+        ("-T ramdisk", "give it as the initrd"),
+        ("-T script", "type 6"),
+    ] {
+        refused(&mkimage(flags, &kernel), cause);
+    }
+    refused(
+        &made_by("echo '/dts-v1/; / { model = \"x\"; };' | dtc -O dtb", b""),
+        "a device tree",
+    );
+    for flags in ["", "-f auto", "-f auto -E"] {
+        let file = mkimage(flags, &kernel);
+        refused(&file[..3000], "cut short");
+    }
+    for at in [20, 2000] {
+        let mut file = mkimage("", &kernel);
+        file[at] ^= 1;
+        refused(&file, "checksum");
+    }
+}
+
 #[test]
 fn an_image_needs_the_room_that_its_header_says_not_its_length() {
     refused(
@@ -147,8 +264,8 @@ fn what_is_not_a_riscv64_kernel_is_refused_by_name() {
     let program = elf(2, BASE, &[Segment(BASE, BASE, b"code", 4)]);
     refused(&marked(0x202, b"HdrS"), "a kernel for x86");
     refused(&gzip(&marked(56, b"ARM\x64")), "a kernel for arm64");
-    refused(&marked(0, b"\x27\x05\x19\x56"), "uImage");
-    refused(&marked(0, b"\xd0\x0d\xfe\xed"), "FIT image");
+    refused(&gzip(&marked(0, b"\x27\x05\x19\x56")), "compressed uImage");
+    refused(&marked(0, b"\xd0\x0d\xfe\xed"), "damaged FIT image");
     refused(&marked(0, b"\xfd7zXZ\0"), "compressed with xz");
     refused(
         &zboot(b"\x02\x21\x4c\x18"),

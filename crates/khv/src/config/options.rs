@@ -18,7 +18,7 @@ use crate::guest::{Policy, Spec};
 #[allow(missing_docs)]
 #[derive(Args, Clone, Debug)]
 pub struct GuestOptions {
-    /// A RISC-V Image or ELF file, also compressed with gzip or zstd, or in an EFI zboot wrapper
+    /// A RISC-V Image or ELF file, also compressed with gzip or zstd, or in a zboot, uImage or FIT file
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// An initial RAM disk

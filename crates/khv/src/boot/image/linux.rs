@@ -50,10 +50,7 @@ pub fn foreign(what: impl std::fmt::Display) -> Error {
 
 /// Names a file that is no kernel of ours.
 pub fn stranger(source: &Source) -> Error {
-    let wrapped = |what: &str| {
-        Error::invalid(format!("it is {what}"))
-            .remedy("take the kernel out with U-Boot's `dumpimage`")
-    };
+    let wrapped = |what: &str| Error::invalid(format!("it is {what}")).remedy("unpack it first");
     let pe_machine = source.number(60, 4).and_then(|pe| source.number(pe + 4, 2));
     if source.has(0x202, b"HdrS") {
         foreign("a kernel for x86")
@@ -62,9 +59,9 @@ pub fn stranger(source: &Source) -> Error {
     } else if source.has(36, b"\x18\x28\x6f\x01") {
         foreign("a kernel for 32-bit Arm")
     } else if source.has(0, b"\x27\x05\x19\x56") {
-        wrapped("a U-Boot uImage")
+        wrapped("a compressed uImage")
     } else if source.has(0, b"\xd0\x0d\xfe\xed") {
-        wrapped("a FIT image or a device tree")
+        wrapped("a compressed FIT image or device tree")
     } else if source.has(0, b"070701") {
         Error::invalid("it is a cpio archive").remedy("give it as the initrd")
     } else if source.has(0, b"MZ") && source.len() >= 64 {

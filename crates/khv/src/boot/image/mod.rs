@@ -3,13 +3,18 @@
 //! The kernel goes at the bottom of memory, the device tree at the top, and the initrd below it.
 
 mod elf;
+mod fit;
+mod frames;
 mod kernel;
 mod linux;
 mod source;
+mod uimage;
 mod unpack;
+mod wrapped;
 
 use std::fs::File;
 use std::ops::Range;
+use std::path::Path;
 
 use khv_abi::MEMORY_GRAIN;
 use khv_client::{Context, Error, Result};
@@ -18,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use self::kernel::Kernel;
 use self::source::{Source, Stamp};
+use self::wrapped::Wrapped;
 use super::files::Boot;
 use super::memory::Memory;
 
@@ -25,13 +31,47 @@ use super::memory::Memory;
 pub const TREE_SIZE: u64 = 128 << 10;
 const PAGE: u64 = 4096;
 
-fn parse(source: &Source, flat: bool) -> Result<Kernel> {
-    if flat {
-        Ok(Kernel::contiguous(false, 0, source.len(), source.len()))
-    } else if source.has(0, &object::elf::ELFMAG) {
+fn parse(source: &Source) -> Result<Kernel> {
+    if source.has(0, &object::elf::ELFMAG) {
         elf::parse(source)
     } else {
         linux::parse(source)
+    }
+}
+
+/// A kernel's bytes, how they lie in memory, and any initrd that came with them.
+fn open_kernel(boot: &Boot, memory_size: u64) -> Result<(Source, Kernel, Option<Source>)> {
+    let file = Source::open(&boot.kernel)?;
+    let Wrapped {
+        kernel,
+        placement,
+        initrd,
+    } = if boot.flat {
+        let kernel = Kernel::contiguous(false, 0, file.len(), file.len());
+        return Ok((file, kernel, None));
+    } else if file.has(0, uimage::MAGIC) {
+        uimage::open(&file)?
+    } else if file.has(0, fit::MAGIC) {
+        fit::open(&file)?
+    } else {
+        let source = unpack::unpack(file, memory_size, check_header)?;
+        return parse(&source).map(|kernel| (source, kernel, None));
+    };
+    let source = unpack::unpack(kernel, memory_size, |_| Ok(()))?;
+    // A kernel's own header knows better than its wrapper, which has the addresses of some board.
+    let kernel = match source.has(0, &object::elf::ELFMAG) || linux::has_header(&source, 0) {
+        true => parse(&source)?,
+        false => placement.of_raw(source.len())?,
+    };
+    Ok((source, kernel, initrd))
+}
+
+/// An initrd, without the header that U-Boot's uInitrd has.
+fn open_initrd(path: &Path) -> Result<Source> {
+    let file = Source::open(path)?;
+    match file.has(0, uimage::MAGIC) {
+        true => Ok(uimage::payload(&file)?.0),
+        false => Ok(file),
     }
 }
 
@@ -80,16 +120,13 @@ impl Images {
     /// Opens the files for a guest with `memory_size` bytes.
     pub fn open(boot: &Boot, memory_size: u64) -> Result<Self> {
         let name = format!("the kernel {}", boot.kernel.display());
-        let mut source = Source::open(&boot.kernel).context(|| &name)?;
-        if !boot.flat {
-            source = unpack::unpack(source, memory_size, check_header).context(|| &name)?;
-        }
-        let kernel = parse(&source, boot.flat).context(|| &name)?;
+        let (source, kernel, own_initrd) = open_kernel(boot, memory_size).context(|| &name)?;
         let initrd = boot
             .initrd
             .as_ref()
-            .map(|path| Source::open(path).context(|| format!("the initrd {}", path.display())))
-            .transpose()?;
+            .map(|path| open_initrd(path).context(|| format!("the initrd {}", path.display())))
+            .transpose()?
+            .or(own_initrd);
         let images = Self {
             kernel,
             source,

@@ -1,7 +1,7 @@
 //! The bytes of an image: a file, read straight into guest memory, or what a packed file holds.
 
 use std::fs::{File, Metadata};
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -9,6 +9,8 @@ use std::path::Path;
 use khv_client::{Error, Result};
 use serde::{Deserialize, Serialize};
 use vm_memory::{ReadVolatile, VolatileSlice};
+
+use super::frames::Frames;
 
 /// Tells one version of a file from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,13 +29,8 @@ impl Stamp {
     }
 }
 
-/// Turns a packed stream into the bytes that it stands for.
-pub type Decoder = for<'a> fn(BufReader<io::Take<&'a File>>) -> io::Result<Box<dyn Read + 'a>>;
-
-/// A compressed part of a file.
+/// What a compressed image unpacks to.
 pub struct Packed {
-    pub range: Range<u64>,
-    pub decoder: Decoder,
     /// The start of what it unpacks to. Any more is unpacked again whenever it is needed.
     pub head: Vec<u8>,
     /// How much it unpacks to.
@@ -43,6 +40,8 @@ pub struct Packed {
 pub struct Source {
     file: File,
     metadata: Metadata,
+    /// The part of the file that is the image, or its compressed form.
+    range: Range<u64>,
     pub packed: Option<Packed>,
 }
 
@@ -65,7 +64,23 @@ impl Source {
         }
         Ok(Self {
             file,
+            range: 0..metadata.len(),
             metadata,
+            packed: None,
+        })
+    }
+
+    /// The `len` bytes at `offset` of a file that is not compressed.
+    pub fn part(&self, offset: u64, len: u64) -> Result<Self> {
+        self.require(offset.saturating_add(len))?;
+        if len == 0 {
+            return Err(Error::invalid("an image in it is empty").remedy("build it again"));
+        }
+        let start = self.range.start + offset;
+        Ok(Self {
+            file: self.file.try_clone()?,
+            metadata: self.metadata.clone(),
+            range: start..start + len,
             packed: None,
         })
     }
@@ -77,13 +92,13 @@ impl Source {
     pub fn len(&self) -> u64 {
         self.packed
             .as_ref()
-            .map_or(self.metadata.len(), |it| it.len)
+            .map_or(self.range.end - self.range.start, |it| it.len)
     }
 
-    /// What this range of the file unpacks to.
-    pub fn unpack(&self, range: &Range<u64>, decoder: Decoder) -> io::Result<Box<dyn Read + '_>> {
-        (&self.file).seek(SeekFrom::Start(range.start))?;
-        decoder(BufReader::new((&self.file).take(range.end - range.start)))
+    /// Its bytes as the file has them.
+    pub fn stored(&self) -> io::Result<io::Take<&File>> {
+        (&self.file).seek(SeekFrom::Start(self.range.start))?;
+        Ok((&self.file).take(self.range.end - self.range.start))
     }
 
     /// Reads a header. That of a packed image must lie in its head.
@@ -94,14 +109,17 @@ impl Source {
                 .get(offset as usize..)
                 .unwrap_or_default()
                 .read_exact(into),
-            None => self.file.read_exact_at(into, offset),
+            None if offset.saturating_add(into.len() as u64) > self.len() => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
+            None => self.file.read_exact_at(into, self.range.start + offset),
         }
     }
 
     /// Fills `memory` with the bytes from `offset` on.
     pub fn copy_to(&self, mut memory: VolatileSlice<'_>, offset: u64) -> io::Result<()> {
         let Some(packed) = &self.packed else {
-            (&self.file).seek(SeekFrom::Start(offset))?;
+            (&self.file).seek(SeekFrom::Start(self.range.start + offset))?;
             return (&self.file)
                 .read_exact_volatile(&mut memory)
                 .map_err(io::Error::other);
@@ -113,10 +131,7 @@ impl Source {
             memory.copy_from(bytes);
             return Ok(());
         }
-        let (mut stream, mut buffer) = (
-            self.unpack(&packed.range, packed.decoder)?,
-            vec![0; 1 << 16],
-        );
+        let (mut stream, mut buffer) = (Frames::new(self.stored()?), vec![0; 1 << 16]);
         io::copy(&mut stream.by_ref().take(offset), &mut io::sink())?;
         while !memory.is_empty() {
             let bytes = &mut buffer[..memory.len().min(1 << 16)];
@@ -139,6 +154,11 @@ impl Source {
         let mut bytes = [0; 8];
         self.read_at(&mut bytes[..width], offset)?;
         Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// The big-endian word at `offset`.
+    pub fn word(&self, offset: u64) -> Result<u64> {
+        Ok((self.number(offset, 4)? as u32).swap_bytes().into())
     }
 
     /// Fails unless the image has the `len` bytes that its headers speak of.
