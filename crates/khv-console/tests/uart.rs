@@ -10,6 +10,7 @@ use khv_transport::slot::Registers;
 const DATA: u16 = 0;
 const IER: u16 = 1;
 const IIR: u16 = 2;
+const FCR: u16 = 2;
 const LCR: u16 = 3;
 const LSR: u16 = 5;
 
@@ -86,6 +87,7 @@ fn a_driver_that_only_polls_gets_its_input() {
 #[test]
 fn a_successor_has_the_registers_and_repeats_the_interrupt() {
     let mut first = Rig::new();
+    first.uart.write(FCR, 1, 1);
     first.uart.write(LCR, 1, 0x1b);
     first.uart.write(IER, 1, 3);
 
@@ -101,4 +103,60 @@ fn a_successor_has_the_registers_and_repeats_the_interrupt() {
     second.uart.reset();
     assert_eq!(second.uart.read(IER, 1), 0);
     assert_eq!(Rig::after(second.keepsake).uart.read(IER, 1), 0);
+}
+
+#[test]
+fn iir_names_one_cause_and_keeps_naming_data_until_that_is_read() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.uart.read(IIR, 1), 1);
+    rig.uart.write(IER, 1, 3);
+    rig.type_in(b"a");
+    let values = [IIR, IIR, DATA, IIR, IIR].map(|offset| rig.uart.read(offset, 1));
+    assert_eq!(values, [4, 4, b'a'.into(), 2, 1]);
+
+    rig.uart.write(FCR, 1, 1);
+    for (offset, value, cause) in [
+        (DATA, 0, 0xc2),
+        (IER, 3, 0xc1),
+        (IER, 1, 0xc1),
+        (DATA, 0, 0xc1),
+        (IER, 3, 0xc2),
+    ] {
+        rig.interrupt.take();
+        rig.uart.write(offset, 1, value);
+        assert_eq!(
+            (rig.interrupt.take(), rig.uart.read(IIR, 1)),
+            (cause == 0xc2, cause)
+        );
+    }
+}
+
+#[test]
+fn a_driver_that_moves_one_byte_for_each_interrupt_moves_them_all() {
+    let mut rig = Rig::new();
+    rig.uart.write(IER, 1, 1);
+    rig.type_in(&[7; 100]);
+    let received = std::iter::from_fn(|| rig.interrupt.take().then(|| rig.uart.read(DATA, 1)));
+    assert_eq!(Vec::from_iter(received), [7; 100]);
+
+    rig.uart.write(IER, 1, 2);
+    for _ in 0..3 {
+        assert!(rig.interrupt.take());
+        rig.uart.write(DATA, 1, 0);
+    }
+}
+
+#[test]
+fn a_reset_of_the_fifo_drops_what_it_has_received_and_no_earlier_input() {
+    let mut rig = Rig::new();
+    rig.type_in(b"early");
+    rig.uart.write(FCR, 1, 7);
+    rig.uart.write(IER, 1, 1);
+    assert_eq!(rig.receive(), b"early");
+    // Only the transmitter's reset, then the receiver's, then the FIFOs are switched off.
+    for (value, left) in [(5, &b"abc"[..]), (3, b""), (0, b"")] {
+        rig.type_in(b"abc");
+        rig.uart.write(FCR, 1, value);
+        assert_eq!(rig.receive(), left);
+    }
 }
