@@ -15,7 +15,7 @@ use super::backend::Backend;
 use super::control::Model;
 use super::state::{FORMAT, MAX_RING, MmioState, QueueState};
 use super::{Registers, Slot};
-use crate::device::{F_VERSION_1, read_config};
+use crate::device::read_config;
 use crate::{Error, Result};
 
 const MAGIC: u16 = VIRTIO_MMIO_MAGIC_VALUE as u16;
@@ -132,13 +132,6 @@ impl<'a, B: Backend> Mmio<'a, B> {
         self.backend.set_features(features)
     }
 
-    fn accept_features(&mut self) -> Result<(), String> {
-        if self.state.driver_features.get() & F_VERSION_1 == 0 {
-            return Err(format!("it leaves out the feature VERSION_1; {MODERN}"));
-        }
-        self.pass_features_on().map_err(|error| error.to_string())
-    }
-
     fn has(&self, status: u64) -> bool {
         self.state.status.get() & status != 0
     }
@@ -189,7 +182,8 @@ impl<'a, B: Backend> Mmio<'a, B> {
         let before = self.state.status.get();
         let mut status = before | written & 0xff & !NEEDS_RESET;
         if status & !before & FEATURES_OK != 0 {
-            if let Err(reason) = self.accept_features() {
+            // As on QEMU, a driver may leave VERSION_1 out. NuttX's knows only the first 32 bits.
+            if let Err(reason) = self.pass_features_on() {
                 tracing::warn!("refused the guest's driver: {reason}");
                 status &= !FEATURES_OK;
             }

@@ -68,14 +68,24 @@ fn features_that_were_not_offered_and_legacy_drivers_are_refused_with_the_reason
     });
     guest.boot(FEATURES | 1);
     assert!(!guest.negotiate(FEATURES | 4));
-    assert!(!guest.negotiate(FEATURES & !feature::VERSION_1));
     guest.write(STATUS, RUNNING);
     assert_eq!((guest.read(STATUS), device.handlers().len()), (3, 2));
     guest.write(STATUS, 7);
     let log = lines.0.lock().unwrap().concat();
-    for reason in ["features 0x4", "leaves out the feature VERSION_1", "legacy"] {
+    for reason in ["features 0x4", "legacy"] {
         assert!(log.contains(reason), "{log}");
     }
+}
+
+#[test]
+fn a_driver_that_knows_only_the_first_word_of_features_is_served() {
+    let (mut guest, device) = (Guest::new(), Echo::new());
+    let served = device.clone();
+    let _daemon = guest.attach(|slot, stop| slot.serve(served, &Options::default(), stop));
+    let features = FEATURES & !feature::VERSION_1;
+    guest.boot(features);
+    guest.assert_works();
+    assert_eq!(device.handlers()[0].0, features);
 }
 
 #[test]
