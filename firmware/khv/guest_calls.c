@@ -9,7 +9,6 @@
 
 #include "machine.h"
 
-#define EXT_PUTCHAR 0x01
 #define EXT_BASE    0x10
 #define EXT_TIME    0x54494d45
 #define EXT_IPI	    0x735049
@@ -19,9 +18,21 @@
 #define EXT_CONSOLE 0x4442434e
 #define EXT_PMU	    0x504d55
 
+/* The extensions of version 0.1, which have one function each. */
+enum {
+	LEGACY_SET_TIMER,
+	LEGACY_PUTCHAR,
+	LEGACY_GETCHAR,
+	LEGACY_CLEAR_IPI,
+	LEGACY_SEND_IPI,
+	LEGACY_FENCE_I,
+	LEGACY_SFENCE_VMA,
+	LEGACY_SFENCE_VMA_ASID,
+	LEGACY_SHUTDOWN
+};
 enum { BASE_PROBE = 3, BASE_LAST = 6 };
 enum { HSM_START, HSM_STOP, HSM_STATUS, HSM_SUSPEND };
-enum { HSM_STARTED, HSM_STOPPED };
+enum { HSM_STARTED, HSM_STOPPED, HSM_SUSPENDED = 4 };
 enum { RESET_SHUTDOWN, RESET_COLD, RESET_WARM };
 enum { REASON_NONE, REASON_FAILURE };
 enum { CONSOLE_WRITE, CONSOLE_READ, CONSOLE_WRITE_BYTE };
@@ -37,7 +48,7 @@ enum {
 static bool allowed(u64 extension)
 {
 	switch (extension) {
-	case EXT_PUTCHAR:
+	case LEGACY_SET_TIMER ... LEGACY_SHUTDOWN:
 	case EXT_BASE:
 	case EXT_TIME:
 	case EXT_IPI:
@@ -100,6 +111,30 @@ static long fence_call(struct khv_hart *self, u64 function, const u64 *args)
 	return 0;
 }
 
+/*
+ * These name their harts by the virtual address of a mask, or all of them by 0.
+ * OpenSBI would take its bits for the board's harts.
+ */
+static long legacy_remote_call(struct khv_hart *self, u64 extension,
+			       const u64 *args)
+{
+	const struct khv_partition *own = self->runs->partition;
+	u64 modern[] = { -1u, 0, args[1], args[2], args[3] }, address;
+
+	if (args[0]) {
+		if (args[0] % 4 ||
+		    !khv_translate(own, khv_machine_satp(), args[0],
+				   &address) ||
+		    !khv_partition_contains(own, address, 4))
+			return KHV_INVALID_ADDRESS;
+		modern[0] = khv_peek((u32 *)address);
+	}
+	if (extension != LEGACY_SEND_IPI)
+		return fence_call(self, extension - LEGACY_FENCE_I, modern);
+	khv_signal(self, self->runs, modern[0], KHV_EVENT_IPI);
+	return 0;
+}
+
 static long start_hart(struct khv_guest *guest, u32 index, u64 entry,
 		       u64 argument)
 {
@@ -117,11 +152,16 @@ static long start_hart(struct khv_guest *guest, u32 index, u64 entry,
 	return error;
 }
 
-static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args,
+static long hsm_call(struct khv_hart *self, u64 function, const u64 *args,
 		     u64 *value)
 {
+	struct khv_guest *guest = self->runs;
+
 	if (function == HSM_SUSPEND && !(u32)args[0]) {
+		khv_set_bits(&guest->suspended, KHV_BIT(self->index));
 		khv_machine_wait_for_interrupt();
+		__atomic_fetch_and(&guest->suspended, ~KHV_BIT(self->index),
+				   __ATOMIC_SEQ_CST);
 		return 0;
 	}
 	if (function != HSM_START && function != HSM_STATUS)
@@ -134,8 +174,12 @@ static long hsm_call(struct khv_guest *guest, u64 function, const u64 *args,
 	 * Pairs with the barrier with which a hart leaves: its last stores are
 	 * visible.
 	 */
-	*value = khv_acquire(&guest->running) & KHV_BIT(args[0]) ? HSM_STARTED
-								 : HSM_STOPPED;
+	if (!(khv_acquire(&guest->running) & KHV_BIT(args[0])))
+		*value = HSM_STOPPED;
+	else if (khv_peek(&guest->suspended) & KHV_BIT(args[0]))
+		*value = HSM_SUSPENDED;
+	else
+		*value = HSM_STARTED;
 	return 0;
 }
 
@@ -240,6 +284,8 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 		else if (function <= BASE_LAST)
 			return KHV_FOR_OPENSBI;
 		break;
+	case LEGACY_SET_TIMER:
+	case LEGACY_CLEAR_IPI:
 	case EXT_TIME:
 		return KHV_FOR_OPENSBI;
 	case EXT_PMU:
@@ -259,14 +305,23 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 	case EXT_HSM:
 		if (function == HSM_STOP)
 			return KHV_HART_STOPS;
-		result->error =
-			hsm_call(self->runs, function, args, &result->value);
+		result->error = hsm_call(self, function, args, &result->value);
 		break;
 	case EXT_RESET:
 		if (function == 0)
 			result->error = reset_call(self, args[0], args[1]);
 		break;
-	case EXT_PUTCHAR:
+	case LEGACY_GETCHAR:
+		/* No key, ever. */
+		result->error = -1;
+		break;
+	case LEGACY_SEND_IPI ... LEGACY_SFENCE_VMA_ASID:
+		result->error = legacy_remote_call(self, extension, args);
+		break;
+	case LEGACY_SHUTDOWN:
+		result->error = reset_call(self, RESET_SHUTDOWN, REASON_NONE);
+		break;
+	case LEGACY_PUTCHAR:
 		function = CONSOLE_WRITE_BYTE;
 		/* fall through */
 	case EXT_CONSOLE:

@@ -84,7 +84,8 @@ struct khv_guest {
 	u32 witness; /* the hart whose registers are kept when it stops */
 	u32 max_harts;
 	bool pinned;
-	u32 running; /* which of harts[] are set */
+	u32 running;   /* which of harts[] are set */
+	u32 suspended; /* which of those wait in HSM's suspend */
 	struct khv_hart *harts[KHV_MAX_GUEST_HARTS];
 	struct khv_partition *partition;
 	/* The start of its block of the control region. */

@@ -143,6 +143,11 @@ bool khv_machine_hgatp(u64 *hgatp)
 	return true;
 }
 
+u64 khv_machine_satp(void)
+{
+	return csr_read(CSR_SATP);
+}
+
 void khv_machine_wait_for_interrupt(void)
 {
 	wfi();

@@ -49,6 +49,7 @@ void khv_machine_fence(const struct khv_fence *fence);
 void khv_machine_flush(struct khv_range range);
 /* False if the hart lacks the H extension. */
 bool khv_machine_hgatp(u64 *hgatp);
+u64 khv_machine_satp(void);
 void khv_machine_wait_for_interrupt(void);
 
 #endif

@@ -159,3 +159,29 @@ TEST(two_guests_share_a_hart_while_fences_cross_without_deadlock_or_mixed_entrie
 	pthread_join(threads[2], NULL);
 	CHECK(mock.fences >= ROUNDS * 4);
 }
+
+TEST(a_legacy_mask_is_read_through_the_page_table_and_only_in_own_memory)
+{
+	struct khv_hart *self = run(1, 2), *other = run(2, 1);
+	u64 *table = (u64 *)memory_of(1), *theirs = (u64 *)memory_of(2);
+	u64 mask = (u64)&table[600], gigapage = mask >> 30 << 30;
+
+	table[600] = *theirs = -1ULL;
+	other->events	     = 0;
+	EQUAL(call(self, LEGACY_IPI, 0, (u64)theirs, 0, 0).error,
+	      KHV_INVALID_ADDRESS);
+	EQUAL(call(self, LEGACY_IPI, 0, mask + 1, 0, 0).error,
+	      KHV_INVALID_ADDRESS);
+
+	mock.satp = 8ULL << 60 | (u64)table >> 12;
+	table[1]  = gigapage >> 2 | 0xf;
+	EQUAL(call(self, LEGACY_IPI, 0, 4096, 0, 0).error, KHV_INVALID_ADDRESS);
+	khv_serve(self);
+	EQUAL(mock.ipis, 0);
+	EQUAL(call(self, LEGACY_IPI, 0, KHV_BIT(30) + mask - gigapage, 0, 0)
+		      .error,
+	      0);
+	khv_serve(self);
+	EQUAL(mock.ipis, 1);
+	EQUAL(other->events, 0);
+}

@@ -52,6 +52,11 @@ bool khv_machine_hgatp(u64 *hgatp)
 	return false;
 }
 
+u64 khv_machine_satp(void)
+{
+	return mock.satp;
+}
+
 void khv_machine_wait_for_interrupt(void)
 {
 }

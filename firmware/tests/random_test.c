@@ -67,14 +67,12 @@ static void root_step(void)
 
 static void guest_step(struct khv_hart *self)
 {
-	const u64 extensions[] = { HSM,
-				   HSM,
-				   IPI,
-				   RESET,
-				   CONSOLE,
-				   KHV_SBI_EXTENSION,
-				   KHV_SBI_EXTENSION,
-				   value() };
+	const u64 extensions[] = {
+		HSM, HSM, IPI, RESET, CONSOLE, KHV_SBI_EXTENSION,
+		KHV_SBI_EXTENSION, LEGACY_IPI,
+		/* A fence would wait for harts that have no thread. */
+		value() | 8
+	};
 	u64 args[6] = { value(), value(), value(), value() }, regs[32] = { 0 },
 	    pc = value();
 	struct khv_result result;
@@ -92,7 +90,7 @@ static void guest_step(struct khv_hart *self)
 			 roll() % 2 * ((8 + roll() % 4) << 60 | value() >> 12),
 			 khv.control + value(), roll() % 2 * roll());
 	EQUAL(regs[0], 0);
-	if (khv_guest_call(self, extensions[roll() % 8],
+	if (khv_guest_call(self, extensions[roll() % 9],
 			   roll() % 4 + roll() % 2 * 0x100, args,
 			   &result) == KHV_HART_STOPS ||
 	    !khv_serve(self))

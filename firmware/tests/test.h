@@ -50,6 +50,7 @@ extern struct mock {
 	u64 doorbells, now;
 	u64 kicks[KHV_MAX_HARTS];
 	u64 fences, ipis;
+	u64 satp;
 	bool plic_line;
 	/* The board's interrupts. */
 	struct {
@@ -86,10 +87,11 @@ struct khv_result call(struct khv_hart *self, u64 extension, u64 function,
 /* What must hold between any two calls. */
 void check_harts_and_locks(void);
 
-#define HSM	0x48534d
-#define IPI	0x735049
-#define RFENCE	0x52464e43
-#define RESET	0x53525354
-#define CONSOLE 0x4442434e
+#define LEGACY_IPI 4
+#define HSM	   0x48534d
+#define IPI	   0x735049
+#define RFENCE	   0x52464e43
+#define RESET	   0x53525354
+#define CONSOLE	   0x4442434e
 
 #endif

@@ -152,7 +152,8 @@ static void guest_call(struct khv_hart *self)
 {
 	static const u64 extensions[] = {
 		HSM,  IPI,  RFENCE,   RESET,	  CONSOLE, KHV_SBI_EXTENSION,
-		0x01, 0x10, 0x504d55, 0x54494d45,
+		0x01, 0x10, 0x504d55, 0x54494d45, 4,	   5,
+		6,    7,    8,
 	};
 	u64 extension =
 		    below(16) ? extensions[below(COUNT(extensions))] : take(4),
@@ -162,6 +163,7 @@ static void guest_call(struct khv_hart *self)
 				: value();
 	struct khv_result result;
 
+	mock.satp = below(2) * ((8ULL + below(3)) << 60 | value() >> 12);
 	for (u32 i = 0; i < COUNT(args); i++)
 		args[i] = value();
 	if (khv_root_may_call(extension, function, args) &&

@@ -58,9 +58,10 @@ impl Dice<'_> {
 
     fn call(&mut self) {
         use sbi::{BASE, CONSOLE, HSM, IPI, KHV, PMU, RESET, RFENCE, TIME};
-        let any = self.value();
+        const LEGACY_SHUTDOWN: usize = 8;
+        let (any, legacy) = (self.value(), self.below(8));
         let extension = self.pick(&[
-            BASE, TIME, IPI, RFENCE, HSM, RESET, PMU, PMU, KHV, CONSOLE, any,
+            BASE, TIME, IPI, RFENCE, HSM, RESET, PMU, PMU, KHV, CONSOLE, any, legacy,
         ]);
         let function = self.below(9) + self.pick(&[0, 0, 0, 0x10, 0x20, 0x30, 0x100]);
         let arguments: [usize; 6] = core::array::from_fn(|_| self.value());
@@ -68,7 +69,7 @@ impl Dice<'_> {
         let ends = match (extension, function) {
             (RESET, 0) => arguments[0] as u32 <= 2 && arguments[1] as u32 <= 1,
             (HSM, 0) => self.machine.memory.contains(&arguments[1]),
-            (HSM, 1 | 3) => true,
+            (HSM, 1 | 3) | (LEGACY_SHUTDOWN, _) => true,
             _ => false,
         };
         if !ends {

@@ -17,6 +17,13 @@ pub fn touch(address: usize) {
     assert!(logged.0 != 0, "the firmware logged that memory");
     let started = call(sbi::HSM, 0, &[1, address]);
     assert_eq!(started.0, -5, "a hart may start there");
+    for legacy in (4..=7).filter(|_| address != 0) {
+        assert_eq!(
+            call(legacy, 0, &[address]).0,
+            -5,
+            "the firmware read a mask there"
+        );
+    }
 }
 
 /// Extensions in the SBI specification, 3.0, and the start of each reserved range.
@@ -46,8 +53,7 @@ pub fn calls(machine: &Machine) {
         refused += 1;
     };
 
-    let legacy = (0..0x10).filter(|&extension| extension != 1);
-    for extension in legacy.chain(OTHER_EXTENSIONS) {
+    for extension in (9..0x10).chain(OTHER_EXTENSIONS) {
         assert_eq!(call(sbi::BASE, 3, &[extension]), (0, 0));
         (0..16).for_each(|function| refuse(extension, function, &[]));
     }

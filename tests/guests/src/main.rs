@@ -19,6 +19,7 @@ mod harts;
 mod hostile;
 mod isolation;
 mod leftovers;
+mod legacy;
 mod start;
 
 use start::Machine;
@@ -48,6 +49,7 @@ fn run(machine: &Machine, scenario: &str) {
         "touch" => numbers.for_each(isolation::touch),
         "calls" => isolation::calls(machine),
         "leftovers" => leftovers::report_and_leave_some(machine),
+        "legacy" => legacy::run(machine),
         "slots" => devices::slots(machine),
         "alarms" => devices::alarms(machine, next(), next()),
         "cost" => cost::run(machine, next()),

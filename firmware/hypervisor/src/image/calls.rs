@@ -8,25 +8,57 @@ use khv_abi::sbi::SBI_WANT_PAGES;
 use khv_abi::vm::VM_PAGE_SIZE;
 use khv_hypervisor::gstage::Backing;
 
-use crate::entry;
-use crate::sbi::{self, Answer, BASE, CONSOLE, HSM, IPI, KHV, PMU, PUTCHAR, RESET, RFENCE, TIME};
+use crate::sbi::{
+    self, Answer, BASE, CONSOLE, Call, HSM, IPI, KHV, PMU, PUTCHAR, RESET, RFENCE, TIME,
+};
 use crate::vcpu::Vcpu;
+use crate::{csr, entry, legacy};
 
 const HSM_STOPPED: u64 = 1;
 const HFENCE_VVMA_ASID: u64 = 5;
 const HFENCE_VVMA: u64 = 6;
 
 pub fn handle(vcpu: &mut Vcpu) {
-    let (extension, function) = (vcpu.registers[17], vcpu.registers[16]);
-    let arguments: [u64; 6] = core::array::from_fn(|i| vcpu.registers[10 + i]);
+    let is_legacy = vcpu.registers[17] < BASE;
+    let call = Call {
+        extension: vcpu.registers[17],
+        function: vcpu.registers[16],
+        arguments: core::array::from_fn(|i| vcpu.registers[10 + i]),
+    };
+    let answer = match legacy::modernize(vcpu, call) {
+        Ok(Some(call)) => answer(vcpu, call),
+        Ok(None) => return,
+        Err(error) => Err(error),
+    };
+    vcpu.pc = vcpu.pc.wrapping_add(4);
+    vcpu.registers[10] = answer.err().unwrap_or(0) as u64;
+    // The legacy calls return one register.
+    if !is_legacy {
+        vcpu.registers[11] = answer.unwrap_or(0);
+    }
+}
+
+fn answer(
+    vcpu: &mut Vcpu,
+    Call {
+        extension,
+        function,
+        arguments,
+    }: Call,
+) -> Answer {
     let [a0, a1, a2, ..] = arguments;
     let pass_on = |vcpu: &Vcpu, function| {
         vcpu.step_aside();
         sbi::call(extension, function, &arguments)
     };
 
-    let answer = match (extension, function) {
-        (TIME, 0) => vcpu.set_timer(a0),
+    match (extension, function) {
+        (TIME, 0) | (sbi::LEGACY_SET_TIMER, _) => vcpu.set_timer(a0),
+        (sbi::LEGACY_CLEAR_IPI, _) => {
+            change_csr!("csrc", "hvip", csr::SOFTWARE << 1);
+            Ok(0)
+        }
+        (sbi::GETCHAR | sbi::LEGACY_SHUTDOWN, _) => pass_on(vcpu, 0),
         (IPI, 0) => {
             mark_ipis(vcpu, a0, a1);
             pass_on(vcpu, 0)
@@ -42,12 +74,6 @@ pub fn handle(vcpu: &mut Vcpu) {
             pass_on(vcpu, function)
         }
         _ => Err(sbi::NOT_SUPPORTED),
-    };
-    vcpu.pc = vcpu.pc.wrapping_add(4);
-    vcpu.registers[10] = answer.err().unwrap_or(0) as u64;
-    // The legacy calls return one register.
-    if extension >= BASE {
-        vcpu.registers[11] = answer.unwrap_or(0);
     }
 }
 

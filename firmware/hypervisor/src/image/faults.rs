@@ -40,7 +40,7 @@ pub fn handle(vcpu: &mut Vcpu, cause: u64) {
 }
 
 /// False for a page that the guest has given up. Otherwise the guest can try again.
-fn map(vcpu: &mut Vcpu, page: usize) -> bool {
+pub fn map(vcpu: &mut Vcpu, page: usize) -> bool {
     match vcpu.vm.gstage.backing(page) {
         Backing::Hole => return false,
         Backing::Lazy => await_frame(vcpu, page),

@@ -12,6 +12,7 @@ mod csr;
 mod calls;
 mod entry;
 mod faults;
+mod legacy;
 mod sbi;
 mod start;
 mod vcpu;

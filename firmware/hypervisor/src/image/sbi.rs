@@ -2,7 +2,14 @@
 
 use core::arch::asm;
 
-pub const PUTCHAR: u64 = 0x01;
+pub const LEGACY_SET_TIMER: u64 = 0;
+pub const PUTCHAR: u64 = 1;
+pub const GETCHAR: u64 = 2;
+pub const LEGACY_CLEAR_IPI: u64 = 3;
+pub const LEGACY_SEND_IPI: u64 = 4;
+pub const LEGACY_FENCE_I: u64 = 5;
+pub const LEGACY_SFENCE_VMA_ASID: u64 = 7;
+pub const LEGACY_SHUTDOWN: u64 = 8;
 pub const BASE: u64 = 0x10;
 pub const TIME: u64 = 0x5449_4d45;
 pub const IPI: u64 = 0x73_5049;
@@ -21,6 +28,13 @@ pub const ALREADY_AVAILABLE: i64 = -6;
 
 /// The value, or the error.
 pub type Answer = Result<u64, i64>;
+
+/// A call as a guest makes it.
+pub struct Call {
+    pub extension: u64,
+    pub function: u64,
+    pub arguments: [u64; 6],
+}
 
 pub fn call(extension: u64, function: u64, arguments: &[u64]) -> Answer {
     let a = |i: usize| arguments.get(i).copied().unwrap_or(0);

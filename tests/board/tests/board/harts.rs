@@ -5,6 +5,7 @@ use khv_board_tests::{Board, Kind, test_both_kinds};
 test_both_kinds! {
     a_guest_takes_spare_harts_first_and_each_returns_to_where_it_came_from,
     a_guest_always_gets_its_minimum_and_never_more_than_its_maximum,
+    the_legacy_calls_work_and_a_suspended_hart_is_reported,
 }
 
 const CREATE: &str = "khv create 2 --memory 2M --kernel /usr/share/khv/tests/probe";
@@ -88,6 +89,11 @@ fn a_hart_that_is_absent_in_use_or_the_roots_last_is_refused_by_its_id() {
     ] {
         board.assert_refused(&format!("{CREATE} --hart-ids {ids}"), &[cause]);
     }
+}
+
+fn the_legacy_calls_work_and_a_suspended_hart_is_reported(kind: Kind) {
+    let board = Board::shared().with_guests(kind, "64M");
+    assert_eq!(board.probe("--harts 2", "legacy"), "shutting down\n");
 }
 
 #[test]

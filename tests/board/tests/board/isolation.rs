@@ -99,7 +99,7 @@ fn every_sbi_call_outside_the_allow_list_is_refused(kind: Kind) {
     let board = board().with_guests(kind, "64M");
     board.create_probe(2, "", "idle");
     board.sh("khv start 2");
-    assert_eq!(board.probe("", "calls"), "refused 972 calls\n");
+    assert_eq!(board.probe("", "calls"), "refused 844 calls\n");
     assert_eq!(board.state(2), "running");
 }
 
