@@ -30,6 +30,12 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
     });
     checks.run("clang-format", super::c_style::check);
     checks.run("shellcheck", shellcheck);
+    checks.run("mypy", || {
+        tool("mypy")
+            .args(["--strict", "--cache-dir=/dev/null"])
+            .arg(workspace::path("docs/plots/draw.py"))
+            .show()
+    });
     checks.run("clippy", || {
         setup::install_rust_component("clippy", "clippy")?;
         cargo(&[

@@ -18,10 +18,6 @@ use crate::board::Board;
 pub struct Counters {
     /// Accesses to the device window.
     pub traps: u64,
-    /// SBI calls, such as for the timer, an IPI or the log. Old firmware does not count them.
-    pub sbi_calls: Option<u64>,
-    /// Other traps that the firmware took for it, such as misaligned accesses.
-    pub emulations: Option<u64>,
     /// Times the root was interrupted for one of its devices.
     pub doorbells: u64,
     /// Interrupts that the root injected.
@@ -30,6 +26,10 @@ pub struct Counters {
     pub sync_accesses: u64,
     /// Those that no daemon answered in time.
     pub sync_timeouts: u64,
+    /// SBI calls, such as for the timer, an IPI or the log. Old firmware does not count them.
+    pub sbi_calls: Option<u64>,
+    /// Other traps that the firmware took for it, such as misaligned accesses.
+    pub emulations: Option<u64>,
     /// Accesses by its own devices that an IOMMU or IOPMP has blocked, unless they came too fast.
     pub dma_faults: u64,
     /// For a VM guest: exits to the hypervisor, since its last start.
