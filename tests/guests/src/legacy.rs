@@ -58,7 +58,9 @@ pub fn run(machine: &Machine) {
     }
     assert!(!WOKEN.load(SeqCst));
     send(!1);
-    while !WOKEN.load(SeqCst) {}
+    while !WOKEN.load(SeqCst) {
+        core::hint::spin_loop();
+    }
     assert!(!is_signalled());
 
     say!("shutting down");

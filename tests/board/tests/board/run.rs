@@ -141,10 +141,11 @@ fn a_guest_outlives_a_killed_supervisor_and_destroy_takes_everything_back() {
 #[test]
 fn a_daemon_that_cannot_start_or_a_board_with_no_room_leaves_nothing_behind() {
     let board = Board::shared();
-    board.sh("truncate -s 1M a.img");
+    // `khv check` does not see a lock that no guest's daemon holds.
+    board.sh("truncate -s 1M a.img; khv-blk --socket-path s --disk a.img & await test -S s.ctl");
     board.write(
         "web.toml",
-        format!("{PROBE}disk = {{ path = 'a.img', format = 'qcow2' }}"),
+        format!("{PROBE}disk = {{ path = 'a.img', lock_timeout = '10ms' }}"),
     );
     board.assert_refused(
         "khv run web.toml",
