@@ -8,6 +8,7 @@
 #include <linux/io.h>
 #include <linux/module.h>
 #include <linux/slab.h>
+#include <linux/timekeeping.h>
 #include <linux/uaccess.h>
 
 /*
@@ -106,17 +107,28 @@ static void leave_firmware(struct khv_guest *guest)
 		khv_devices_return(guest);
 }
 
+static bool are_traits(u32 bits)
+{
+	return !(bits &
+		 ~(khv_all_features() & KHV_FEATURE_TRAITS ? KHV_TRAITS_ALL :
+							     0));
+}
+
 static int check_create(struct khv_create *request)
 {
+	u32 seal = request->flags & (KHV_CREATE_SEALED | KHV_CREATE_SEAL_OFF);
 	struct khv_refusal *refusal = &request->refusal;
 	struct khv_guest *existing;
 
 	if (request->hart_ids)
 		request->min_harts = hweight64(request->hart_ids);
 	if (request->guest > KHV_MAX_GUESTS ||
-	    request->flags & ~(KHV_CREATE_FIXED_BASE | KHV_CREATE_SEALED) ||
-	    (request->shared_size && !(request->flags & KHV_CREATE_SEALED)) ||
-	    !request->min_harts || request->min_harts > request->max_harts ||
+	    (u16)request->flags & ~(KHV_CREATE_FIXED_BASE | seal) ||
+	    !are_traits(request->flags >> KHV_CREATE_TRAITS_SHIFT) ||
+	    hweight32(seal) > 1 || (request->shared_size && !seal) ||
+	    request->shared_size > request->memory_size ||
+	    request->shared_size % KHV_MEMORY_GRAIN || !request->min_harts ||
+	    request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS || !request->memory_size ||
 	    request->memory_size % KHV_MEMORY_GRAIN ||
 	    (request->min_memory && !request->cluster))
@@ -240,6 +252,11 @@ int khv_guest_create(struct file *creator, struct khv_create *request)
 	if (request->flags & KHV_CREATE_SEALED)
 		records->private_size =
 			request->memory_size - request->shared_size;
+	if (request->flags & KHV_CREATE_SEAL_OFF)
+		records->unsealed_size =
+			request->memory_size - request->shared_size;
+	guest->page->features = khv_all_features();
+	guest->page->traits = request->flags >> KHV_CREATE_TRAITS_SHIFT;
 	records->max_harts = request->max_harts;
 	records->limit_flags = request->hart_ids ? KHV_LIMIT_PINNED : 0;
 
@@ -306,7 +323,7 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	u64 entry = request->entry, argument = request->argument;
 	int err;
 
-	if (request->flags)
+	if (!are_traits(request->flags))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
 				  request->flags);
 	/*
@@ -319,6 +336,10 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 				  khv_guest_state(guest, NULL));
 	if (!khv_is_vm(guest) && !guest->records->private_size)
 		clear_mirror(guest);
+	memset(guest->block + KHV_BLOCK_HARTS, 0,
+	       KHV_BLOCK_SERIAL - KHV_BLOCK_HARTS);
+	guest->page->traits = request->flags;
+	guest->page->date = ktime_get_real_ns();
 	guard(rwsem_write)(&guest->mapping_sem);
 	if (khv_is_vm(guest))
 		err = khv_vm_aim(guest->vm, &entry, &argument,

@@ -167,6 +167,7 @@ static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function,
 }
 
 /* main.c */
+u64 khv_all_features(void);
 long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg,
 	       struct mutex *lock,
 	       int (*handle)(struct file *file, unsigned int cmd,

@@ -38,14 +38,16 @@ static void describe(struct khv_info *info)
 		info->guests |= guest->destroyed ? 0 : BIT(guest->number);
 }
 
-static void list_features(struct khv_features *features)
+u64 khv_all_features(void)
 {
-	features->bits = firmware_features & ~(u64)(KHV_FEATURE_VM_GUESTS |
-						    KHV_FEATURE_PASS_THROUGH);
+	u64 bits = firmware_features &
+		   ~(u64)(KHV_FEATURE_VM_GUESTS | KHV_FEATURE_PASS_THROUGH);
+
 	if (KHV_HAS_VM_GUESTS)
-		features->bits |= KHV_FEATURE_VM_GUESTS;
+		bits |= KHV_FEATURE_VM_GUESTS;
 	if (KHV_HAS_PASS_THROUGH)
-		features->bits |= KHV_FEATURE_PASS_THROUGH;
+		bits |= KHV_FEATURE_PASS_THROUGH;
+	return bits;
 }
 
 /* Waits on daemons, so other guests' requests must not wait on it. */
@@ -147,7 +149,7 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 		describe(request);
 		return 0;
 	case KHV_IOCTL_FEATURES:
-		list_features(request);
+		((struct khv_features *)request)->bits = khv_all_features();
 		return 0;
 	case KHV_IOCTL_CLUSTERS:
 		memset(request, 0, sizeof(struct khv_clusters));

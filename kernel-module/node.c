@@ -94,7 +94,8 @@ static int status(struct file *file, struct khv_status *out)
 	out->max_harts = records->max_harts;
 	out->memory_base = records->memory_base;
 	out->memory_size = records->memory_size;
-	out->shared_size = records->memory_size - records->private_size;
+	out->shared_size = records->memory_size - records->private_size -
+			   records->unsealed_size;
 	out->sealed = !!records->private_size;
 	out->measured = out->sealed && read_digest(guest, out->digest);
 	out->cluster = records->cluster;
@@ -257,7 +258,7 @@ static int node_mmap(struct file *file, struct vm_area_struct *vma)
 
 	slot = khv_slot_of(guest, file);
 	if (within(vma, KHV_MAP_GUEST_PAGE, PAGE_SIZE) ||
-	    within(vma, KHV_MAP_LOG, KHV_LOG_SIZE)) {
+	    within(vma, KHV_MAP_HARTS, KHV_MAP_SLOTS - KHV_MAP_HARTS)) {
 		if (vma->vm_flags & VM_WRITE)
 			return -EACCES;
 		vm_flags_clear(vma, VM_MAYWRITE);

@@ -111,6 +111,11 @@ bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables)
 int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
 	       struct khv_refusal *refusal)
 {
+	u32 *image = phys_to_virt(vm->cluster->ranges[0].base);
+	u32 traits = vm->guest->page->traits;
+
+	if (traits & KHV_TRAIT_VIRT && image[1] != KHV_HYPERVISOR_KNOWS_VIRT)
+		return khv_refuse(refusal, KHV_REFUSED_NO_HYPERVISOR, 0);
 	if (*entry - KHV_VM_MEMORY_BASE >= PFN_PHYS(vm->pages))
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, *entry);
 
@@ -125,6 +130,7 @@ int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
 	memcpy(phys_to_virt(vm->layout.map), vm->map, vm->pages * sizeof(u32));
 	memset32(phys_to_virt(vm->layout.stale), 1, vm->pages / CHUNK);
 	*vm->shared = vm->layout;
+	vm->shared->traits = traits;
 	vm->shared->generation = vm->generation = 1;
 	vm->shared->harts[0] =
 		(struct khv_vm_hart){ .entry = *entry, .argument = *argument };

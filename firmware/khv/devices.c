@@ -74,7 +74,8 @@ u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger,
 		      u64 *source)
 {
 	struct khv_route route = { .irq = irq };
-	u64 free	       = ~guest->routed & -KHV_BIT(KHV_SOURCE_DEVICES);
+	u64 free	       = ~guest->routed &
+		   (KHV_BIT(KHV_SOURCE_CONSOLE) - KHV_BIT(KHV_SOURCE_DEVICES));
 
 	if (irq - 1 >= 1023 || !free)
 		return KHV_REFUSED_ARGUMENT;

@@ -93,6 +93,8 @@ bool khv_serve(struct khv_hart *self)
 		khv_machine_set_plic_line(khv_acquire(&self->plic_line));
 	if (events & KHV_EVENT_IPI)
 		khv_machine_raise_ipi();
+	if (events & KHV_EVENT_ALARM)
+		self->minds_alarm = true;
 	return !(events & KHV_EVENT_LEAVE);
 }
 

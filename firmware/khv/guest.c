@@ -18,13 +18,24 @@ static void set_state(struct khv_guest *guest, u32 state, u32 stop_reason)
 
 void khv_guest_create(struct khv_guest *guest, struct khv_partition *partition)
 {
-	guest->partition = partition;
-	guest->page	 = (void *)(khv.control +
-				    (khv_guest_number(guest) - 1) * KHV_BLOCK_SIZE);
-	guest->log_head	 = 0;
-	guest->max_harts = 1;
-	guest->pinned	 = false;
+	guest->partition   = partition;
+	guest->page	   = (void *)(khv.control +
+				      (khv_guest_number(guest) - 1) * KHV_BLOCK_SIZE);
+	guest->log_head	   = 0;
+	guest->serial_head = 0;
+	guest->max_harts   = 1;
+	guest->pinned	   = false;
 	set_state(guest, KHV_STATE_CREATED, KHV_STOP_NONE);
+}
+
+/* The harts that it would have to borrow, if it started them in their order. */
+static u32 beyond_minimum(const struct khv_guest *guest)
+{
+	u32 harts = -1u;
+
+	khv_for_each_hart(hart)
+		harts <<= hart->reserved_for == guest;
+	return harts;
 }
 
 u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
@@ -40,8 +51,14 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	 * Injection is ignored until the state changes, so nothing from the
 	 * last run survives.
 	 */
-	guest->plic    = (struct khv_plic){ 0 };
-	guest->witness = 0;
+	guest->plic	 = (struct khv_plic){ 0 };
+	guest->witness	 = 0;
+	guest->traits	 = khv_peek(&guest->page->traits);
+	guest->held_back = guest->traits & KHV_TRAIT_BOOT_ON_MINIMUM
+				   ? beyond_minimum(guest)
+				   : 0;
+	khv_serial_start(guest);
+	khv_clock_start(guest);
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */
 		u64 request = khv_peek(&khv_slot_page(guest, slot)->request);

@@ -146,10 +146,20 @@ static long start_hart(struct khv_guest *guest, u32 index, u64 entry,
 	if (guest->harts[index])
 		error = KHV_ALREADY_AVAILABLE;
 	else if (guest->state != KHV_STATE_RUNNING ||
+		 guest->held_back & KHV_BIT(index) ||
 		 !khv_hart_start(guest, index, entry, argument))
 		error = KHV_FAILED;
+	guest->held_back &= ~KHV_BIT(index);
 	khv_unlock(&khv.lock);
 	return error;
+}
+
+static bool has_hart(const struct khv_guest *guest, u64 index)
+{
+	return index < KHV_MAX_GUEST_HARTS &&
+	       (!(guest->traits & KHV_TRAIT_VIRT) ||
+		index < khv_peek(&guest->max_harts) ||
+		khv_peek(&guest->running) & KHV_BIT(index));
 }
 
 static long hsm_call(struct khv_hart *self, u64 function, const u64 *args,
@@ -166,7 +176,7 @@ static long hsm_call(struct khv_hart *self, u64 function, const u64 *args,
 	}
 	if (function != HSM_START && function != HSM_STATUS)
 		return KHV_NOT_SUPPORTED;
-	if (args[0] >= KHV_MAX_GUEST_HARTS)
+	if (!has_hart(guest, args[0]))
 		return KHV_INVALID_PARAM;
 	if (function == HSM_START)
 		return start_hart(guest, args[0], args[1], args[2]);
@@ -187,19 +197,22 @@ static long reset_call(struct khv_hart *self, u32 type, u32 reason)
 {
 	if (type > RESET_WARM || reason > REASON_FAILURE)
 		return KHV_INVALID_PARAM;
-	if (type == RESET_WARM || reason == REASON_FAILURE)
+	if (reason == REASON_FAILURE ||
+	    (type == RESET_WARM && !(self->runs->traits & KHV_TRAIT_VIRT)))
 		khv_guest_end(self, KHV_STOP_CRASH);
-	else if (type == RESET_COLD)
+	else if (type != RESET_SHUTDOWN)
 		khv_guest_end(self, KHV_STOP_REBOOT);
 	else
 		khv_guest_end(self, KHV_STOP_POWER_OFF);
 	return 0;
 }
 
-static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
+static long console_call(struct khv_hart *self, u64 function, const u64 *args,
 			 u64 *value)
 {
-	u8 byte = args[0];
+	struct khv_guest *guest = self->runs;
+	u8 byte			= args[0];
+	int key;
 
 	if (function == CONSOLE_WRITE_BYTE) {
 		khv_log(guest, &byte, 1);
@@ -210,8 +223,14 @@ static long console_call(struct khv_guest *guest, u64 function, const u64 *args,
 	if (args[2] ||
 	    !khv_partition_contains(guest->partition, args[1], args[0]))
 		return KHV_INVALID_PARAM;
-	if (function == CONSOLE_WRITE)
+	if (function == CONSOLE_WRITE) {
 		*value = khv_log(guest, (const void *)args[1], args[0]);
+		return 0;
+	}
+	/* Limited, as the daemon could supply keys for ever. */
+	while (*value < args[0] && *value < KHV_LOG_CHUNK &&
+	       (key = khv_serial_key(self)) >= 0)
+		((volatile u8 *)args[1])[(*value)++] = key;
 	return 0;
 }
 
@@ -285,8 +304,11 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 			return KHV_FOR_OPENSBI;
 		break;
 	case LEGACY_SET_TIMER:
-	case LEGACY_CLEAR_IPI:
 	case EXT_TIME:
+		if (extension == LEGACY_SET_TIMER || function == 0)
+			self->timer = args[0];
+		return KHV_FOR_OPENSBI;
+	case LEGACY_CLEAR_IPI:
 		return KHV_FOR_OPENSBI;
 	case EXT_PMU:
 		if (pmu_call_is_safe(function, args))
@@ -312,8 +334,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 			result->error = reset_call(self, args[0], args[1]);
 		break;
 	case LEGACY_GETCHAR:
-		/* No key, ever. */
-		result->error = -1;
+		result->error = khv_serial_key(self);
 		break;
 	case LEGACY_SEND_IPI ... LEGACY_SFENCE_VMA_ASID:
 		result->error = legacy_remote_call(self, extension, args);
@@ -325,8 +346,8 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 		function = CONSOLE_WRITE_BYTE;
 		/* fall through */
 	case EXT_CONSOLE:
-		result->error = console_call(self->runs, function, args,
-					     &result->value);
+		result->error =
+			console_call(self, function, args, &result->value);
 		break;
 	case KHV_SBI_EXTENSION:
 		result->error = khv_call(self, function, args, &result->value);

@@ -94,6 +94,7 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 	hart->index	    = index;
 	hart->entry	    = entry;
 	hart->argument	    = argument;
+	hart->timer	    = -1ULL;
 	guest->harts[index] = hart;
 	guest->running |= KHV_BIT(index);
 	khv_routes_follow(guest);
@@ -123,6 +124,12 @@ void khv_hart_leave(struct khv_hart *self)
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&khv.lock);
+	/*
+	 * A hart may have been asked to mind the alarm, and not know it yet.
+	 * Those that leave meanwhile do the same after us.
+	 */
+	if (khv_peek(&guest->clock.armed))
+		khv_signal(self, guest, -1u, KHV_EVENT_ALARM);
 	if (guest->shut && khv_harts_running(guest) == 1)
 		khv_unseal(guest);
 	khv_lock(&guest->lock);
@@ -134,9 +141,10 @@ void khv_hart_leave(struct khv_hart *self)
 	 * reaches the next.
 	 */
 	khv_release(&self->events, 0);
-	self->plic_line = false;
-	self->runs	= NULL;
-	self->place	= KHV_HART_PARKED;
+	self->plic_line	  = false;
+	self->minds_alarm = false;
+	self->runs	  = NULL;
+	self->place	  = KHV_HART_PARKED;
 	khv_unlock(&guest->lock);
 
 	/*

@@ -3,7 +3,7 @@
  * KHV's state, and the calls between its portable files.
  *
  * khv.lock guards partitions, and who owns which hart. A guest's lock, taken
- * second, guards its interrupt controller and log. Its state and its map of
+ * second, guards its emulated devices and log. Its state and its map of
  * harts change only under both. No hart waits for another while it holds
  * either.
  */
@@ -23,7 +23,8 @@
 #define KHV_ALREADY_AVAILABLE -6
 
 /* What this firmware answers to KHV_SBI_FEATURES. */
-#define KHV_FIRMWARE_FEATURES (KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC)
+#define KHV_FIRMWARE_FEATURES \
+	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS)
 
 struct khv_result {
 	long error;
@@ -49,6 +50,7 @@ enum {
 #define KHV_EVENT_FENCE 4 /* fences_asked has a new bit */
 /* The guest is stopping; stays set until the hart has left. */
 #define KHV_EVENT_LEAVE 8
+#define KHV_EVENT_ALARM 16 /* take the clock's alarm over */
 
 struct khv_hart {
 	u32 place; /* KHV_HART_* */
@@ -56,6 +58,9 @@ struct khv_hart {
 	u32 plic_line;
 	u32 index;    /* the guest's number for this hart */
 	bool entered; /* it is in the guest; only the hart itself uses this */
+	/* Its machine timer serves the clock's alarm. Only it uses these two. */
+	bool minds_alarm;
+	u64 timer; /* the guest's last set_timer */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
 	/* What its PMP is good for, as a hart of the root. */
@@ -78,24 +83,48 @@ struct khv_route {
 	u32 roots; /* how the controller had it for the root */
 };
 
+struct khv_serial {
+	u8 ier, lcr, mcr, scratch, divisor[2];
+	bool fifos;
+	/* The transmitter has become empty, and IIR has not reported that. */
+	bool transmitted;
+	/* Input is held back until then: a driver empties the FIFO as it starts. */
+	bool listening;
+	u8 polls;
+	u8 fifo[16], oldest, count;
+	u32 slot; /* the daemon's, or KHV_MAX_SLOTS */
+};
+
+/* Times are nanoseconds since 1970. */
+struct khv_clock {
+	u64 offset; /* from the board's timer */
+	u64 alarm;
+	u32 high; /* of the time whose low half was read last */
+	bool armed, enabled, pending;
+};
+
 struct khv_guest {
 	struct khv_lock lock;
+	u32 traits; /* KHV_TRAIT_*, as they were at its start */
 	u32 state, stop_reason;
 	u32 witness; /* the hart whose registers are kept when it stops */
 	u32 max_harts;
 	bool pinned;
 	u32 running;   /* which of harts[] are set */
 	u32 suspended; /* which of those wait in HSM's suspend */
+	u32 held_back; /* harts whose next start is to fail */
 	struct khv_hart *harts[KHV_MAX_GUEST_HARTS];
 	struct khv_partition *partition;
 	/* The start of its block of the control region. */
 	struct khv_guest_page *page;
-	u64 log_head;
+	u64 log_head, serial_head;
 	struct khv_plic plic;
 	struct khv_slot slots[KHV_MAX_SLOTS];
+	struct khv_serial serial;
+	struct khv_clock clock;
 
 	struct khv_partition devices; /* the registers that it owns */
-	struct khv_route routes[KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES];
+	struct khv_route routes[KHV_SOURCE_CONSOLE - KHV_SOURCE_DEVICES];
 	u64 routed, masked;	 /* sets of sources */
 	struct khv_hart *target; /* the hart that takes them */
 
@@ -155,6 +184,25 @@ static inline u32 khv_guest_number(const struct khv_guest *guest)
 static inline bool khv_is_vm(const struct khv_guest *guest)
 {
 	return guest->partition >= &khv.partitions[KHV_MAX_GUESTS];
+}
+
+/* The number that one of the default machine's sources has in this guest. */
+static inline u32 khv_source(const struct khv_guest *guest, u32 usual)
+{
+	if (guest->traits & KHV_TRAIT_VIRT &&
+	    ((usual & ~1) == KHV_SOURCE_CONSOLE ||
+	     (usual & ~1) == KHV_VIRT_SOURCE_CONSOLE))
+		return usual ^ KHV_SOURCE_CONSOLE ^ KHV_VIRT_SOURCE_CONSOLE;
+	return usual;
+}
+
+/* Needs the guest's lock, and tells whether the line has changed. */
+static inline bool khv_set_line(struct khv_guest *guest, u32 usual, bool high)
+{
+	u64 line = KHV_BIT(khv_source(guest, usual)), old = guest->plic.level;
+
+	guest->plic.level = high ? old | line : old & ~line;
+	return guest->plic.level != old;
 }
 
 /* root_calls.c and guest_calls.c */
@@ -247,7 +295,20 @@ u64 khv_iopmp_give(struct khv_guest *guest, u64 id);
 void khv_iopmp_release(struct khv_guest *guest);
 void khv_iopmp_collect(void);
 
-/* log.c */
+/* serial.c. The second needs the guest's lock. */
+void khv_serial_start(struct khv_guest *guest);
+void khv_serial_wake(struct khv_guest *guest, u32 slot);
+u32 khv_serial_access(struct khv_hart *self, u32 offset, bool write, u8 value);
+int khv_serial_key(struct khv_hart *self);
+
+/* clock.c */
+void khv_clock_start(struct khv_guest *guest);
+u32 khv_clock_access(struct khv_hart *self, u32 offset, bool write, u32 value);
+void khv_clock_tick(struct khv_hart *self);
+
+/* log.c. The first two need the guest's lock. */
+void khv_output_put(struct khv_guest *guest, u8 byte);
+void khv_output_notify(struct khv_guest *guest, u64 entry);
 u64 khv_log(struct khv_guest *guest, const void *text, u64 size);
 
 #endif

@@ -49,6 +49,35 @@ u64 khv_machine_milliseconds(void)
 	return sbi_timer_value() / (sbi_timer_get_device()->timer_freq / 1000);
 }
 
+u64 khv_machine_ticks(void)
+{
+	return sbi_timer_value();
+}
+
+u64 khv_machine_tick_rate(void)
+{
+	return sbi_timer_get_device()->timer_freq;
+}
+
+/*
+ * Without Sstc the two share the machine timer. OpenSBI takes each of its
+ * interrupts for the guest's, so the guest's line is put right here.
+ */
+void khv_machine_set_timers(u64 guests, u64 own)
+{
+	if (!sbi_hart_has_extension(sbi_scratch_thishart_ptr(),
+				    SBI_HART_EXT_SSTC)) {
+		if (sbi_timer_value() >= guests) {
+			csr_set(CSR_MIP, MIP_STIP);
+		} else {
+			csr_clear(CSR_MIP, MIP_STIP);
+			own = MIN(own, guests);
+		}
+	}
+	sbi_timer_get_device()->timer_event_start(own);
+	csr_set(CSR_MIE, MIP_MTIP);
+}
+
 /*
  * Only csrs and csrc on mip: reading it and writing it back would latch the
  * hardware's SEIP.

@@ -21,6 +21,9 @@ void khv_machine_kick(struct khv_hart *hart);
 /* Interrupts the root, after everything written so far. */
 void khv_machine_doorbell(void);
 u64 khv_machine_milliseconds(void);
+/* The board's timer, and its ticks in a second. */
+u64 khv_machine_ticks(void);
+u64 khv_machine_tick_rate(void);
 
 /* A device's 32-bit register. */
 u32 khv_machine_read(u64 address);
@@ -44,6 +47,8 @@ void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target);
 
 /* These act on the calling hart. */
 void khv_machine_raise_ipi(void);
+/* Has the hart trap at "own", and keeps the guest's timer for "guests". */
+void khv_machine_set_timers(u64 guests, u64 own);
 void khv_machine_set_plic_line(bool high);
 void khv_machine_fence(const struct khv_fence *fence);
 void khv_machine_flush(struct khv_range range);

@@ -79,6 +79,9 @@ bool khv_root_trap(struct sbi_trap_context *context);
 /* park.c */
 void __noreturn khv_park(struct khv_hart *self);
 
+/* record.c */
+void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs);
+
 /* scrub.c */
 void khv_scrub(void);
 bool khv_pmp_load(const struct khv_pmp *plan);

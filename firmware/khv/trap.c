@@ -23,16 +23,7 @@ bool khv_confined(void)
 static void __noreturn leave(struct khv_hart *self,
 			     const struct sbi_trap_regs *regs)
 {
-	struct khv_guest_page *page = self->runs->page;
-
-	/* For a core file. A sealed guest's registers are its secret. */
-	if (self->index == khv_peek(&self->runs->witness) &&
-	    !self->runs->shut) {
-		for (u32 i = 0; i < 32; i++)
-			page->last_registers[i] =
-				i ? (&regs->zero)[i] : regs->mepc;
-		page->last_satp = csr_read(CSR_SATP);
-	}
+	khv_record(self, regs);
 	self->entered = false;
 	/*
 	 * Pairs with HSM_STATUS's acquire, and with the next holder of
@@ -81,6 +72,11 @@ static void crash(struct khv_hart *self)
 		self->index, csr_read(CSR_SCAUSE), csr_read(CSR_SEPC),
 		csr_read(CSR_STVAL));
 
+	/* The addresses are a sealed guest's secret. */
+	if (self->runs->shut)
+		size = sbi_snprintf(line, sizeof(line),
+				    "\nkhv: hart %u has no trap handler\n",
+				    self->index);
 	khv_log(self->runs, line, MIN((u64)size, sizeof(line) - 1));
 	khv_guest_end(self, KHV_STOP_CRASH);
 }
@@ -139,5 +135,7 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 	}
 	if (!khv_serve(self))
 		leave(self, &context->regs);
+	if (self->minds_alarm)
+		khv_clock_tick(self);
 	return true;
 }

@@ -20,12 +20,9 @@
 /* Needs the guest's lock. */
 static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
 {
-	u64 line = KHV_BIT(KHV_SOURCE_SLOTS + slot);
-
 	/* Pairs with the acquire in virtio_access, which takes no lock. */
 	khv_release(&guest->slots[slot].interrupt_status, bits);
-	guest->plic.level =
-		bits ? guest->plic.level | line : guest->plic.level & ~line;
+	khv_set_line(guest, KHV_SOURCE_SLOTS + slot, bits);
 }
 
 static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
@@ -42,6 +39,7 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 {
 	u32 slot = source - KHV_SOURCE_SLOTS;
 	struct khv_slot_page *page;
+	u32 kind;
 
 	khv_lock(&guest->lock);
 	if (guest->state == KHV_STATE_RUNNING) {
@@ -49,12 +47,15 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 		khv_count(&guest->page->interrupts);
 		if (page)
 			khv_count(&page->interrupts);
-		if (page && khv_peek(&page->kind) != KHV_SLOT_UART) {
+		kind = page ? khv_peek(&page->kind) : KHV_SLOT_UART;
+		if (kind == KHV_SLOT_SERIAL) {
+			khv_serial_wake(guest, slot);
+		} else if (kind != KHV_SLOT_UART) {
 			bits = guest->slots[slot].interrupt_status |
 			       (bits & INTERRUPT_BITS);
 			set_interrupt_status(guest, slot, bits);
 		} else {
-			khv_plic_edge(&guest->plic, source);
+			khv_plic_edge(&guest->plic, khv_source(guest, source));
 		}
 	}
 	khv_plic_unlock(NULL, guest);
@@ -87,13 +88,13 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
  * An empty slot is a device with ID 0, which drivers pass over. So is one whose
  * daemon is gone.
  */
-static u32 read_absent(u32 offset, u32 status)
+static u32 read_absent(const struct khv_guest *guest, u32 offset, u32 status)
 {
 	switch (offset) {
 	case MMIO_MAGIC:
 		return 0x74726976;
 	case MMIO_VERSION:
-		return 2;
+		return guest->traits & KHV_TRAIT_LEGACY_VIRTIO ? 1 : 2;
 	case MMIO_STATUS:
 		return status;
 	}
@@ -120,7 +121,7 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		value = khv_acquire(&guest->slots[slot].interrupt_status);
 	} else {
 		if (!khv_sync_access(self, slot, offset, width, write, &value))
-			value = read_absent(offset, STATUS_NEEDS_RESET);
+			value = read_absent(guest, offset, STATUS_NEEDS_RESET);
 		/*
 		 * Only now: the daemon interrupts for the I/O that it finishes
 		 * before it resets.
@@ -149,11 +150,16 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		return khv_sync_access(self, slot, offset, width, write, &value)
 			       ? value
 			       : -1u;
+	case KHV_SLOT_SERIAL:
+		/* Its daemon's first injection tells the 16550 where it is. */
+		if (!(self->runs->traits & KHV_TRAIT_CONSOLE) &&
+		    slot == khv_peek(&self->runs->serial.slot))
+			return khv_serial_access(self, offset, write, value);
 	}
 	/* A device may have left its interrupt raised. */
 	if (write)
 		acknowledge(self, slot, INTERRUPT_BITS);
-	return read_absent(offset, 0);
+	return read_absent(self->runs, offset, 0);
 }
 
 static u32 spare_harts(const struct khv_guest *guest)
@@ -186,6 +192,13 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 				     *value);
 	else if (offset == KHV_WINDOW_SPARE_HARTS && width == 4 && !write)
 		*value = spare_harts(self->runs);
+	else if (offset - KHV_WINDOW_CLOCK < KHV_WINDOW_SLOT_SIZE && width == 4)
+		*value = khv_clock_access(self, offset - KHV_WINDOW_CLOCK,
+					  write, *value);
+	else if (offset - KHV_WINDOW_CONSOLE < KHV_WINDOW_SLOT_SIZE &&
+		 self->runs->traits & KHV_TRAIT_CONSOLE)
+		*value = khv_serial_access(self, offset - KHV_WINDOW_CONSOLE,
+					   write, *value);
 	else
 		return false;
 	khv_count(&self->runs->page->traps);

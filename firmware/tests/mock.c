@@ -30,6 +30,22 @@ u64 khv_machine_milliseconds(void)
 	return mock.now += 500;
 }
 
+u64 khv_machine_ticks(void)
+{
+	return mock.ticks;
+}
+
+u64 khv_machine_tick_rate(void)
+{
+	return TICK_RATE;
+}
+
+void khv_machine_set_timers(u64 guests, u64 own)
+{
+	mock.guests_timer = guests;
+	mock.own_timer	  = own;
+}
+
 void khv_machine_raise_ipi(void)
 {
 	khv_count(&mock.ipis);

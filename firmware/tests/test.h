@@ -39,6 +39,7 @@ void add_test(const char *name, void (*run)(void));
 #define MIB	  (1ULL << 20)
 #define POOL_SIZE (64 * MIB)
 #define HARTS	  6
+#define TICK_RATE 24000000ULL
 #define FIRMWARE  0x80000000ULL
 
 /*
@@ -48,6 +49,7 @@ void add_test(const char *name, void (*run)(void));
 extern struct mock {
 	u64 pool;
 	u64 doorbells, now;
+	u64 ticks, guests_timer, own_timer;
 	u64 kicks[KHV_MAX_HARTS];
 	u64 fences, ipis;
 	u64 satp;

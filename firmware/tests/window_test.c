@@ -390,7 +390,7 @@ TEST(the_last_source_is_delivered_from_the_window_and_from_the_mirror)
 TEST(a_guests_devices_can_take_every_source_up_to_the_last)
 {
 	struct khv_guest *guest = create(1, 1);
-	u32 last_irq		= KHV_SOURCE_LAST + 1 - KHV_SOURCE_DEVICES;
+	u32 last_irq		= KHV_SOURCE_CONSOLE - KHV_SOURCE_DEVICES;
 
 	for (u32 irq = 1; irq <= last_irq; irq++)
 		EQUAL(root(KHV_SBI_GUEST_ADD_INTERRUPT, 1, irq, 4), 0);

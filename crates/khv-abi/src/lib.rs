@@ -10,6 +10,8 @@ pub mod pages;
 pub mod records;
 pub mod refusal;
 pub mod sbi;
+pub mod traits;
+pub mod virt;
 pub mod vm;
 pub mod window;
 
@@ -25,6 +27,8 @@ pub const FEATURE_PASS_THROUGH: u64 = 2;
 pub const FEATURE_CALL_COUNT: u64 = 4;
 /// A guest's PLIC has sources up to `SOURCE_LAST`, not only to `SOURCE_LAST_NARROW`.
 pub const FEATURE_WIDE_PLIC: u64 = 8;
+/// Guests have [`traits`], a clock, a 16550 in the firmware, and a `HartRecord` for each hart.
+pub const FEATURE_TRAITS: u64 = 16;
 /// The features of a module that does not know the `Features` request.
 pub const FEATURES_UNASKED: u64 = 3;
 

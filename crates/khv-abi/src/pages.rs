@@ -11,8 +11,12 @@ pub const CONTROL_SIZE: u64 = 0x140_0000;
 pub const BLOCK_SIZE: u64 = 0x10_0000;
 /// Offset in a block of the [`GuestPage`].
 pub const BLOCK_GUEST_PAGE: u64 = 0;
-/// Offset in a block of the module's [`Records`](crate::records::Records), which end where the log begins.
+/// Offset in a block of the module's [`Records`](crate::records::Records), which end before the harts'.
 pub const BLOCK_RECORDS: u64 = 0x1000;
+/// Offset in a block of a [`HartRecord`] for each of the guest's harts.
+pub const BLOCK_HARTS: u64 = 0x1_d000;
+/// Offset in a block of the ring of what the firmware's 16550 has sent, unless that goes to the log.
+pub const BLOCK_SERIAL: u64 = 0x2_0000;
 /// Offset in a block of the log ring.
 pub const BLOCK_LOG: u64 = 0x4_0000;
 /// Offset in a block of slot 0's pages.
@@ -30,6 +34,8 @@ pub const MIRROR_CONTEXTS: u64 = 0x20_0000;
 
 /// Size of the log ring. Byte N of the log is at `N % LOG_SIZE`.
 pub const LOG_SIZE: u64 = 0x4_0000;
+/// Size of the 16550's ring, which is read like the log's.
+pub const SERIAL_SIZE: u64 = 0x2_0000;
 /// The firmware writes at most this far ahead of `log_head`, so a reader of a running guest's log
 /// copies, reads `log_head` again, and drops what lies before `log_head + LOG_CHUNK - LOG_SIZE`.
 pub const LOG_CHUNK: u64 = 256;
@@ -71,7 +77,40 @@ pub struct GuestPage {
     /// With `FEATURE_CALL_COUNT`: other exceptions that the firmware took for the guest, such as
     /// misaligned accesses and instructions that the hart lacks.
     pub emulations: AtomicU64,
+    /// The `FEATURE_` bits of the module that made the guest, for its daemons.
+    pub features: AtomicU64,
+    /// The guest's `TRAIT_` bits. The firmware takes them at each start.
+    pub traits: AtomicU64,
+    /// The root's time at the last start, in nanoseconds since 1970. The guest's clock goes on from it.
+    pub date: AtomicU64,
+    /// Bytes written to the 16550's ring so far. Stored with release order, after the bytes.
+    pub serial_head: AtomicU64,
 }
+
+/// Where one hart was when its guest stopped. A sealed guest leaves none.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct HartRecord {
+    /// [`HART_RAN`] or [`HART_ENDED`], or 0 if the hart did not run then.
+    pub role: AtomicU64,
+    /// `pc`, then `x1` to `x31`.
+    pub registers: [AtomicU64; 32],
+    /// `satp`. A VM guest's registers are its own, and not its hypervisor's.
+    pub satp: AtomicU64,
+    /// `stvec`.
+    pub stvec: AtomicU64,
+    /// `sepc`.
+    pub sepc: AtomicU64,
+    /// `scause`.
+    pub scause: AtomicU64,
+    /// `stval`.
+    pub stval: AtomicU64,
+}
+
+/// `HartRecord::role`: the hart was running.
+pub const HART_RAN: u64 = 1;
+/// `HartRecord::role`: the hart ended the guest. If the root did, this is hart 0's.
+pub const HART_ENDED: u64 = 2;
 
 /// Bit of `GuestPage::pending`: the guest has stopped.
 pub const PENDING_STATE: u64 = 0x8000_0000;
@@ -109,7 +148,15 @@ pub struct SlotPage {
     pub notifies: AtomicU64,
     /// Interrupts injected for this slot.
     pub interrupts: AtomicU64,
+    /// For [`SLOT_SERIAL`]: a count from 1 to 7 in the lowest byte, and that many bytes for the guest
+    /// above it. The daemon stores them while this is 0, and injects. The firmware takes them all.
+    pub input: AtomicU64,
 }
+
+/// Bit of a [`SLOT_SERIAL`]'s `fifo`: there is new output.
+pub const FIFO_OUTPUT: u64 = 1;
+/// Bit of a [`SLOT_SERIAL`]'s `fifo`: `input` has been taken.
+pub const FIFO_INPUT: u64 = 2;
 
 /// Bit of `SlotPage::fifo`: `request` or `resets` has changed.
 pub const FIFO_CONTROL: u64 = 0x1_0000_0000;
@@ -120,6 +167,9 @@ pub const SLOT_EMPTY: u32 = 0;
 pub const SLOT_VIRTIO: u32 = 1;
 /// A 16550. Every access is synchronous, and each injection is one edge of its interrupt.
 pub const SLOT_UART: u32 = 2;
+/// The other end of the firmware's 16550, of which a guest has one. Without `TRAIT_CONSOLE`, the
+/// registers are in this slot. With it, the slot reads as empty.
+pub const SLOT_SERIAL: u32 = 3;
 
 /// Where the register's offset starts, above the value that is written or read. It has 12 bits.
 pub const ACCESS_OFFSET_SHIFT: u32 = 32;
@@ -170,6 +220,11 @@ impl Access {
 
 const _: () = {
     assert!(size_of::<SlotPage>() as u64 <= SLOT_DAEMON_STATE);
+    assert!(
+        BLOCK_HARTS + crate::MAX_GUEST_HARTS as u64 * size_of::<HartRecord>() as u64
+            <= BLOCK_SERIAL
+    );
+    assert!(BLOCK_SERIAL + SERIAL_SIZE == BLOCK_LOG);
     assert!(BLOCK_LOG + LOG_SIZE == BLOCK_SLOTS);
     assert!(BLOCK_SLOTS + crate::MAX_SLOTS as u64 * SLOT_SIZE == BLOCK_SIZE);
     assert!(crate::MAX_GUESTS as u64 * BLOCK_SIZE == MIRRORS);

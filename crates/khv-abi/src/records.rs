@@ -51,15 +51,17 @@ pub struct Records {
     pub identities: [[u8; IDENTITY_SIZE]; MAX_SLOTS],
     /// The tools' note.
     pub note: [u8; NOTE_SIZE as usize],
+    /// What `private_size` would be, if the guest was made with its seal off.
+    pub unsealed_size: u64,
 }
 
 // Where version 0 has them.
 const _: () = {
     use core::mem::offset_of;
 
-    use crate::pages::{BLOCK_LOG, BLOCK_RECORDS};
+    use crate::pages::{BLOCK_HARTS, BLOCK_RECORDS};
 
     assert!(offset_of!(Records, starts) == 40 && offset_of!(Records, committed) == 64);
     assert!(offset_of!(Records, note) == 4162);
-    assert!(size_of::<Records>() as u64 <= BLOCK_LOG - BLOCK_RECORDS);
+    assert!(size_of::<Records>() as u64 <= BLOCK_HARTS - BLOCK_RECORDS);
 };

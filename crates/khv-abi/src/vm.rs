@@ -30,6 +30,8 @@ pub const VM_PAGE_LAZY: u32 = 1;
 /// The image is flat and position-independent. Each hart enters it at offset 0, with its number in
 /// `a0` and the address of the [`VmPage`] in `a1`.
 pub const HYPERVISOR_MAGIC: u32 = 0x4856_484b;
+/// The word at offset 4 of a hypervisor that knows `TRAIT_VIRT`.
+pub const HYPERVISOR_KNOWS_VIRT: u32 = 0x7472_6976;
 
 /// One hart of a VM guest.
 #[repr(C)]
@@ -79,6 +81,8 @@ pub struct VmPage {
     /// Not 0 while a hart's page gets no frame. The module kicks the guest after each further try,
     /// so a hart that waits can sleep.
     pub starved: AtomicU32,
+    /// The guest's `TRAIT_` bits.
+    pub traits: u32,
 }
 
 const _: () = assert!(crate::MAX_GUEST_HARTS == 32 && size_of::<VmPage>() as u64 <= VM_PAGE_SIZE);

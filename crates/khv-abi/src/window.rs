@@ -15,6 +15,10 @@ pub const WINDOW_SLOTS: u32 = 0x30_0000;
 pub const WINDOW_SLOT_SIZE: u32 = 0x1000;
 /// Offset of a read-only 32-bit register: how many more harts the guest could start just now.
 pub const WINDOW_SPARE_HARTS: u32 = 0x31_0000;
+/// With `FEATURE_TRAITS`: offset of a goldfish real-time clock.
+pub const WINDOW_CLOCK: u32 = 0x31_1000;
+/// With `TRAIT_CONSOLE`: offset of a 16550.
+pub const WINDOW_CONSOLE: u32 = 0x31_2000;
 
 /// The PLIC's highest source (`riscv,ndev`).
 pub const SOURCE_LAST: u32 = 63;
@@ -24,5 +28,9 @@ pub const SOURCE_LAST_NARROW: u32 = 31;
 pub const SOURCE_SLOTS: u32 = 1;
 /// The power button: one edge each time the root asks the guest to stop.
 pub const SOURCE_POWER_BUTTON: u32 = 17;
-/// The sources from this one on are for devices that the guest owns.
+/// The sources from this one up to [`SOURCE_CONSOLE`] are for devices that the guest owns.
 pub const SOURCE_DEVICES: u32 = 18;
+/// The 16550 at [`WINDOW_CONSOLE`].
+pub const SOURCE_CONSOLE: u32 = 62;
+/// The clock's alarm.
+pub const SOURCE_CLOCK: u32 = 63;

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use khv_abi::ioctl::Status;
-use khv_abi::pages::{SLOT_EMPTY, SLOT_UART};
+use khv_abi::pages::{SLOT_EMPTY, SLOT_SERIAL, SLOT_UART};
 use serde::{Serialize, Serializer};
 
 use crate::{DeviceType, sys};
@@ -63,7 +63,7 @@ impl Slot {
             slot,
             kind: match info.kind {
                 SLOT_EMPTY => SlotKind::Empty,
-                SLOT_UART => SlotKind::Uart,
+                SLOT_UART | SLOT_SERIAL => SlotKind::Uart,
                 _ => SlotKind::Virtio(DeviceType(info.device_id)),
             },
             identity: sys::text(&info.identity),

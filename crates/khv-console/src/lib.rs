@@ -18,6 +18,7 @@
 //! ```
 
 mod console;
+mod line;
 mod multiport;
 mod port;
 mod spool;
@@ -26,5 +27,6 @@ mod uart;
 
 pub use console::Console;
 pub use khv_options::library::console::WindowSize;
+pub use line::Line;
 pub use port::{Port, Totals, Waiting};
 pub use uart::Uart;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use khv_client::{Error, ErrorKind, paths, sys};
 use khv_options::{Flags, Resource};
-use khv_transport::slot::{Forwarder, Registers, Slot};
+use khv_transport::slot::{Forwarder, Registers, Serial, Slot, Terminal};
 use khv_transport::{Device, Ended, Options, Poll, Signal};
 use khv_units::ParseError;
 use nix::poll::{PollFd, PollFlags};
@@ -180,6 +180,17 @@ impl Daemon {
     pub fn serve_uart(self, mut uart: impl Registers + Send + 'static) -> Result<()> {
         self.run_in_slot("vhost-user cannot carry a UART", move |slot, stop| {
             slot.serve_uart(&mut uart, stop)
+        })
+    }
+
+    /// Like [`serve_uart`](Self::serve_uart), for the 16550 that is in the firmware.
+    pub fn serve_serial(
+        self,
+        serial: Serial,
+        mut terminal: impl Terminal + Send + 'static,
+    ) -> Result<()> {
+        self.run_in_slot("vhost-user cannot carry a UART", move |slot, stop| {
+            slot.serve_serial(&serial, &mut terminal, stop)
         })
     }
 

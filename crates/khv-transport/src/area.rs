@@ -37,6 +37,21 @@ impl Area {
             .offset(offset)
             .len(len)
             .map_raw(file.as_fd().as_raw_fd())?;
+        Self::guarded(pages, alarm)
+    }
+
+    /// Like [`map`](Self::map), for words that are only ever given relaxed loads.
+    #[cfg(feature = "slot")]
+    pub fn map_read_only(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
+        let pages = MmapOptions::new()
+            .offset(offset)
+            .len(len)
+            .map_raw_read_only(file.as_fd().as_raw_fd())?;
+        Self::guarded(pages, None)
+    }
+
+    fn guarded(pages: MmapRaw, alarm: Option<&Signal>) -> io::Result<Self> {
+        let len = pages.len();
         // SAFETY: `Mapping` drops the guard first, and the words are used only as atomics.
         let _guard = Some(unsafe { FaultGuard::new(pages.as_mut_ptr(), len, alarm.cloned()) }?);
         Ok(Self::whole(Mapping { _guard, pages }))

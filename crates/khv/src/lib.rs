@@ -30,7 +30,7 @@ pub mod supervise;
 #[doc(inline)]
 pub use board::{Board, Cluster};
 #[doc(inline)]
-pub use boot::Boot;
+pub use boot::{Boot, Profile};
 #[doc(inline)]
 pub use guest::{Backing, Counters, Forced, Guest, Log, Policy, Record, Spec};
 pub use khv_client::{

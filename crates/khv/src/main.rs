@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, doctor, dump, harts, life, list, logs, output, reload,
-    run, service, set, stats, top,
+    attach, check, cluster, console, create, digest, doctor, dump, harts, life, list, logs, output,
+    reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -57,6 +57,8 @@ enum Command {
     Console(console::Console),
     /// Write a guest's memory and last registers as an ELF core, for gdb
     Dump(dump::Dump),
+    /// Print the digest that a sealed guest will have, without creating it
+    Digest(digest::Digest),
     /// List the harts, or move some between the root and the pool
     Harts(harts::Harts),
     /// Manage clusters, whose memory VM guests share
@@ -92,6 +94,7 @@ fn main() -> ExitCode {
         Command::Attach(command) => command.run(),
         Command::Console(command) => command.run(),
         Command::Dump(command) => command.run(),
+        Command::Digest(command) => command.run(),
         Command::Harts(command) => command.run(),
         Command::Cluster(command) => command.run(),
         Command::Balloon(command) => command.run(),

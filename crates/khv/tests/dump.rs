@@ -27,10 +27,12 @@ fn gdb(memory: &File, mode: u64, commands: &[&str]) -> String {
     let registers = std::array::from_fn(|number| 0x1000 + number as u64);
     let hart = Hart {
         registers,
+        number: 0,
+        fault: None,
         satp: mode << 60 | BASE >> 12,
     };
     let core = tempfile::NamedTempFile::new().unwrap();
-    Core::new(memory, BASE..BASE + SIZE, Some(hart))
+    Core::new(memory, BASE..BASE + SIZE, &[hart], None)
         .unwrap()
         .write_to(core.as_file())
         .unwrap();

@@ -8,7 +8,10 @@ use khv::board::cpus::Cpus;
 use khv::board::owned::Owned;
 use khv::boot::cmdline::CommandLine;
 use khv::boot::image::TREE_SIZE;
+use khv::boot::map::Map;
+use khv::boot::node::Node;
 use khv::boot::tree::Machine;
+use khv_abi::traits::{TRAIT_CONSOLE, TRAIT_VIRT};
 
 type Properties<'a> = &'a [(&'a str, &'a [u8])];
 
@@ -30,18 +33,30 @@ fn root_cpus(harts: &[(u32, Properties<'_>)], usable: u64) -> Cpus {
 }
 
 fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
+    tree(cpus, append, Map::new(0x4000_0000, 0, false))
+        .flatten()
+        .unwrap()
+}
+
+fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
     let clock = Owned {
-        path: "/soc/rtc@101000/".into(),
-        registers: Vec::from_iter(Some(0x10_1000..0x10_2000)),
+        path: "/soc/pwm@201000/".into(),
+        registers: Vec::from_iter(Some(0x20_1000..0x20_2000)),
         source: 20,
-        properties: Default::default(),
+        properties: [
+            ("odd".into(), vec![1, 2, 3]),
+            ("text".into(), b"a\x011\0\0002\0".into()),
+        ]
+        .into(),
     };
     let machine = Machine {
         model: "KHV guest 1".into(),
         cpus,
         memory: 0x1_2000_0000..0x1_3000_0000,
-        window: 0x4000_0000,
-        mirror: None,
+        map,
+        harts: cpus.count,
+        legacy_virtio: false,
+        names_console: true,
         sources: khv_abi::window::SOURCE_LAST,
         uarts: 1 << 2,
         command_line: CommandLine::new(append, 2).unwrap(),
@@ -50,7 +65,7 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
         shared: 0,
         owned: &[clock],
     };
-    machine.flatten().unwrap()
+    machine.tree()
 }
 
 fn plain_cpus() -> Cpus {
@@ -107,7 +122,7 @@ fn the_tree_is_valid_and_describes_memory_harts_and_slots() {
     assert_eq!(source.matches("virtio,mmio").count(), 15);
     assert_eq!(get("s", "/soc/serial@40302000", "compatible"), "ns16550a");
     assert_eq!(get("u", "/soc/virtio@4030f000", "interrupts"), "16");
-    assert_eq!(get("x", "/soc/rtc@101000", "reg"), "0 101000 0 1000");
+    assert_eq!(get("x", "/soc/pwm@201000", "reg"), "0 201000 0 1000");
     assert_eq!(
         get(
             "u",
@@ -202,4 +217,66 @@ fn the_users_words_come_last_and_may_bring_the_bounce_buffer_back() {
         line.ends_with("maxcpus=1 panic=5 swiotlb=1024") && !line.contains("noforce"),
         "{line}"
     );
+}
+
+#[test]
+fn a_vm_guest_of_the_machine_virt_is_told_virts_addresses_and_interrupts() {
+    let map = Map::new(0x7f00_0000, TRAIT_VIRT | TRAIT_CONSOLE, true);
+    let blob = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&blob, tree(&plain_cpus(), "", map).flatten().unwrap()).unwrap();
+    let get = |kind, node, property| tool("fdtget", &["-t", kind], blob.path(), &[node, property]);
+
+    assert_eq!(get("s", "/chosen", "stdout-path"), "/soc/serial@10000000");
+    for (node, source) in [
+        ("/soc/serial@10000000", "10"),
+        ("/soc/rtc@101000", "11"),
+        ("/soc/virtio_mmio@10001000", "1"),
+        ("/soc/virtio_mmio@10008000", "8"),
+        ("/soc/virtio_mmio@1000a000", "62"),
+    ] {
+        assert_eq!(get("u", node, "interrupts"), source);
+    }
+    assert_eq!(
+        get("x", "/soc/plic@c000000", "interrupts-extended"),
+        "2 ffffffff 2 9 3 ffffffff 3 9"
+    );
+    assert_eq!(
+        get("x", "/poweroff", "regmap"),
+        get("x", "/soc/test@100000", "phandle")
+    );
+}
+
+#[test]
+fn dtc_makes_the_same_tree_from_the_printed_source() {
+    let tree = tree(
+        &plain_cpus(),
+        "a=\"b\\\"; }; /* é",
+        Map::new(0x7f00_0000, TRAIT_VIRT | TRAIT_CONSOLE, true),
+    );
+    let dir = tempfile::tempdir().unwrap();
+    let [blob, source, again] = ["blob", "source", "again"].map(|name| dir.path().join(name));
+    fs::write(&blob, tree.flatten().unwrap()).unwrap();
+    fs::write(&source, tree.to_string()).unwrap();
+    tool(
+        "dtc",
+        &["-q", "-Idts", "-Odtb", "-o", again.to_str().unwrap()],
+        &source,
+        &[],
+    );
+    // dtc numbers the labels in an order of its own.
+    let [blob, again] = [blob, again].map(|it| {
+        let text = tool("dtc", &["-q", "-Idtb"], &it, &[]);
+        let links = [
+            "phandle",
+            "interrupt-parent",
+            "interrupts-extended",
+            "regmap",
+        ];
+        let lines = text
+            .lines()
+            .filter(|line| !links.iter().any(|it| line.contains(it)));
+        Vec::from_iter(lines).join("\n")
+    });
+    assert_eq!(blob, again);
+    assert!(tree.to_string().contains("interrupt-parent = <&plic>;"));
 }

@@ -1,11 +1,11 @@
-//! The loads and stores that may touch a device: the same set as the firmware's `decode.c`.
+//! The loads and stores that may touch a device: those of the firmware's `decode.c`, and 64-bit ones.
 
 /// An integer load or store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
     /// What it does.
     pub kind: Kind,
-    /// 1, 2 or 4 bytes.
+    /// 1, 2, 4 or 8 bytes.
     pub width: u32,
     /// The register that is loaded or stored.
     pub register: usize,
@@ -23,7 +23,7 @@ pub enum Kind {
 }
 
 impl Access {
-    /// Decodes RV64I, C and Zcb. Wider, floating-point, vector and atomic accesses give `None`.
+    /// Decodes RV64I, C and Zcb. Floating-point, vector and atomic accesses give `None`.
     pub fn decode(instruction: u32) -> Option<Self> {
         use Kind::{Load, LoadUnsigned, Store};
 
@@ -31,15 +31,15 @@ impl Access {
         let short = 8 + field(2, 3);
         let (kind, width, register) = match (field(0, 2), field(13, 3)) {
             (3, _) => match (field(0, 7), field(12, 3)) {
-                (0x03, size @ 0..=2) => (Load, 1 << size, field(7, 5)),
+                (0x03, size @ 0..=3) => (Load, 1 << size, field(7, 5)),
                 (0x03, size @ 4..=6) => (LoadUnsigned, 1 << (size - 4), field(7, 5)),
-                (0x23, size @ 0..=2) => (Store, 1 << size, field(20, 5)),
+                (0x23, size @ 0..=3) => (Store, 1 << size, field(20, 5)),
                 _ => return None,
             },
-            (0, 2) => (Load, 4, short),
-            (0, 6) => (Store, 4, short),
-            (2, 2) => (Load, 4, field(7, 5)),
-            (2, 6) => (Store, 4, field(2, 5)),
+            (0, size @ 2..=3) => (Load, 1 << size, short),
+            (0, size @ 6..=7) => (Store, 1 << (size - 4), short),
+            (2, size @ 2..=3) => (Load, 1 << size, field(7, 5)),
+            (2, size @ 6..=7) => (Store, 1 << (size - 4), field(2, 5)),
             (0, 4) => match (field(10, 3), field(6, 1)) {
                 (0, _) => (LoadUnsigned, 1, short),
                 (1, 0) => (LoadUnsigned, 2, short),

@@ -4,3 +4,4 @@
 
 pub mod decode;
 pub mod gstage;
+pub mod virt;

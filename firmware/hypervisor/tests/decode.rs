@@ -4,7 +4,7 @@ use khv_hypervisor::decode::Access;
 use khv_hypervisor::decode::Kind::{Load, LoadUnsigned, Store};
 
 #[test]
-fn integer_accesses_of_up_to_4_bytes_are_decoded() {
+fn integer_accesses_are_decoded() {
     for (instruction, kind, width, register) in [
         (0x0005_8503, Load, 1, 10),
         (0x0025_9f83, Load, 2, 31),
@@ -13,6 +13,10 @@ fn integer_accesses_of_up_to_4_bytes_are_decoded() {
         (0x0005_e503, LoadUnsigned, 4, 10),
         (0x0005_8023, Store, 1, 0),
         (0x04e5_a823, Store, 4, 14),
+        (0x0005_b503, Load, 8, 10),
+        (0x00a5_b023, Store, 8, 10),
+        (0x6188, Load, 8, 10),
+        (0xe188, Store, 8, 10),
         (0x51bc, Load, 4, 15),
         (0xc9a0, Store, 4, 8),
         (0x4282, Load, 4, 5),
@@ -32,15 +36,9 @@ fn integer_accesses_of_up_to_4_bytes_are_decoded() {
 }
 
 #[test]
-fn wide_float_vector_and_atomic_accesses_are_not() {
-    let long = [
-        0x0005_b503,
-        0x00a5_b023,
-        0x0005_a507,
-        0x0205_8007,
-        0x00a5_a52f,
-    ];
-    for instruction in long.into_iter().chain([0x6188, 0xe188, 0]) {
+fn float_vector_and_atomic_accesses_are_not() {
+    let long = [0x0005_a507, 0x0205_8007, 0x00a5_a52f];
+    for instruction in long.into_iter().chain([0x2188, 0xa188, 0]) {
         assert_eq!(Access::decode(instruction), None);
     }
 }

@@ -20,6 +20,7 @@ mod hostile;
 mod isolation;
 mod leftovers;
 mod legacy;
+mod machine;
 mod start;
 
 use start::Machine;
@@ -50,6 +51,12 @@ fn run(machine: &Machine, scenario: &str) {
         "calls" => isolation::calls(machine),
         "leftovers" => leftovers::report_and_leave_some(machine),
         "legacy" => legacy::run(machine),
+        "flood" => machine::flood(machine, next()),
+        "echo" => machine::echo(machine),
+        "clock" => machine::clock(machine),
+        "virt" => machine::virt(machine),
+        "finish" => machine::finish(next()),
+        "fault" => machine::fault(),
         "slots" => devices::slots(machine),
         "alarms" => devices::alarms(machine, next(), next()),
         "cost" => cost::run(machine, next()),

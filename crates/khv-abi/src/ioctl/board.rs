@@ -75,6 +75,11 @@ pub const CREATE_FIXED_BASE: u32 = 1;
 /// Flag of [`Create`]: while the guest runs, the root reaches only its shared memory, and cannot
 /// stop it, take its harts or reset the machine.
 pub const CREATE_SEALED: u32 = 2;
+/// Flag of [`Create`], with `FEATURE_TRAITS`: daemons are told that they reach only `shared_size`,
+/// as for a sealed guest, but nothing is sealed.
+pub const CREATE_SEAL_OFF: u32 = 4;
+/// The flags of [`Create`] hold the guest's `TRAIT_` bits from this bit on.
+pub const CREATE_TRAITS_SHIFT: u32 = 16;
 
 /// `/dev/khv`: makes a guest with zeroed memory and reserved harts, spare ones before the root's.
 ///
@@ -158,7 +163,7 @@ pub struct Start {
     pub refusal: Refusal,
     /// The guest.
     pub guest: u32,
-    /// Must be 0.
+    /// `TRAIT_` bits.
     pub flags: u32,
     /// Address of the first instruction.
     pub entry: u64,

@@ -7,6 +7,10 @@ use crate::refusal::Refusal;
 pub const MAP_MEMORY: u64 = 0;
 /// `mmap` offset of the guest page. Read-only.
 pub const MAP_GUEST_PAGE: u64 = 0x1_0000_0000_0000;
+/// `mmap` offset of the harts' records. Read-only.
+pub const MAP_HARTS: u64 = 0x1_0000_0001_d000;
+/// `mmap` offset of the 16550's ring. Read-only.
+pub const MAP_SERIAL: u64 = 0x1_0000_0002_0000;
 /// `mmap` offset of the log ring. Read-only.
 pub const MAP_LOG: u64 = 0x1_0000_0004_0000;
 /// `mmap` offset of slot 0's pages. A file can map only the slot that it holds.
@@ -55,8 +59,8 @@ pub struct Status {
     pub memory_base: u64,
     /// Out: size of its memory.
     pub memory_size: u64,
-    /// Out: how much at the end of its memory daemons may map: all of it, unless it is sealed. While
-    /// a sealed guest runs, the rest raises `SIGBUS`.
+    /// Out: how much at the end of its memory daemons may map: all of it, unless it is sealed or
+    /// has its seal off. While a sealed guest runs, the rest raises `SIGBUS`.
     pub shared_size: u64,
     /// Out: 1 if it is sealed.
     pub sealed: u32,

@@ -5,10 +5,12 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use khv_abi::ioctl::{self, Bind, Status};
 use khv_abi::pages::SLOT_SIZE;
+use khv_abi::traits::TRAIT_LEGACY_VIRTIO;
 use khv_abi::{MAX_QUEUES, MAX_SLOTS};
 use khv_client::{Context, GuestNode};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
+use super::page::Page;
 use super::{Slot, State};
 use crate::area::Area;
 use crate::{Error, History, Memory, Result, Signal};
@@ -34,6 +36,7 @@ impl Slot {
             return Err(Error::invalid("it is sealed, and shares no memory")
                 .remedy("create it with --shared-memory"));
         }
+        let legacy = Page::map(&memory_file)?.has_trait(TRAIT_LEGACY_VIRTIO);
         let private = status.memory_size - status.shared_size;
         let (base, start) = (status.memory_base + private, ioctl::MAP_MEMORY + private);
         let source = FileOffset::from_arc(memory_file.clone(), start);
@@ -64,6 +67,7 @@ impl Slot {
             memory_range: (base, status.shared_size),
             memory_offset: start,
             sealed: private != 0,
+            legacy,
             notes: state.notes(),
             history: match attached.resumed != 0 && !idle {
                 true => History::Running,

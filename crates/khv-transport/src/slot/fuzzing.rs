@@ -20,6 +20,7 @@ impl Slot {
             guest: 1,
             number: 0,
             sealed: false,
+            legacy: false,
             memory_file: file.clone(),
             file,
             memory_range: (0, 0),

@@ -1,4 +1,4 @@
-//! The virtio-mmio registers, version 2 (virtio 1.2, section 4.2.2).
+//! The virtio-mmio registers, version 2 (virtio 1.2, section 4.2.2) and version 1 (4.2.4).
 //!
 //! The firmware answers QueueNotify, InterruptStatus and InterruptACK. The state of the rest is in
 //! the slot's pages, and each write can be repeated, as a successor does if it was not answered.
@@ -29,6 +29,9 @@ const DRIVER_FEATURES_SELECT: u16 = VIRTIO_MMIO_DRIVER_FEATURES_SEL as u16;
 const QUEUE_SELECT: u16 = VIRTIO_MMIO_QUEUE_SEL as u16;
 const QUEUE_SIZE_MAX: u16 = VIRTIO_MMIO_QUEUE_NUM_MAX as u16;
 const QUEUE_SIZE: u16 = VIRTIO_MMIO_QUEUE_NUM as u16;
+const PAGE_SIZE: u16 = VIRTIO_MMIO_GUEST_PAGE_SIZE as u16;
+const QUEUE_ALIGN: u16 = VIRTIO_MMIO_QUEUE_ALIGN as u16;
+const QUEUE_PAGE: u16 = VIRTIO_MMIO_QUEUE_PFN as u16;
 const QUEUE_READY: u16 = VIRTIO_MMIO_QUEUE_READY as u16;
 const STATUS: u16 = VIRTIO_MMIO_STATUS as u16;
 const QUEUE_DESCRIPTORS: u16 = VIRTIO_MMIO_QUEUE_DESC_LOW as u16;
@@ -45,7 +48,8 @@ const DRIVER_OK: u64 = VIRTIO_CONFIG_S_DRIVER_OK as u64;
 const FEATURES_OK: u64 = VIRTIO_CONFIG_S_FEATURES_OK as u64;
 const NEEDS_RESET: u64 = VIRTIO_CONFIG_S_NEEDS_RESET as u64;
 
-const MODERN: &str = "give the guest a driver for virtio 1.0 or later, with virtio-mmio version 2";
+const MODERN: &str = "give the guest a driver for virtio-mmio version 2, or run it with \
+                      --machine virt and without --modern-virtio";
 
 pub(super) struct Mmio<'a, B> {
     slot: &'a Slot,
@@ -181,6 +185,12 @@ impl<'a, B: Backend> Mmio<'a, B> {
         // A driver cannot clear a bit, other than by a reset.
         let before = self.state.status.get();
         let mut status = before | written & 0xff & !NEEDS_RESET;
+        // A legacy driver never asks whether its features are accepted. QEMU drops those that it lacks.
+        if self.slot.legacy && status & (FEATURES_OK | DRIVER_OK) == DRIVER_OK {
+            let features = &self.state.driver_features;
+            features.set(features.get() & self.offered());
+            status |= FEATURES_OK;
+        }
         if status & !before & FEATURES_OK != 0 {
             // As on QEMU, a driver may leave VERSION_1 out. NuttX's knows only the first 32 bits.
             if let Err(reason) = self.pass_features_on() {
@@ -201,6 +211,35 @@ impl<'a, B: Backend> Mmio<'a, B> {
             self.state.announced.set(self.generation().into());
             self.start(0..self.backend.queue_count());
         }
+    }
+
+    /// As in QEMU, a page number is an address until the driver gives a size.
+    fn page_size(&self) -> u64 {
+        (self.state.units.get() & 0xffff_ffff).max(1)
+    }
+
+    /// Version 1 has the three parts of a ring one after the other (virtio 1.2, section 2.7.2).
+    fn place_legacy_queue(&mut self, page: u32) {
+        let Some((_, queue)) = self.selected() else {
+            return;
+        };
+        self.write_queue(QUEUE_READY, 0);
+        if page == 0 {
+            return;
+        }
+        if queue.size.get() == 0 {
+            queue.size.set(self.read(QUEUE_SIZE_MAX, 4).into());
+        }
+        let align = Some(self.state.units.get() >> 32).filter(|&it| it != 0);
+        let (size, start) = (queue.size.get(), u64::from(page) * self.page_size());
+        let available = start.saturating_add(16 * size);
+        let used = available
+            .saturating_add(6 + 2 * size)
+            .checked_next_multiple_of(align.unwrap_or(4096));
+        queue.descriptors.set(start);
+        queue.available.set(available);
+        queue.used.set(used.unwrap_or(u64::MAX));
+        self.write_queue(QUEUE_READY, 1);
     }
 
     fn write_queue(&mut self, offset: u16, value: u32) {
@@ -248,7 +287,7 @@ impl<B: Backend> Registers for Mmio<'_, B> {
         match offset {
             _ if width != 4 => 0,
             MAGIC => u32::from_le_bytes(*b"virt"),
-            VERSION => 2,
+            VERSION => 2 - u32::from(self.slot.legacy),
             DEVICE_ID => self.backend.id(),
             VENDOR_ID => u32::from_be_bytes(*b"\0KHV"),
             DEVICE_FEATURES => match self.state.device_features_select.get() {
@@ -261,6 +300,12 @@ impl<B: Backend> Registers for Mmio<'_, B> {
             QUEUE_READY => self
                 .selected()
                 .map_or(0, |(_, queue)| queue.ready.get() as u32),
+            QUEUE_PAGE if self.slot.legacy => {
+                let queue = self.selected().filter(|(_, queue)| queue.ready.get() != 0);
+                queue.map_or(0, |(_, it)| {
+                    (it.descriptors.get() / self.page_size()) as u32
+                })
+            }
             STATUS => self.state.status.get() as u32,
             // All ones says that there is no shared-memory region.
             SHARED_MEMORY_LEN_LOW..=SHARED_MEMORY_BASE_HIGH => u32::MAX,
@@ -286,6 +331,12 @@ impl<B: Backend> Registers for Mmio<'_, B> {
                 }
             }
             QUEUE_SELECT => self.state.queue_select.set(value.into()),
+            PAGE_SIZE => self.state.units.set_half(0, value),
+            QUEUE_ALIGN => self.state.units.set_half(1, value),
+            QUEUE_PAGE if self.slot.legacy => self.place_legacy_queue(value),
+            QUEUE_PAGE if value != 0 => tracing::warn!(
+                "refused the guest's driver: it writes QueuePFN, as a legacy driver does; {MODERN}"
+            ),
             STATUS => self.set_status(value.into()),
             _ => self.write_queue(offset, value),
         }

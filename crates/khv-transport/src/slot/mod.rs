@@ -12,6 +12,8 @@ mod forward;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod mmio;
+mod page;
+mod serial;
 mod serve;
 mod state;
 #[cfg(test)]
@@ -25,6 +27,8 @@ use std::sync::atomic::AtomicU64;
 
 #[cfg(feature = "forward")]
 pub use forward::{Foreign, Forwarder};
+
+pub use serial::{Serial, Terminal};
 
 use self::state::State;
 use crate::area::Area;
@@ -66,6 +70,8 @@ pub struct Slot {
     memory: Memory,
     /// That is not all of the guest's memory.
     sealed: bool,
+    /// The guest is shown version 1 of virtio-mmio.
+    legacy: bool,
     state: State,
     notes: Notes,
     history: History,
@@ -85,6 +91,7 @@ impl Slot {
     }
 
     /// 32 words for the daemon's own use, which outlive it. They start as zeros.
+    /// [`serve_serial`](Self::serve_serial) uses the last two.
     pub fn keepsake(&self) -> Keepsake {
         Keepsake(self.state.keepsake())
     }

@@ -33,7 +33,7 @@ impl Slot {
         control::run(&self, uart, stop)
     }
 
-    fn announce(&self, kind: u32, device_id: u32) {
+    pub(super) fn announce(&self, kind: u32, device_id: u32) {
         self.state.announce(kind, device_id);
         self.announced.raise();
     }

@@ -23,6 +23,8 @@ const CONFIG_LOG: usize = REGISTERS + size_of::<MmioState>().div_ceil(64) * 8;
 const JOURNALS: usize = CONFIG_LOG + ConfigLog::WORDS;
 const NOTES: usize = JOURNALS + MAX_QUEUES as usize * Journal::words(MAX_RING);
 const END: usize = NOTES + Notes::WORDS;
+// Where this format has always had it.
+const _: () = assert!(CONFIG_LOG == REGISTERS + 168);
 const _: () = assert!(END * 8 <= SLOT_SIZE as usize);
 
 /// A register. Stores reach memory in program order, which is all that a crash asks for.
@@ -78,6 +80,8 @@ pub(super) struct MmioState {
     pub driver_features: Word,
     pub queue_select: Word,
     pub queues: [QueueState; MAX_QUEUES as usize],
+    /// Version 1's GuestPageSize, and QueueAlign above it. Drivers set the first before their reset.
+    pub units: Word,
 }
 
 #[derive(Debug)]
@@ -129,7 +133,9 @@ impl State {
         self.mmio().status.set(0);
         // For a successor: the relaxed stores must not overtake that one.
         compiler_fence(SeqCst);
-        self.part(REGISTERS, NOTES).clear();
+        let units = REGISTERS + std::mem::offset_of!(MmioState, units) / 8;
+        self.part(REGISTERS, units).clear();
+        self.part(units + 1, NOTES).clear();
         self.mmio().format.set(FORMAT);
     }
 

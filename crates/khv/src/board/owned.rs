@@ -59,8 +59,14 @@ pub struct Owned {
     pub properties: BTreeMap<String, Vec<u8>>,
 }
 
-/// The pages that a node's registers lie in, in its parent's addresses.
+/// The pages that a node's registers lie in.
 fn pages(node: &Path) -> Vec<Range<u64>> {
+    let pages = |it: Range<u64>| it.start / PAGE..it.end.div_ceil(PAGE);
+    registers(node).into_iter().map(pages).collect()
+}
+
+/// A node's registers, in its parent's addresses.
+fn registers(node: &Path) -> Vec<Range<u64>> {
     let cells = |name, default| number(&node.join(".."), name).unwrap_or(default) as usize;
     let (address, size) = (4 * cells("#address-cells", 2), 4 * cells("#size-cells", 1));
     let value = |bytes: &[u8]| {
@@ -72,7 +78,7 @@ fn pages(node: &Path) -> Vec<Range<u64>> {
     let entries = reg.chunks_exact((address + size).max(1));
     entries
         .map(|entry| (value(&entry[..address]), value(&entry[address..])))
-        .map(|(base, size)| base / PAGE..base.saturating_add(size).div_ceil(PAGE))
+        .map(|(base, size)| base..base.saturating_add(size))
         .collect()
 }
 
@@ -106,27 +112,42 @@ fn check_node(path: &str) -> Result<PathBuf> {
     Ok(node)
 }
 
-/// Refuses a function that is not there, is a bridge, or has a BAR that may share its page.
-fn check_function(address: &str) -> Result<PathBuf> {
+/// A PCI function's memory BARs, each with its number.
+fn bars(folder: &Path) -> Vec<(usize, Range<u64>)> {
     const MEMORY: u64 = 0x200;
 
+    let resources = fs::read_to_string(folder.join("resource")).unwrap_or_default();
+    let bar = |(bar, line): (usize, &str)| {
+        let numbers = line.split(' ').map(|word| word.trim_start_matches("0x"));
+        let numbers = numbers.filter_map(|digits| u64::from_str_radix(digits, 16).ok());
+        match numbers.collect::<Vec<_>>()[..] {
+            [first, last, flags] if flags & MEMORY != 0 => {
+                Some((bar, first..last.max(first).saturating_add(1)))
+            }
+            _ => None,
+        }
+    };
+    resources
+        .lines()
+        .take(6)
+        .enumerate()
+        .filter_map(bar)
+        .collect()
+}
+
+/// Refuses a function that is not there, is a bridge, or has a BAR that may share its page.
+fn check_function(address: &str) -> Result<PathBuf> {
     let folder = Path::new(PCI_DEVICES).join(address);
-    let resources = fs::read_to_string(folder.join("resource"));
-    let (Ok(resources), false) = (resources, address.contains('/')) else {
+    if address.contains('/') || !folder.join("resource").exists() {
         return Err(Error::invalid("the root has no such PCI function").remedy(format!(
             "give a name in {PCI_DEVICES}, or a path in the device tree, such as /soc/rtc@101000"
         )));
-    };
+    }
     if folder.join("pci_bus").exists() {
         return Err(Error::invalid("it is a bridge").remedy("give the function behind it"));
     }
-    for (bar, line) in resources.lines().take(6).enumerate() {
-        let numbers = line.split(' ').map(|word| word.trim_start_matches("0x"));
-        let numbers = numbers.filter_map(|digits| u64::from_str_radix(digits, 16).ok());
-        if let [first, last, flags] = numbers.collect::<Vec<_>>()[..]
-            && flags & MEMORY != 0
-            && last.wrapping_sub(first) < PAGE - 1
-        {
+    for (bar, range) in bars(&folder) {
+        if range.end - range.start < PAGE {
             return Err(Error::invalid(format!(
                 "its BAR {bar} is smaller than a 4 KiB page, which another device may share"
             ))
@@ -186,6 +207,35 @@ impl Device {
         found.context(|| format!("the device {path}"))
     }
 
+    /// What a guest would own, if the next of its sources were `source`, without asking the module.
+    pub fn foresee(self, source: &mut u32) -> Owned {
+        let (registers, interrupts) = match self.path.strip_prefix('/') {
+            Some(path) => {
+                let node = Path::new(ROOT_TREE).join(path);
+                let has = |name| node.join(name).exists();
+                (
+                    registers(&node),
+                    has("interrupts") || has("interrupts-extended"),
+                )
+            }
+            None => {
+                let folder = Path::new(PCI_DEVICES).join(&self.path);
+                let irq = fs::read_to_string(folder.join("irq")).unwrap_or_default();
+                (
+                    bars(&folder).into_iter().map(|it| it.1).collect(),
+                    irq.trim() != "0",
+                )
+            }
+        };
+        *source += u32::from(interrupts);
+        Owned {
+            path: self.path,
+            registers,
+            source: if interrupts { *source - 1 } else { 0 },
+            properties: self.properties,
+        }
+    }
+
     fn node(path: &str) -> Result<Self> {
         let node = check_node(path)?;
         let harmless = |name: &String| WITHOUT_DMA.contains(&name.as_str());
@@ -215,6 +265,14 @@ impl Device {
 }
 
 impl Owned {
+    /// Its ID at the board's IOPMP, if that fences its DMA.
+    pub(crate) fn requester(&self) -> Option<u32> {
+        number(
+            &Path::new(ROOT_TREE).join(self.path.strip_prefix('/')?),
+            "khv,iopmp-rrid",
+        )
+    }
+
     /// The name of its node in the guest's tree.
     pub(crate) fn node_name(&self) -> String {
         let node = Some(Path::new(&self.path)).filter(|path| path.is_absolute());

@@ -36,6 +36,14 @@ impl Memory {
         slice.expect("the range was checked against the mapping's size")
     }
 
+    /// Fills the `len` bytes at `offset` with zeros.
+    pub fn zero(&self, offset: u64, len: u64) {
+        const ZEROS: [u8; 4096] = [0; _];
+        for done in (0..len).step_by(ZEROS.len()) {
+            self.bytes(offset + done, len - done).copy_from(&ZEROS);
+        }
+    }
+
     /// A counter that the firmware writes. Where order matters, the caller adds a fence.
     pub fn word(&self, offset: usize) -> u64 {
         let word = self.0.get_atomic_ref::<AtomicU64>(offset);

@@ -2,9 +2,12 @@
 
 pub mod cmdline;
 mod files;
+mod header;
 pub mod image;
+pub mod map;
 mod memory;
+pub mod node;
 pub mod tree;
 
-pub use files::Boot;
+pub use files::{Boot, Profile, Shown};
 pub(crate) use memory::Memory;

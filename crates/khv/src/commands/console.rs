@@ -35,7 +35,13 @@ impl Console {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
         guest.await_daemons(&board)?;
-        let (title, socket) = (board.title(guest.number()), self.socket(&guest)?);
+        let is_foreign = board
+            .record(guest.number())
+            .is_ok_and(|it| it.boot.is_foreign());
+        let (title, socket) = (
+            board.title(guest.number()),
+            self.socket(&guest, is_foreign)?,
+        );
         runtime::run(async |ending, out| {
             let (watch, mut relay) = (Watch::new(&guest)?, Relay::new(socket)?);
             if relay.is_interactive() {
@@ -74,7 +80,7 @@ impl Console {
         })
     }
 
-    fn socket(&self, guest: &Guest) -> Result<PathBuf> {
+    fn socket(&self, guest: &Guest, is_foreign: bool) -> Result<PathBuf> {
         let (number, slots) = (guest.number(), guest.slots()?);
         let served = |kind| {
             slots
@@ -87,7 +93,9 @@ impl Console {
         );
         let (name, flags) = match &self.port {
             Some(port) => (format!("port-{port}"), format!(" --port {port}")),
-            None if self.uart || uart && !console => ("uart".into(), " --uart".into()),
+            None if self.uart || is_foreign && (uart || !console) || uart && !console => {
+                ("uart".into(), " --uart".into())
+            }
             None => ("console".into(), String::new()),
         };
         let path = paths::run_dir(number).join(&name);

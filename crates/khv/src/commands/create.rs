@@ -1,12 +1,11 @@
 //! `khv create`.
 
 use khv::config::GuestOptions;
-use khv::{Board, Boot, GuestRef, Spec};
+use khv::{Board, GuestRef};
 
 use super::output::{self, DONE, Outcome};
 
 #[derive(clap::Args)]
-#[command(mut_arg("kernel", |kernel| kernel.required(true)))]
 pub struct Create {
     /// The guest's number, or a name to go with the lowest free number [default: that number,
     /// which is then printed]
@@ -17,8 +16,7 @@ pub struct Create {
 
 impl Create {
     pub fn run(self) -> Outcome {
-        let mut spec = Spec::new(Boot::new(""));
-        self.options.apply(&mut spec);
+        let mut spec = self.options.spec();
         match (&self.guest, &spec.name) {
             (Some(GuestRef::Name(name)), Some(other)) if name != other => {
                 return Err(khv::Error::invalid(format!(

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use khv::board::harts;
-use khv::boot::cmdline::CommandLine;
-use khv::{Backing, Board, Guest, Name, Policy, Result, Slot, SlotState, State, Stopped};
+use khv::{Backing, Board, Guest, Name, Policy, Profile, Result, Slot, SlotState, State, Stopped};
 use khv_units::Size;
 use serde::Serialize;
 
@@ -32,7 +31,9 @@ pub struct Description {
     cluster: Option<String>,
     backing: Option<Backing>,
     file: Option<PathBuf>,
+    /// Null for a guest that boots from its disk.
     kernel: Option<PathBuf>,
+    machine: Option<Profile>,
     initrd: Option<PathBuf>,
     command_line: Option<String>,
     on_reboot: Option<Policy>,
@@ -81,11 +82,14 @@ impl Description {
                 .map(|it| it.name),
             backing: guest.backing(),
             file: record.and_then(|record| record.file.clone()),
-            kernel: record.map(|record| record.boot.kernel.clone()),
+            kernel: record
+                .filter(|it| !it.boot.is_from_disk())
+                .map(|it| it.boot.kernel.clone()),
+            machine: record.map(|record| record.boot.machine),
             initrd: record.and_then(|record| record.boot.initrd.clone()),
-            command_line: record
-                .and_then(|record| CommandLine::new(&record.boot.append, status.min_harts).ok())
-                .map(|line| line.bootargs),
+            command_line: guest
+                .describe_machine(board, |it| it.command_line.bootargs)
+                .ok(),
             on_reboot: record.map(|record| record.on_reboot),
             on_crash: record.map(|record| record.on_crash),
             slots: Slot::all(&status),
@@ -178,13 +182,26 @@ pub struct Show {
     #[command(flatten)]
     target: Target,
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, group = "form")]
     json: bool,
+    /// Print the source of the device tree that the guest gets
+    #[arg(long, group = "form")]
+    dts: bool,
+    /// Print the guest's addresses and interrupts as a C header
+    #[arg(long, group = "form")]
+    header: bool,
 }
 
 impl Show {
     pub fn run(self) -> Outcome {
         let (board, guest) = self.target.open()?;
+        if self.dts || self.header {
+            guest.await_daemons(&board)?;
+            return output::print(guest.describe_machine(&board, |machine| match self.dts {
+                true => machine.tree().to_string(),
+                false => machine.header(),
+            })?);
+        }
         let guest = Description::of(&board, &guest)?;
         if self.json {
             return output::json(&guest);
@@ -208,6 +225,7 @@ impl Show {
                 "memory",
                 format!("{} at {:#x}", guest.memory(), guest.memory_base),
             ),
+            ("machine", word(guest.machine)),
             ("kernel", path(&guest.kernel)),
             ("initrd", path(&guest.initrd)),
             ("command line", or_dash(guest.command_line.as_ref())),

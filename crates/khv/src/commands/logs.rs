@@ -23,8 +23,8 @@ pub struct Logs {
 
 impl Logs {
     pub fn run(self) -> Outcome {
-        let (_, guest) = self.target.open()?;
-        let mut position = 0;
+        let (board, guest) = self.target.open()?;
+        let (mut position, mut ends_line) = (0, true);
         loop {
             // The state is read first, so that the last words of a guest that stops are not missed.
             let state = guest.state()?;
@@ -33,7 +33,18 @@ impl Logs {
                 log => log?,
             };
             position = log.end;
+            ends_line = log.bytes.last().map_or(ends_line, |&it| it == b'\n');
             let more = output::write(&printable(log, output::note))?;
+            if more && matches!(state, State::Stopped(_)) {
+                let ending = guest.ending(&board).unwrap_or_default();
+                let lines = ending.iter().map(|line| format!("khv: {line}\n"));
+                let open = if ends_line || ending.is_empty() {
+                    ""
+                } else {
+                    "\n"
+                };
+                output::write((open.to_owned() + &String::from_iter(lines)).as_bytes())?;
+            }
             if !more || !self.follow || matches!(state, State::Stopped(_)) {
                 return DONE;
             }

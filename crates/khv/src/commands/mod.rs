@@ -5,6 +5,7 @@ pub mod check;
 pub mod cluster;
 pub mod console;
 pub mod create;
+pub mod digest;
 pub mod doctor;
 pub mod dump;
 pub mod harts;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use khv::config::{self, Config, Device, RunOptions};
 use khv::supervise::{Children, Launcher, Source, Supervisor};
-use khv::{Board, Boot, Error, Result, Spec};
+use khv::{Board, Boot, Error, Result};
 use khv_options::disk;
 use khv_options::library::disk::Format;
 
@@ -23,7 +23,7 @@ use super::screen::Screen;
 )]
 pub struct Run {
     /// The guest's file (docs/guest-toml.md). Without one, an initrd.img beside --kernel is used too
-    #[arg(required_unless_present = "kernel")]
+    #[arg(required_unless_present_any = ["kernel", "disk"])]
     file: Option<PathBuf>,
     #[command(flatten)]
     options: RunOptions,
@@ -36,7 +36,8 @@ pub struct Run {
 
 #[derive(clap::Args, Clone)]
 struct DeviceOptions {
-    /// Add a disk. Without a file, the first is the guest's root unless --append has a root=
+    /// Add a disk. With no kernel, the guest boots from it. With a kernel and no file, the first is
+    /// the guest's root unless --append has a root=
     #[arg(long, value_name = "FILE")]
     disk: Vec<String>,
     /// The format of each --disk, which is never guessed [default: raw]
@@ -96,12 +97,25 @@ impl Run {
     fn config(&self) -> Result<Config, Vec<Error>> {
         let mut config = match &self.file {
             Some(file) => Config::read(file)?,
-            None => Config::new(Spec::new(Boot::new(""))),
+            None => self.options.start(),
         };
+        let was_foreign = config.spec.boot.is_foreign();
         self.options.clone().apply(&mut config);
+        // --machine virt, over a file that has not said so.
+        if self.file.is_some()
+            && !was_foreign
+            && config.spec.boot.is_foreign()
+            && config.uart().is_none()
+        {
+            config.devices.extend(Device::simple("uart", None));
+        }
         if self.file.is_none() {
-            config.devices.extend(Device::simple("console", None));
-            complete(&mut config.spec.boot, self.devices.disk.first());
+            config
+                .devices
+                .extend(Device::simple(config.usual_console(), None));
+            if !config.spec.boot.is_foreign() {
+                complete(&mut config.spec.boot, self.devices.disk.first());
+            }
         }
         self.devices
             .apply(&mut config)

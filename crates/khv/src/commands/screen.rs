@@ -19,8 +19,9 @@ pub struct Screen<'a> {
     relay: Option<(Relay, &'static str)>,
     /// The terminal is raw whenever somebody reads its keys.
     is_interactive: bool,
-    /// How far the log has been shown. It is not if the kernel prints it on the console too.
+    /// How far the log has been shown. It is not if the console has it too.
     position: Option<u64>,
+    shows_log: bool,
 }
 
 impl<'a> Screen<'a> {
@@ -37,7 +38,11 @@ impl<'a> Screen<'a> {
             })
         };
         let kernels = consoles.clone().find(is_kernels);
+        let trees = consoles
+            .clone()
+            .find(|it| it.uart && config.spec.boot.is_foreign());
         let name = kernels
+            .or(trees)
             .or(consoles.clone().next())
             .map(console::Options::name);
         let relay = name
@@ -51,16 +56,19 @@ impl<'a> Screen<'a> {
             out,
             relay,
             is_interactive,
-            position: kernels.is_none().then_some(0),
+            position: None,
+            shows_log: kernels.is_none(),
         })
     }
 
     pub fn shows_log(&self) -> bool {
-        self.position.is_some()
+        self.shows_log
     }
 
     /// Shows a guest for as long as this is polled.
     pub async fn show(&mut self, guest: &Arc<Guest>) -> Infallible {
+        let on_uart = self.relay.as_ref().is_some_and(|(_, name)| *name == "uart");
+        self.position = (self.shows_log && !(on_uart && guest.logs_to_uart())).then_some(0);
         let (out, position) = (self.out, &mut self.position);
         let log = async {
             while position.is_some() && out.drained_to(BACKLOG).await {
@@ -88,7 +96,6 @@ impl<'a> Screen<'a> {
     /// Shows the rest of what a guest has said, before it goes.
     pub async fn finish(&mut self, guest: &Arc<Guest>) {
         show_log(guest, &mut self.position, self.out).await;
-        self.position = self.position.and(Some(0));
         self.relay
             .iter_mut()
             .for_each(|(relay, _)| relay.set_raw(false));

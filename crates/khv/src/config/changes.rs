@@ -15,9 +15,9 @@ pub(crate) fn differences(old: &Spec, new: &Spec) -> Vec<String> {
         keys
     };
     let old = keys(old);
-    let changed = keys(new)
-        .into_iter()
-        .filter(|(key, value)| key != "file" && old.get(key) != Some(value));
+    let changed = keys(new).into_iter().filter(|(key, value)| {
+        !["file", "console"].contains(&key.as_str()) && old.get(key) != Some(value)
+    });
     changed.map(|(key, _)| key).collect()
 }
 
@@ -28,6 +28,7 @@ pub(crate) fn fixed_at_creation(key: &str) -> bool {
         "flat",
         "initrd",
         "append",
+        "digest",
         "harts",
         "max_harts",
         "on_reboot",

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::device::Device;
 use crate::board::Board;
+use crate::boot::Shown;
 use crate::guest::Spec;
 
 /// A guest and its devices.
@@ -32,15 +33,39 @@ impl Config {
         }
     }
 
-    /// The guest to create. Its command line asks the sample guest, or systemd, to mount each share.
+    /// The guest to create. If its command line is ours, that asks the sample guest, or systemd, to mount each share.
     pub fn guest(&self) -> Spec {
         let mut spec = self.spec.clone();
+        if spec.boot.is_foreign() {
+            return spec;
+        }
+        spec.boot.console = match self.uart() {
+            Some(_) => Shown::Terminal,
+            None => Shown::OutputOnly,
+        };
         for (tag, mount) in self.mounts().rev() {
             let words =
                 format!("khv.share={tag}:{mount} systemd.mount-extra={tag}:{mount}:virtiofs ");
             spec.boot.append.insert_str(0, &words);
         }
         spec
+    }
+
+    /// The kind of console that it gets unless its file says otherwise.
+    pub fn usual_console(&self) -> &'static str {
+        if self.spec.boot.is_foreign() {
+            "uart"
+        } else {
+            "console"
+        }
+    }
+
+    /// The slot of its UART.
+    pub fn uart(&self) -> Option<u32> {
+        self.devices
+            .iter()
+            .find(|it| it.kind.table == "uart")
+            .map(|it| it.slot)
     }
 
     /// The tag of each share that the guest is to mount, and where.

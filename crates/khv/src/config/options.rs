@@ -12,13 +12,15 @@ use khv_units::parse_size;
 
 use super::model::Config;
 use crate::board::harts;
-use crate::guest::{Policy, Spec};
+use crate::boot::{Boot, Profile};
+use crate::guest::{Policy, Spec, parse_digest};
 
 // Not a doc comment, which clap would take for the command's description.
 #[allow(missing_docs)]
 #[derive(Args, Clone, Debug)]
 pub struct GuestOptions {
     /// A RISC-V Image or ELF file, also compressed with gzip or zstd, or in a zboot, uImage or FIT file
+    /// [default: boot from the disks]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// An initial RAM disk
@@ -30,6 +32,12 @@ pub struct GuestOptions {
     /// The kernel is a raw binary: copy it to the start of memory, and enter it there
     #[arg(long)]
     flat: bool,
+    /// The kind of machine that it is shown [default: default]
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    machine: Option<Profile>,
+    /// With --machine virt: give virtio-mmio version 2, as QEMU does with force-legacy=false
+    #[arg(long)]
+    modern_virtio: bool,
     /// A name, to use in place of the number: a letter, then up to 31 letters, digits, -, _ and .
     /// [default: that of its file, unless that is guest.toml]
     #[arg(long)]
@@ -43,7 +51,7 @@ pub struct GuestOptions {
     /// Most harts that it may run at once, by taking spare ones [default: as many as are always there]
     #[arg(long, value_name = "COUNT", value_parser = within(1..=MAX_GUEST_HARTS))]
     max_harts: Option<u32>,
-    /// Its memory, a multiple of 2 MiB [default: 256M]
+    /// Its memory, a multiple of 2 MiB [default: 256M, or 512M with no kernel]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
     /// The physical address at which its memory starts [default: anywhere in the pool]
@@ -62,6 +70,12 @@ pub struct GuestOptions {
     /// For a sealed guest: how much at the end of its memory its daemons reach [default: 2M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     shared_memory: Option<u64>,
+    /// For a sealed guest: refuse to create or start it with any digest but this, from `khv digest`
+    #[arg(long, value_name = "HEX", value_parser = parse_digest)]
+    digest: Option<String>,
+    /// For a sealed guest: keep its layout, but let the root stop and dump it, for debugging
+    #[arg(long)]
+    seal_off: bool,
     /// Give it a device of the root's, such as /soc/rtc@101000 or 0000:00:08.0
     #[arg(long, value_name = "NODE")]
     device: Vec<String>,
@@ -71,11 +85,22 @@ pub struct GuestOptions {
 }
 
 impl GuestOptions {
+    /// The guest that these options alone describe.
+    pub fn spec(self) -> Spec {
+        let mut spec = Spec::new(self.kernel.clone().map_or_else(Boot::from_disk, Boot::new));
+        self.apply(&mut spec);
+        spec
+    }
+
     /// Lays the options that were given over `spec`.
     pub fn apply(self, spec: &mut Spec) {
         spec.boot.kernel = self.kernel.unwrap_or(spec.boot.kernel.clone());
         spec.boot.initrd = self.initrd.or(spec.boot.initrd.take());
         spec.boot.flat |= self.flat;
+        spec.boot.machine = self.machine.unwrap_or(spec.boot.machine);
+        spec.boot.modern_virtio |= self.modern_virtio;
+        spec.boot.digest = self.digest.or(spec.boot.digest.take());
+        spec.seal_off |= self.seal_off;
         for text in self.append {
             spec.boot.append = format!("{} {text}", spec.boot.append).trim().into();
         }
@@ -122,6 +147,16 @@ impl RunOptions {
         static KEYS: LazyLock<Keys> =
             LazyLock::new(|| Keys::new(RunOptions::augment_args(Command::new("khv")), &[], None));
         &KEYS
+    }
+
+    /// A guest with the defaults for what these options have it boot. They are yet to be applied.
+    pub fn start(&self) -> Config {
+        Config::new(Spec::new(
+            self.guest
+                .kernel
+                .clone()
+                .map_or_else(Boot::from_disk, Boot::new),
+        ))
     }
 
     /// Lays the options that were given over `config`.

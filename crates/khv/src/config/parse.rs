@@ -179,7 +179,7 @@ impl Parser<'_> {
     }
 
     fn guest(&mut self, root: &DeTable<'_>) -> Config {
-        let mut config = Config::new(Spec::new(Boot::new("")));
+        let mut config = Config::new(Spec::new(Boot::from_disk()));
         let stem = self.file.path.file_stem().and_then(|stem| stem.to_str());
         config.spec.name = stem
             .filter(|stem| *stem != "guest")
@@ -192,18 +192,21 @@ impl Parser<'_> {
         let (keys, entries) = (RunOptions::keys(), self.entries(root, &top_keys(), None));
         let given = |wanted| entries.iter().any(|(name, _)| *name == wanted);
         // A key that is missing because it was misspelt has been reported.
-        if !given("kernel") && self.mistakes.is_empty() {
+        if !given("kernel") && !given("disk") && !given("vhost_user") && self.mistakes.is_empty() {
             self.report(
                 0,
-                Error::invalid("no kernel is named")
-                    .remedy("add a line such as kernel = \"Image\""),
+                Error::invalid("no kernel is named, and no disk")
+                    .remedy("add a line such as kernel = \"Image\", or disk = \"debian.img\""),
             );
         }
         let settings = self.settings(keys, &entries).into_iter();
         let words = settings.filter_map(|(name, value)| keys.get(&name)?.word(&value));
         let matches = keys.parse(&Vec::from_iter(["khv".into()].into_iter().chain(words)));
         match matches.and_then(|it| RunOptions::from_arg_matches(&it).map_err(Error::invalid)) {
-            Ok(options) => options.apply(&mut config),
+            Ok(options) => {
+                config.spec.memory = options.start().spec.memory;
+                options.apply(&mut config);
+            }
             Err(error) => self.report(0, error),
         }
 
@@ -214,8 +217,10 @@ impl Parser<'_> {
                     .flat_map(|kind| self.devices(kind, value)),
             );
         }
-        if !given("console") {
-            config.devices.extend(Device::simple("console", None));
+        if !given(config.usual_console()) {
+            config
+                .devices
+                .extend(Device::simple(config.usual_console(), None));
         }
         config
     }

@@ -3,20 +3,21 @@
 //! Until the commit at the end, closing the board's node undoes everything. The command can
 //! therefore be killed at any point.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use khv_abi::MAX_GUESTS;
-use khv_abi::ioctl::{CREATE_FIXED_BASE, CREATE_SEALED, Create};
-use khv_abi::records::NOTE_VERSION;
+use khv_abi::ioctl::{
+    CREATE_FIXED_BASE, CREATE_SEAL_OFF, CREATE_SEALED, CREATE_TRAITS_SHIFT, Create,
+};
 use khv_abi::refusal::*;
+use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
+use khv_abi::{FEATURE_TRAITS, MAX_GUESTS};
 use khv_client::{Context, Error, ErrorKind, GuestRef, Result, paths};
 use khv_units::Size;
 
+use super::digest::Measure;
 use super::handle::Guest;
 use super::record::Record;
 use super::spec::Spec;
-use crate::board::cpus::{Cpus, ROOT_TREE};
 use crate::board::owned::Device;
 use crate::board::{Board, Lock, harts};
 
@@ -34,34 +35,30 @@ impl Board {
     fn create_on_own_file(&self, spec: &Spec) -> Result<Guest> {
         let images = spec.validate().map_err(|mut problems| problems.remove(0))?;
         spec.boot.check_whole()?;
-        let wanted_base = images.wanted_base().filter(|_| spec.cluster.is_none());
+        let wanted_base = images
+            .wanted_base()
+            .filter(|_| spec.cluster.is_none() && spec.memory_base.is_none());
         let spec = Spec {
             memory_base: spec.memory_base.or(wanted_base),
             ..spec.clone()
         };
         let devices = spec.devices.iter().map(|name| Device::find(name));
         let devices = devices.collect::<Result<Vec<_>>>()?;
-        let cpus = Cpus::read(Path::new(ROOT_TREE), self.usable_harts()?)?;
-        let mut record = Record {
-            version: NOTE_VERSION,
-            file: spec.file.clone(),
-            name: spec.name.clone(),
-            boot: spec.boot.absolute()?,
-            on_reboot: spec.on_reboot,
-            on_crash: spec.on_crash,
-            owned: Vec::new(),
-            cpus: if spec.cluster.is_some() {
-                cpus.in_vm()
-            } else {
-                cpus
-            },
-            creator: std::process::id(),
-            loaded: None,
-        };
+        let mut record = Record::new(self, &spec)?;
+        let traits = spec
+            .boot
+            .traits(images.is_linux(), self.has(FEATURE_TRAITS))?;
 
         let _names = Lock::exclusive(self.file())?;
         self.check_name(&spec, harts::ids(self.info()?.guests.into()))?;
-        let created = self.reserve(&spec)?;
+        let created = self
+            .reserve(&spec, traits)
+            .map_err(|error| match wanted_base {
+                Some(base) if error.refusal().reason == REFUSED_RANGE => {
+                    misplaced(error, images.name(), base, &spec, &record)
+                }
+                _ => error,
+            })?;
         let guest = self
             .find(&GuestRef::Number(created.guest))?
             .ok_or_else(|| {
@@ -77,6 +74,12 @@ impl Board {
             record.owned.push(owned);
         }
         record.loaded = Some(images.load(guest.file(), created.memory_base)?);
+        let status = guest.status()?;
+        record.map(self, guest.number(), &status)?;
+        if let Some(wanted) = spec.boot.digest.as_ref().filter(|_| !spec.seal_off) {
+            Measure::new(guest.file(), &status, &record)?
+                .check_new(self, &status, &record, wanted)?;
+        }
         paths::link_name(guest.number(), record.name.as_ref())?;
         self.store(guest.number(), &record).inspect_err(|_| {
             let _ = paths::link_name(guest.number(), None);
@@ -104,7 +107,7 @@ impl Board {
         }
     }
 
-    fn reserve(&self, spec: &Spec) -> Result<Create> {
+    fn reserve(&self, spec: &Spec, traits: u32) -> Result<Create> {
         let cluster = spec
             .cluster
             .as_ref()
@@ -115,7 +118,12 @@ impl Board {
             let request = Create {
                 guest: spec.number.unwrap_or(0),
                 flags: spec.memory_base.map_or(0, |_| CREATE_FIXED_BASE)
-                    | if spec.sealed { CREATE_SEALED } else { 0 },
+                    | match (spec.sealed, spec.seal_off) {
+                        (false, _) => 0,
+                        (true, false) => CREATE_SEALED,
+                        (true, true) => CREATE_SEAL_OFF,
+                    }
+                    | traits << CREATE_TRAITS_SHIFT,
                 shared_size: spec.shared_size(),
                 min_harts: spec.harts,
                 max_harts: spec.max_harts.unwrap_or(spec.harts),
@@ -138,6 +146,27 @@ impl Board {
             }
         }
     }
+}
+
+/// Explains that a bare-metal guest cannot have memory where its kernel is linked.
+fn misplaced(error: Error, kernel: &str, base: u64, spec: &Spec, record: &Record) -> Error {
+    let message = format!("{kernel} is linked for {base:#x}, and {}", error.message());
+    let mut remedy = "link it for the address that `khv show --header` prints for a guest that is \
+                      created with this kernel and --flat, or make it position-independent (docs/guests.md)"
+        .to_owned();
+    let offset = base
+        .checked_sub(VM_MEMORY_BASE)
+        .filter(|&it| it < VM_MEMORY_MAX);
+    if let Some(offset) = offset.filter(|_| record.cpus.has("h") && !spec.sealed) {
+        // The hypervisor takes 1/128 of a cluster, and at least 512 KiB.
+        let mebibytes = (spec.memory + offset) >> 20;
+        let cluster = mebibytes + 2 * mebibytes.div_ceil(128);
+        remedy = format!(
+            "run it as a VM guest: `khv cluster create vms --memory {cluster}M`, and then give it \
+             `--cluster vms --machine virt --memory {mebibytes}M`; or {remedy}"
+        );
+    }
+    error.reworded(message).remedy(remedy)
 }
 
 /// Adds to a refusal what the guest asked for.

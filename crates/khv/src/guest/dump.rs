@@ -1,18 +1,18 @@
-//! Writes a guest as an ELF core: its memory, the last registers of one hart, and that hart's view
-//! of memory, so that gdb can follow virtual addresses.
+//! Writes a guest as an ELF core: its memory, its harts' last registers, and one hart's view of
+//! memory, so that gdb can follow virtual addresses.
 
 use std::fs::File;
 use std::io::Write;
-use std::mem::offset_of;
 use std::ops::Range;
 
-use khv_abi::pages::GuestPage;
-use khv_client::{Error, ErrorKind, Result, State};
+use khv_client::{Error, ErrorKind, Result};
 use object::elf::{self, FileHeader64, Ident, NoteHeader64, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of};
 use vm_memory::{VolatileMemoryError, WriteVolatile};
 
+pub use super::ending::Hart;
 use super::handle::Guest;
+use crate::board::Board;
 use crate::boot::Memory;
 
 const PAGE: u64 = 4096;
@@ -21,15 +21,6 @@ const MOST_SEGMENTS: usize = 60_000;
 /// The tables are the guest's, and may lead in circles.
 const MOST_TABLES: u32 = 1 << 15;
 
-/// One hart, as it left the guest.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Hart {
-    /// `pc`, then `x1` to `x31`.
-    pub registers: [u64; 32],
-    /// Its page table, and the kind of that.
-    pub satp: u64,
-}
-
 /// Bytes of memory that appear at a virtual address.
 struct View {
     address: u64,
@@ -37,34 +28,27 @@ struct View {
 }
 
 impl Guest {
-    /// Writes the guest to `out`. Only a stopped bare-metal guest has registers.
+    /// Writes the guest to `out`. Only a stopped guest has registers.
     ///
     /// However slowly `out` is read, the guest can be stopped, started or destroyed meanwhile. After
     /// the last two, this fails.
     pub fn dump(&self, out: &File) -> Result<()> {
-        let (pinned, status) = self.pin()?;
+        let (board, (pinned, status)) = (Board::open()?, self.pin()?);
         if status.sealed != 0 && status.starts != 0 {
             return Err(Error::new(
                 ErrorKind::Sealed,
                 "it is sealed: its memory is out of reach while it runs, and zeroed when it stops",
             )
-            .remedy("run it unsealed to debug it"));
+            .remedy("run it with --seal-off to debug it"));
         }
-        let page = self.page()?;
-        // What the firmware saw last of a VM guest is its hypervisor.
-        let has_registers = matches!(State::of(&status), State::Stopped(_)) && status.cluster == 0;
-        let hart = has_registers.then(|| Hart {
-            registers: std::array::from_fn(|index| {
-                page.word(offset_of!(GuestPage, last_registers) + 8 * index)
-            }),
-            satp: page.word(offset_of!(GuestPage, last_satp)),
-        });
+        let loaded = board.record(self.number()).ok().and_then(|it| it.loaded);
         let core = Core::new(
             self.file(),
             status.memory_base..status.memory_base + status.memory_size,
-            hart,
+            &self.last_harts(&status)?,
+            loaded.filter(|it| !it.linux).map(|it| it.entry),
         )?;
-        drop((page, pinned));
+        drop(pinned);
 
         let written = core.write_to(out);
         if self.pin()?.1.starts != status.starts {
@@ -85,8 +69,14 @@ pub struct Core {
 }
 
 impl Core {
-    /// A core of `memory`, whose bytes have these physical `addresses`.
-    pub fn new(memory: &File, addresses: Range<u64>, hart: Option<Hart>) -> Result<Self> {
+    /// A core of `memory`, whose bytes have these physical `addresses`. From the address of the
+    /// program's `entry`, gdb tells where a position-independent one was loaded.
+    pub fn new(
+        memory: &File,
+        addresses: Range<u64>,
+        harts: &[Hart],
+        entry: Option<u64>,
+    ) -> Result<Self> {
         let size = addresses.end - addresses.start;
         let memory = Memory::read_only(memory, 0, size)?;
         let mut walk = Walk {
@@ -95,7 +85,7 @@ impl Core {
             views: Vec::new(),
             tables: 0,
         };
-        if let Some(Hart { satp, .. }) = hart
+        if let Some(&Hart { satp, .. }) = harts.first()
             && let mode @ 8..=10 = satp >> 60
         {
             // Sv39, Sv48 and Sv57.
@@ -108,7 +98,7 @@ impl Core {
             physical: addresses.clone(),
         });
         Ok(Self {
-            headers: headers(&views, addresses.start, hart),
+            headers: headers(&views, addresses.start, notes(harts, entry)),
             memory,
             size,
         })
@@ -187,11 +177,10 @@ impl Walk<'_> {
 }
 
 /// All that comes before the memory. Every view points into that one copy.
-fn headers(views: &[View], memory_base: u64, hart: Option<Hart>) -> Vec<u8> {
+fn headers(views: &[View], memory_base: u64, note: Vec<u8>) -> Vec<u8> {
     const FILE: usize = size_of::<FileHeader64<LE>>();
     const SEGMENT: usize = size_of::<ProgramHeader64<LE>>();
 
-    let note = hart.map(status_note).unwrap_or_default();
     let note_at = (FILE + SEGMENT * (views.len() + 1)) as u64;
     let memory_at = (note_at + note.len() as u64).next_multiple_of(PAGE);
     let file = FileHeader64 {
@@ -256,24 +245,40 @@ fn headers(views: &[View], memory_base: u64, hart: Option<Hart>) -> Vec<u8> {
     bytes
 }
 
-/// An `NT_PRSTATUS` note, with riscv64 Linux's `struct elf_prstatus`.
-fn status_note(hart: Hart) -> Vec<u8> {
+fn notes(harts: &[Hart], entry: Option<u64>) -> Vec<u8> {
+    const AT_ENTRY: u64 = 9;
+
+    let vector = entry.map(|entry| [AT_ENTRY, entry, 0, 0].map(u64::to_le_bytes).concat());
+    let threads = harts
+        .iter()
+        .map(|hart| (elf::NT_PRSTATUS, thread_status(hart)));
+    let note = |(kind, bytes): (_, Vec<u8>)| {
+        let header = NoteHeader64 {
+            n_namesz: U32::new(LE, 5),
+            n_descsz: U32::new(LE, bytes.len() as u32),
+            n_type: U32::new(LE, kind),
+        };
+        [bytes_of(&header), b"CORE\0\0\0\0", &bytes].concat()
+    };
+    threads
+        .chain(vector.map(|it| (elf::NT_AUXV, it)))
+        .flat_map(note)
+        .collect()
+}
+
+/// riscv64 Linux's `struct elf_prstatus`. Hart N is thread N + 1, as gdb has no thread 0.
+fn thread_status(hart: &Hart) -> Vec<u8> {
     const PID_AT: usize = 32;
     const REGISTERS_AT: usize = 112;
     const SIZE: usize = 376;
 
     let mut status = vec![0; REGISTERS_AT];
-    status[PID_AT] = 1;
+    status[PID_AT] = hart.number as u8 + 1;
     status.extend(
         hart.registers
             .iter()
             .flat_map(|register| register.to_le_bytes()),
     );
     status.resize(SIZE, 0);
-    let header = NoteHeader64 {
-        n_namesz: U32::new(LE, 5),
-        n_descsz: U32::new(LE, SIZE as u32),
-        n_type: U32::new(LE, elf::NT_PRSTATUS),
-    };
-    [bytes_of(&header), b"CORE\0\0\0\0", &status].concat()
+    status
 }

@@ -2,10 +2,13 @@
 
 mod counters;
 mod create;
+mod digest;
 pub mod dump;
+mod ending;
 mod handle;
 mod lifecycle;
 mod log;
+mod machine;
 mod pending;
 mod record;
 mod spec;
@@ -13,9 +16,10 @@ mod start;
 
 pub use counters::{Backing, Counters};
 pub(crate) use create::explain_for;
+pub use digest::parse_digest;
 pub use handle::Guest;
 pub use lifecycle::Forced;
 pub use log::Log;
-pub use record::{Policy, Record};
-pub use spec::Spec;
+pub use record::Record;
+pub use spec::{Policy, Spec};
 pub(crate) use start::Prepared;

@@ -1,30 +1,18 @@
 //! What the module keeps of a guest for the tools.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use khv_abi::ioctl::NOTE_SIZE;
 use khv_abi::records::NOTE_VERSION;
 use khv_client::{Context, Error, ErrorKind, Name, Result};
 use serde::{Deserialize, Serialize};
 
+use super::spec::{Policy, Spec};
 use crate::board::Board;
-use crate::board::cpus::Cpus;
+use crate::board::cpus::{Cpus, ROOT_TREE};
 use crate::board::owned::Owned;
 use crate::boot::Boot;
 use crate::boot::image::Loaded;
-
-/// What `khv run` does when its guest reboots or crashes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Policy {
-    /// Load the images again, and start the guest.
-    Restart,
-    /// Stay down: destroy the guest.
-    Stop,
-    /// Stay down, and keep the guest's memory and log for `khv dump` and `khv logs`.
-    Keep,
-}
 
 /// The tools' note on a guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,11 +36,32 @@ pub struct Record {
     pub(crate) cpus: Cpus,
     /// The process that created the guest. Its daemons are younger.
     pub(crate) creator: u32,
-    /// What `create` put in memory. It is stale once the guest has run.
+    /// What was last put in memory. Once the guest has run, the memory no longer has it.
     pub(crate) loaded: Option<Loaded>,
 }
 
 impl Record {
+    /// The record of a guest that owns no device yet, and has nothing in its memory.
+    pub(super) fn new(board: &Board, spec: &Spec) -> Result<Self> {
+        let cpus = Cpus::read(Path::new(ROOT_TREE), board.usable_harts()?)?;
+        Ok(Self {
+            version: NOTE_VERSION,
+            file: spec.file.clone(),
+            name: spec.name.clone(),
+            boot: spec.boot.absolute()?,
+            on_reboot: spec.on_reboot,
+            on_crash: spec.on_crash,
+            owned: Vec::new(),
+            cpus: if spec.cluster.is_some() {
+                cpus.in_vm()
+            } else {
+                cpus
+            },
+            creator: std::process::id(),
+            loaded: None,
+        })
+    }
+
     fn read(note: &[u8]) -> Result<Self> {
         let problem = match serde_json::from_slice::<Self>(note) {
             Ok(record) if record.version <= NOTE_VERSION => return Ok(record),
@@ -100,10 +109,14 @@ mod tests {
     #[test]
     fn a_record_of_the_first_release_is_read_whole_and_one_of_a_later_form_is_refused() {
         let mut again = serde_json::json!(Record::read(VERSION_0.as_bytes()).unwrap());
-        again
-            .as_object_mut()
-            .unwrap()
-            .retain(|key, _| key != "version" && key != "file");
+        for (part, added) in [
+            ("", &["version", "file"][..]),
+            ("/boot", &["machine", "modern_virtio", "digest", "console"]),
+            ("/loaded", &["image"]),
+        ] {
+            let part = again.pointer_mut(part).unwrap().as_object_mut().unwrap();
+            part.retain(|key, _| !added.contains(&key.as_str()));
+        }
         assert_eq!(again, VERSION_0.parse::<serde_json::Value>().unwrap());
 
         let later = VERSION_0.replacen('{', r#"{"version":2,"#, 1);

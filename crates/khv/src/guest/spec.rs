@@ -8,11 +8,22 @@ use khv_client::{Error, Name, Result};
 use khv_units::Size;
 use serde::{Deserialize, Serialize};
 
-use super::record::Policy;
 use crate::board::{check_size, harts};
 use crate::boot::Boot;
-use crate::boot::cmdline::CommandLine;
 use crate::boot::image::Images;
+
+/// What `khv run` does when its guest reboots or crashes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Policy {
+    /// Load the images again, and start the guest.
+    Restart,
+    /// Stay down: destroy the guest.
+    Stop,
+    /// Stay down, and keep the guest's memory and log for `khv dump` and `khv logs`.
+    Keep,
+}
 
 /// A guest to create.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +52,9 @@ pub struct Spec {
     pub sealed: bool,
     /// For a sealed guest: how much at the end of its memory its daemons reach; by default 2 MiB.
     pub shared_memory: Option<u64>,
+    /// For a sealed guest: it gets the same layout and tree, but is not sealed, so it can be debugged.
+    #[serde(default)]
+    pub seal_off: bool,
     /// The devices that it owns: paths in the root's device tree, or PCI addresses.
     #[serde(rename = "device")]
     pub devices: Vec<String>,
@@ -57,7 +71,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// One hart and 256 MiB.
+    /// One hart and 256 MiB, or 512 MiB for a guest that boots from its disk.
     pub fn new(boot: Boot) -> Self {
         Self {
             number: None,
@@ -65,12 +79,17 @@ impl Spec {
             harts: 1,
             hart_ids: 0,
             max_harts: None,
-            memory: 256 << 20,
+            memory: if boot.is_from_disk() {
+                512 << 20
+            } else {
+                256 << 20
+            },
             memory_base: None,
             cluster: None,
             min_memory: None,
             sealed: false,
             shared_memory: None,
+            seal_off: false,
             devices: Vec::new(),
             trusted: false,
             boot,
@@ -89,13 +108,20 @@ impl Spec {
         } else {
             1 << 30
         };
-        let images = Images::open(&self.boot, room).and_then(|images| {
+        let opened = self
+            .boot
+            .check()
+            .and_then(|()| Images::open(&self.boot, room));
+        let images = opened.and_then(|images| {
             if memory.is_ok() {
                 self.check_place(&images)?;
             }
             Ok(images)
         });
-        let line = CommandLine::new(&self.boot.append, self.harts);
+        let traits = self
+            .boot
+            .traits(images.as_ref().is_ok_and(Images::is_linux), true);
+        let line = traits.and_then(|traits| self.boot.command_line(traits, self.harts));
         let problems = [self.check_harts().err(), memory.err(), line.err()];
         let mut problems: Vec<_> = problems.into_iter().flatten().collect();
         match images {
@@ -127,6 +153,16 @@ impl Spec {
         } else if self.shared_memory.is_some() && !self.sealed {
             Err(Error::invalid("only a sealed guest has shared memory")
                 .remedy("seal it, or leave that out"))
+        } else if (self.seal_off || self.boot.digest.is_some()) && !self.sealed {
+            Err(
+                Error::invalid("digest and seal_off are only for a sealed guest")
+                    .remedy("seal it, or leave those out"),
+            )
+        } else if self.sealed && self.boot.is_from_disk() {
+            Err(Error::invalid(
+                "a sealed guest cannot boot from a disk, which the root could change unmeasured",
+            )
+            .remedy("name a kernel"))
         } else if shared >= self.memory {
             Err(Error::invalid(format!(
                 "it would share {}, of its {}",

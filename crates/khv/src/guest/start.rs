@@ -2,20 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use khv_abi::FEATURE_WIDE_PLIC;
-use khv_abi::ioctl::{Prepare, Start, Status};
-use khv_abi::pages::{MIRROR_STRIDE, MIRRORS};
-use khv_abi::window::{SOURCE_LAST, SOURCE_LAST_NARROW};
-use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotKind, SlotState, State, sys};
+use khv_abi::ioctl::{Prepare, Start};
+use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotState, State, sys};
 
+use super::digest::{self, Measure};
 use super::handle::Guest;
+use super::machine::{has_private_part, image_room};
 use super::pending::Search;
 use super::record::Record;
 use crate::board::Board;
 use crate::boot::Memory;
-use crate::boot::cmdline::CommandLine;
-use crate::boot::image::{Images, Loaded, TREE_SIZE};
-use crate::boot::tree::Machine;
+use crate::boot::image::{Images, TREE_SIZE};
 
 /// How long daemons get to attach before a start.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -102,12 +99,16 @@ impl Guest {
     pub(crate) fn launch(&self, board: &Board, prepared: Prepared) -> Result<()> {
         let (_lock, status) = self.lock()?;
         let mut record = board.record(self.number())?;
-        let in_place = record.loaded.take();
+        let (room, in_place) = (image_room(&status), record.loaded.take());
         let loaded = match (prepared.images, in_place) {
             (Some(images), in_place) if status.starts == prepared.starts => {
                 if in_place.is_some() {
                     // Should this command die now, the record must not vouch for half an image.
                     board.store(self.number(), &record)?;
+                }
+                // The firmware has zeroed a sealed guest that has run. Old images would be measured.
+                if has_private_part(&status) && (status.starts == 0 || status.sealed == 0) {
+                    Memory::writable(self.file(), room)?.zero(0, room);
                 }
                 let loaded = images.load(self.file(), status.memory_base)?;
                 if !loaded.is_current(&record.boot) {
@@ -129,66 +130,34 @@ impl Guest {
             }
         };
 
-        let tree = self.machine(board, &status, &record, &loaded)?.flatten()?;
-        let (room, offset) = (image_room(&status), image_room(&status) - TREE_SIZE);
-        Memory::writable(self.file(), room)?
-            .bytes(offset, TREE_SIZE)
-            .copy_from(&tree);
-        let (entry, argument) = (loaded.entry, status.memory_base + offset);
+        let entry = loaded.entry;
+        record.loaded = Some(loaded);
+        board.store(self.number(), &record)?;
+
+        let mut machine = record.machine(board, self.number(), &status)?;
+        // The root's randomness is no secret from the root, and would change the digest.
+        if !has_private_part(&status) {
+            sys::random(machine.seed.insert([0; 32]))?;
+        }
+        let (tree, offset) = (machine.tree().flatten()?, room - TREE_SIZE);
+        if let Some(wanted) = record.boot.digest.as_ref().filter(|_| status.sealed != 0) {
+            let found = Measure::new(self.file(), &status, &record)?.finish(tree.clone(), &record);
+            digest::require(&found, wanted, &status)?;
+        }
+        let memory = Memory::writable(self.file(), room)?;
+        if has_private_part(&status) {
+            memory.zero(offset, TREE_SIZE);
+        }
+        memory.bytes(offset, TREE_SIZE).copy_from(&tree);
+        drop(memory);
         board
             .ask(Start {
                 guest: self.number(),
+                flags: record.traits(board)?,
                 entry,
-                argument,
+                argument: status.memory_base + offset,
                 ..Default::default()
             })
             .map(drop)
-    }
-
-    fn machine<'a>(
-        &self,
-        board: &Board,
-        status: &Status,
-        record: &'a Record,
-        loaded: &Loaded,
-    ) -> Result<Machine<'a>> {
-        let mut seed = [0; 32];
-        sys::random(&mut seed)?;
-        let uarts = Slot::all(status)
-            .into_iter()
-            .filter(|it| it.kind == SlotKind::Uart);
-        // Linux completes each claim before the next, which the mirror needs. The firmware must be
-        // able to write the mirror back, if Linux can map it uncached.
-        let mirrored = loaded.linux
-            && (status.sealed, status.cluster) == (0, 0)
-            && (record.cpus.has("zicbom") || !record.cpus.has("svpbmt"));
-        let mirror = status.window_base + MIRRORS + u64::from(self.number() - 1) * MIRROR_STRIDE;
-        Ok(Machine {
-            model: format!("KHV {}", board.title(self.number())),
-            cpus: &record.cpus,
-            memory: status.memory_base..status.memory_base + status.memory_size,
-            window: status.window_base,
-            mirror: mirrored.then_some(mirror),
-            sources: if board.has(FEATURE_WIDE_PLIC) {
-                SOURCE_LAST
-            } else {
-                SOURCE_LAST_NARROW
-            },
-            uarts: uarts.fold(0, |mask, it| mask | 1 << it.slot),
-            command_line: CommandLine::new(&record.boot.append, status.min_harts)?,
-            initrd: loaded.initrd.clone(),
-            // The root's randomness is no secret from the root, and would change the digest.
-            seed: (status.sealed == 0).then_some(seed),
-            shared: status.memory_size - image_room(status),
-            owned: &record.owned,
-        })
-    }
-}
-
-/// The memory that holds the images and the tree: what is not shared, if the guest is sealed.
-fn image_room(status: &Status) -> u64 {
-    match status.sealed {
-        0 => status.memory_size,
-        _ => status.memory_size - status.shared_size,
     }
 }

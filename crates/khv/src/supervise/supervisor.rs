@@ -120,6 +120,8 @@ impl<'a, L: Launcher> Supervisor<'a, L> {
             if state == State::Stopped(Stopped::Crash) && !self.log_is_shown {
                 self.show_last_words().await;
             }
+            let ending = self.life.with_guest(|board, guest| guest.ending(board));
+            ending.await.into_iter().flatten().for_each(note);
             if self.ending.asked() || self.policy(state) != Policy::Restart {
                 return Ok(Some(state));
             }

@@ -12,7 +12,7 @@ use crate::sbi::{
     self, Answer, BASE, CONSOLE, Call, HSM, IPI, KHV, PMU, PUTCHAR, RESET, RFENCE, TIME,
 };
 use crate::vcpu::Vcpu;
-use crate::{csr, entry, legacy};
+use crate::{csr, entry, faults, legacy};
 
 const HSM_STOPPED: u64 = 1;
 const HFENCE_VVMA_ASID: u64 = 5;
@@ -107,9 +107,9 @@ fn start_hart(vcpu: &Vcpu, hart: u64, address: u64, argument: u64) -> Answer {
     })
 }
 
-/// The hart does not step aside here, so the frame stays the guest's while the firmware reads it.
-fn console(vcpu: &Vcpu, write: bool, size: u64, address: u64, address_high: u64) -> Answer {
-    let gstage = &vcpu.vm.gstage;
+/// The hart does not step aside here, so the frame stays the guest's while the firmware uses it.
+fn console(vcpu: &mut Vcpu, write: bool, size: u64, address: u64, address_high: u64) -> Answer {
+    let gstage = vcpu.vm.gstage;
     let last = address.checked_add(size.saturating_sub(1));
     let (Some(page), Some(_), 0) = (
         gstage.page_at(address),
@@ -118,17 +118,17 @@ fn console(vcpu: &Vcpu, write: bool, size: u64, address: u64, address_high: u64)
     ) else {
         return Err(sbi::INVALID_PARAM);
     };
-    if !write {
-        return Ok(0);
-    }
-    let Backing::Frame(frame) = gstage.backing(page) else {
-        return Err(sbi::INVALID_PARAM);
+    let frame = match gstage.backing(page) {
+        Backing::Frame(frame) => frame,
+        // A buffer that the guest has never touched. The call may move no bytes, and be repeated.
+        Backing::Lazy if faults::map(vcpu, page) => return Ok(0),
+        _ => return Err(sbi::INVALID_PARAM),
     };
     let offset = address % VM_PAGE_SIZE;
     let size = size.min(VM_PAGE_SIZE - offset).min(LOG_CHUNK);
     sbi::call(
         CONSOLE,
-        0,
+        (!write).into(),
         &[size, u64::from(frame) * VM_PAGE_SIZE + offset],
     )
 }

@@ -3,26 +3,19 @@
 use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
-use khv_abi::sbi::{SBI_IO_READ, SBI_IO_WRITE, SBI_WANT_PAGES};
-use khv_abi::vm::VM_WINDOW_BASE;
-use khv_abi::window::WINDOW_SIZE;
-use khv_hypervisor::decode::{Access, Kind};
+use khv_abi::sbi::SBI_WANT_PAGES;
 use khv_hypervisor::gstage::Backing;
 
 use crate::vcpu::Vcpu;
-use crate::{csr, sbi};
+use crate::{csr, devices, sbi};
 
 pub fn handle(vcpu: &mut Vcpu, cause: u64) {
     let virtual_address = read_csr!("stval");
     let address = read_csr!("htval") << 2 | virtual_address & 3;
-    let offset = address.wrapping_sub(VM_WINDOW_BASE);
 
     let handled = match vcpu.vm.gstage.page_at(address) {
         Some(page) => map(vcpu, page),
-        None if offset < WINDOW_SIZE.into() && cause != csr::FETCH_GUEST_FAULT => {
-            emulate(vcpu, offset).is_some()
-        }
-        None => false,
+        None => cause != csr::FETCH_GUEST_FAULT && devices::emulate(vcpu, address).is_some(),
     };
     if handled {
         return;
@@ -64,38 +57,4 @@ fn await_frame(vcpu: &mut Vcpu, page: usize) {
         }
     }
     vcpu.shared.wanted.store(0, Relaxed);
-}
-
-/// The instruction at the guest's `pc`, and its length.
-fn fetch(pc: u64) -> Option<(u64, u64)> {
-    let transformed = read_csr!("htinst");
-    if transformed & 1 != 0 {
-        // Always the long form, with bit 1 clear if the original was short.
-        return Some((transformed | 2, 2 + (transformed & 2)));
-    }
-    let low = attempt!("hlvx.hu {value}, ({value})", pc)?;
-    if low & 3 != 3 {
-        return Some((low, 2));
-    }
-    let high = attempt!("hlvx.hu {value}, ({value})", pc.wrapping_add(2))?;
-    Some((high << 16 | low, 4))
-}
-
-fn emulate(vcpu: &mut Vcpu, offset: u64) -> Option<()> {
-    let Some((instruction, length)) = fetch(vcpu.pc) else {
-        // Another hart has unmapped it. Running it again raises the right fault.
-        return Some(());
-    };
-    let access = Access::decode(instruction as u32)?;
-    let arguments = [offset, access.width.into(), vcpu.registers[access.register]];
-
-    vcpu.step_aside();
-    if access.kind == Kind::Store {
-        sbi::call(sbi::KHV, SBI_IO_WRITE.into(), &arguments).ok()?;
-    } else {
-        let value = sbi::call(sbi::KHV, SBI_IO_READ.into(), &arguments).ok()?;
-        vcpu.registers[access.register] = access.extend(value);
-    }
-    vcpu.pc = vcpu.pc.wrapping_add(length);
-    Some(())
 }

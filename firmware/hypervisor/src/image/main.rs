@@ -10,6 +10,7 @@
 #[macro_use]
 mod csr;
 mod calls;
+mod devices;
 mod entry;
 mod faults;
 mod legacy;

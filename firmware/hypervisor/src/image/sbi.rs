@@ -39,7 +39,7 @@ pub struct Call {
 pub fn call(extension: u64, function: u64, arguments: &[u64]) -> Answer {
     let a = |i: usize| arguments.get(i).copied().unwrap_or(0);
     let (error, value);
-    // SAFETY: the firmware changes only a0 and a1, and writes no memory for a guest.
+    // SAFETY: the firmware changes only a0 and a1, and no memory but a buffer of the guest's.
     unsafe {
         asm!("ecall", inout("a0") a(0) => error, inout("a1") a(1) => value, in("a2") a(2),
             in("a3") a(3), in("a4") a(4), in("a5") a(5), in("a6") function, in("a7") extension);

@@ -2,7 +2,7 @@
 
 use core::arch::global_asm;
 
-use khv_abi::vm::{HYPERVISOR_MAGIC, VM_STACK_SIZE};
+use khv_abi::vm::{HYPERVISOR_KNOWS_VIRT, HYPERVISOR_MAGIC, VM_STACK_SIZE};
 
 global_asm!(
     r#"
@@ -10,8 +10,8 @@ global_asm!(
     .globl _start
 _start:
     j 1f
-    .balign 8
-    .word {magic}, {version}
+    .balign 4
+    .word {knows_virt}, {magic}, {version}
 
     # Every relocation is R_RISCV_RELATIVE. Each hart writes the same values, so they cannot race.
 1:  lla t0, __relocations
@@ -60,7 +60,8 @@ guest_trap:
     .irp n, 1,2,3,4,5,6,7,8,9,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
     sd x\n, \n * 8(a0)
     .endr
-    csrr t0, sscratch
+    # The firmware looks there for the guest's registers, if the guest stops while we run.
+    csrrw t0, sscratch, a0
     sd t0, 10 * 8(a0)
     lla t0, own_trap
     csrw stvec, t0
@@ -72,6 +73,7 @@ guest_trap:
     addi sp, sp, 28 * 8
     ret
     "#,
+    knows_virt = const HYPERVISOR_KNOWS_VIRT,
     magic = const HYPERVISOR_MAGIC,
     version = const khv_abi::ABI_VERSION,
     stack_shift = const VM_STACK_SIZE.ilog2(),

@@ -13,10 +13,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 
 use khv_client::{Error, paths};
-use khv_console::{Console, Port, Uart};
+use khv_console::{Console, Line, Port, Uart};
 use khv_daemon::{Daemon, Result, Sandbox, Value, anyhow, bail, json};
 use khv_options::console::Options;
 use khv_transport::Signal;
+use khv_transport::slot::Serial;
 use nix::libc;
 
 use crate::outlet::Outlet;
@@ -24,6 +25,7 @@ use crate::outlet::Outlet;
 /// The word of the slot's keepsake that is set once the ports' files belong to this guest. A UART
 /// keeps its registers in the one before.
 const HAS_FILES: usize = 1;
+const LAST_SLOT: u32 = 15;
 
 /// A socket's path: the one that is given, or else the usual one for this name.
 fn socket(options: &Options, given: &Option<PathBuf>, name: &str) -> Result<PathBuf> {
@@ -42,7 +44,16 @@ fn main() -> ExitCode {
     khv_daemon::main("console", &[], run)
 }
 
-fn run(options: Options) -> Result<()> {
+fn run(mut options: Options) -> Result<()> {
+    // Such a guest has its UART apart from its slots, and looks for its first disk in slot 0.
+    if let Some(guest) = options
+        .daemon
+        .guest()?
+        .filter(|_| options.uart && options.listen.is_none())
+        && Serial::is_console_of(guest).unwrap_or(false)
+    {
+        options.daemon.slot.get_or_insert(LAST_SLOT);
+    }
     let (kind, daemon) = (options.name(), Daemon::for_options(&options)?);
     let (first, mut named) = (Arc::new(Port::new(options.backlog)?), Vec::new());
     for (name, _) in &options.port {
@@ -90,8 +101,14 @@ fn run(options: Options) -> Result<()> {
         let (_, slot) = daemon
             .guest()
             .ok_or_else(|| anyhow!("--uart needs --guest"))?;
-        let uart = Uart::new(first, slot.interrupt(), slot.keepsake());
-        daemon.serve_uart(uart)
+        let has_rival = slot.neighbours().iter().any(|(_, it)| it.starts_with(kind));
+        match slot.serial(has_rival)? {
+            Some(serial) => daemon.serve_serial(serial, Line(first)),
+            None => {
+                let uart = Uart::new(first, slot.interrupt(), slot.keepsake());
+                daemon.serve_uart(uart)
+            }
+        }
     } else {
         daemon
             .setting("size", move |text| {

@@ -1,6 +1,9 @@
 //! ELF kernels.
 
+use std::ops::Range;
+
 use khv_abi::MEMORY_GRAIN;
+use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_client::{Error, Result};
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::{LittleEndian as LE, Pod};
@@ -22,7 +25,7 @@ struct Load {
 
 pub fn parse(source: &Source) -> Result<Kernel> {
     let header = header(source)?;
-    let (kind, loads) = (header.e_type.get(LE), loads(source, &header)?);
+    let (kind, (loads, dynamic)) = (header.e_type.get(LE), loads(source, &header)?);
     let Some(first) = loads.iter().min_by_key(|load| load.physical_address) else {
         return Err(damaged("it has nothing to load"));
     };
@@ -64,6 +67,11 @@ pub fn parse(source: &Source) -> Result<Kernel> {
     Ok(Kernel {
         linux: vmlinux,
         base: (kind == elf::ET_EXEC && !vmlinux).then_some(base),
+        lift: (base.checked_sub(VM_MEMORY_BASE))
+            .filter(|&it| it < VM_MEMORY_MAX)
+            .unwrap_or(MEMORY_GRAIN),
+        // One that is linked for another address may go on to run there, with translation on.
+        dynamic: dynamic.filter(|_| kind == elf::ET_DYN && !vmlinux && base == 0),
         entry,
         extent: ends.max().unwrap_or_default(),
         segments: segments.collect(),
@@ -103,11 +111,12 @@ pub fn header(source: &Source) -> Result<FileHeader64<LE>> {
     Err(linux::foreign(format!("an ELF file for {machine}")))
 }
 
-fn loads(source: &Source, file: &FileHeader64<LE>) -> Result<Vec<Load>> {
+/// The segments to load, and the addresses of any dynamic table.
+fn loads(source: &Source, file: &FileHeader64<LE>) -> Result<(Vec<Load>, Option<Range<u64>>)> {
     let [stride, count] = [file.e_phentsize, file.e_phnum].map(|it| u64::from(it.get(LE)));
     let table = file.e_phoff.get(LE);
     source.require(table.saturating_add(stride * count))?;
-    let mut loads = Vec::new();
+    let (mut loads, mut dynamic) = (Vec::new(), None);
     for index in 0..count {
         let header: ProgramHeader64<LE> = read(source, table + index * stride)?;
         let load = Load {
@@ -135,10 +144,14 @@ fn loads(source: &Source, file: &FileHeader64<LE>) -> Result<Vec<Load>> {
                 }
                 loads.push(load);
             }
+            elf::PT_DYNAMIC => {
+                dynamic =
+                    Some(load.virtual_address..load.virtual_address.saturating_add(load.file_size));
+            }
             _ => {}
         }
     }
-    Ok(loads)
+    Ok((loads, dynamic))
 }
 
 fn damaged(how: &str) -> Error {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use khv_abi::MEMORY_GRAIN;
+
 /// Part of a file, and the zeros that follow it in memory.
 pub struct Segment {
     /// From the kernel's base.
@@ -16,6 +18,10 @@ pub struct Kernel {
     pub linux: bool,
     /// The only base at which it runs, if it is not position-independent.
     pub base: Option<u64>,
+    /// If it has no such base: how far into the memory of QEMU's `virt` it is put.
+    pub lift: u64,
+    /// Where the table is that leads to its relocations, if it is an ELF file that is linked for 0.
+    pub dynamic: Option<Range<u64>>,
     pub entry: u64,
     /// Where it ends, with the memory that it clears for itself.
     pub extent: u64,
@@ -33,6 +39,8 @@ impl Kernel {
         Self {
             linux,
             base: None,
+            lift: MEMORY_GRAIN,
+            dynamic: None,
             entry: offset,
             extent: offset.saturating_add(size),
             segments,

@@ -37,10 +37,15 @@ pub fn parse(source: &Source) -> Result<Kernel> {
         }
     }
     // Whole huge pages of text_offset only make room for firmware, which is not in a guest's memory.
-    let offset = source.number(8, 8)? % MEMORY_GRAIN;
+    let text_offset = source.number(8, 8)?;
+    let offset = text_offset % MEMORY_GRAIN;
     // A signature may follow the image, and old headers give no size.
     let size = source.number(16, 8)?.max(source.len());
-    Ok(Kernel::contiguous(true, offset, source.len(), size))
+    let mut kernel = Kernel::contiguous(true, offset, source.len(), size);
+    if text_offset != 0 {
+        kernel.lift = text_offset - offset;
+    }
+    Ok(kernel)
 }
 
 pub fn foreign(what: impl std::fmt::Display) -> Error {
@@ -48,11 +53,21 @@ pub fn foreign(what: impl std::fmt::Display) -> Error {
         .remedy("a guest needs a little-endian kernel for riscv64")
 }
 
-/// Names a file that is no kernel of ours.
+/// Says why a file is no kernel of ours.
 pub fn stranger(source: &Source) -> Error {
+    other_format(source)
+        .or(source.require(64).err())
+        .unwrap_or_else(|| {
+            Error::invalid("it has neither a RISC-V Image header nor an ELF header")
+                .remedy("if it is a raw binary, say so with --flat (flat = true in a guest's file)")
+        })
+}
+
+/// Names a file that is known to be neither a kernel of ours nor a raw binary.
+pub fn other_format(source: &Source) -> Option<Error> {
     let wrapped = |what: &str| Error::invalid(format!("it is {what}")).remedy("unpack it first");
     let pe_machine = source.number(60, 4).and_then(|pe| source.number(pe + 4, 2));
-    if source.has(0x202, b"HdrS") {
+    Some(if source.has(0x202, b"HdrS") {
         foreign("a kernel for x86")
     } else if source.has(56, b"ARM\x64") {
         foreign("a kernel for arm64")
@@ -66,14 +81,13 @@ pub fn stranger(source: &Source) -> Error {
         Error::invalid("it is a cpio archive").remedy("give it as the initrd")
     } else if source.has(0, b"MZ") && source.len() >= 64 {
         match pe_machine {
-            Ok(PE_RISCV64) => Error::invalid("it is an EFI application, and a guest has no EFI")
-                .remedy("give the kernel's own Image"),
+            Ok(PE_RISCV64) => Error::invalid(
+                "it is an EFI application, and only a guest that boots from its disk has EFI",
+            )
+            .remedy("give the kernel's own Image, or boot it from a disk (docs/disk-boot.md)"),
             _ => foreign("an EFI or Windows program for another processor"),
         }
-    } else if let Err(short) = source.require(64) {
-        short
     } else {
-        Error::invalid("it has neither a RISC-V Image header nor an ELF header")
-            .remedy("if it is a raw binary, say so with --flat (flat = true in a guest's file)")
-    }
+        return None;
+    })
 }

@@ -7,6 +7,7 @@ mod fit;
 mod frames;
 mod kernel;
 mod linux;
+mod relocate;
 mod source;
 mod uimage;
 mod unpack;
@@ -17,6 +18,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use khv_abi::MEMORY_GRAIN;
+use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_client::{Context, Error, Result};
 use khv_units::Size;
 use serde::{Deserialize, Serialize};
@@ -24,12 +26,16 @@ use serde::{Deserialize, Serialize};
 use self::kernel::Kernel;
 use self::source::{Source, Stamp};
 use self::wrapped::Wrapped;
-use super::files::Boot;
+use super::files::{Boot, Profile};
 use super::memory::Memory;
 
 /// Room for the device tree, with 32 CPUs and the longest script.
 pub const TREE_SIZE: u64 = 128 << 10;
 const PAGE: u64 = 4096;
+
+fn has_header(source: &Source) -> bool {
+    source.has(0, &object::elf::ELFMAG) || linux::has_header(source, 0)
+}
 
 fn parse(source: &Source) -> Result<Kernel> {
     if source.has(0, &object::elf::ELFMAG) {
@@ -41,25 +47,36 @@ fn parse(source: &Source) -> Result<Kernel> {
 
 /// A kernel's bytes, how they lie in memory, and any initrd that came with them.
 fn open_kernel(boot: &Boot, memory_size: u64) -> Result<(Source, Kernel, Option<Source>)> {
-    let file = Source::open(&boot.kernel)?;
+    let file = Source::open(boot.first_file())?;
+    let raw = |source: Source| {
+        let kernel = Kernel::contiguous(false, 0, source.len(), source.len());
+        Ok((source, kernel, None))
+    };
     let Wrapped {
         kernel,
         placement,
         initrd,
-    } = if boot.flat {
-        let kernel = Kernel::contiguous(false, 0, file.len(), file.len());
-        return Ok((file, kernel, None));
+    } = if boot.flat || boot.is_from_disk() {
+        return raw(file);
     } else if file.has(0, uimage::MAGIC) {
         uimage::open(&file)?
     } else if file.has(0, fit::MAGIC) {
         fit::open(&file)?
     } else {
-        let source = unpack::unpack(file, memory_size, check_header)?;
+        // As on QEMU, a file of no known format is a raw binary there.
+        let is_raw = |it: &Source| {
+            boot.machine == Profile::Virt && !has_header(it) && linux::other_format(it).is_none()
+        };
+        let check = |it: &Source| if is_raw(it) { Ok(()) } else { check_header(it) };
+        let source = unpack::unpack(file, memory_size, check)?;
+        if is_raw(&source) {
+            return raw(source);
+        }
         return parse(&source).map(|kernel| (source, kernel, None));
     };
     let source = unpack::unpack(kernel, memory_size, |_| Ok(()))?;
     // A kernel's own header knows better than its wrapper, which has the addresses of some board.
-    let kernel = match source.has(0, &object::elf::ELFMAG) || linux::has_header(&source, 0) {
+    let kernel = match has_header(&source) {
         true => parse(&source)?,
         false => placement.of_raw(source.len())?,
     };
@@ -93,6 +110,9 @@ pub struct Loaded {
     pub entry: u64,
     /// The initrd's addresses.
     pub initrd: Option<Range<u64>>,
+    /// The kernel's addresses, from the 2 MiB boundary that its offsets count from.
+    #[serde(default)]
+    pub(crate) image: Range<u64>,
     /// The kernel has Linux's header.
     pub(crate) linux: bool,
     stamps: Vec<Stamp>,
@@ -113,13 +133,17 @@ pub struct Images {
     source: Source,
     initrd: Option<Source>,
     memory_size: u64,
+    is_virt: bool,
     name: String,
 }
 
 impl Images {
     /// Opens the files for a guest with `memory_size` bytes.
     pub fn open(boot: &Boot, memory_size: u64) -> Result<Self> {
-        let name = format!("the kernel {}", boot.kernel.display());
+        let name = match boot.is_from_disk() {
+            true => format!("the boot loader {}", boot.first_file().display()),
+            false => format!("the kernel {}", boot.kernel.display()),
+        };
         let (source, kernel, own_initrd) = open_kernel(boot, memory_size).context(|| &name)?;
         let initrd = boot
             .initrd
@@ -132,6 +156,7 @@ impl Images {
             source,
             initrd,
             memory_size,
+            is_virt: boot.machine == Profile::Virt,
             name,
         };
         images.check_fit(0)?;
@@ -141,6 +166,16 @@ impl Images {
     /// Where memory should start, if the kernel runs at one address only.
     pub fn wanted_base(&self) -> Option<u64> {
         self.kernel.base
+    }
+
+    /// Whether the kernel has Linux's header.
+    pub(crate) fn is_linux(&self) -> bool {
+        self.kernel.linux
+    }
+
+    /// Such as `the kernel /boot/Image`.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     /// How many bytes of memory the images and the tree take.
@@ -194,7 +229,14 @@ impl Images {
 
     /// Where the kernel's base is in memory that starts at `memory_base`.
     pub fn offset_in(&self, memory_base: u64) -> Result<u64> {
-        let base = self.kernel.base.unwrap_or(memory_base);
+        let Some(base) = self.kernel.base else {
+            let lift = if self.is_virt && memory_base == VM_MEMORY_BASE {
+                self.kernel.lift
+            } else {
+                0
+            };
+            return self.check_fit(lift).map(|()| lift);
+        };
         let offset = base
             .checked_sub(memory_base)
             .filter(|&offset| offset < self.memory_size);
@@ -204,9 +246,23 @@ impl Images {
                 self.name,
                 Size(self.memory_size)
             ))
-            .remedy(format!(
-                "give the guest a memory base of {base:#x}, or link the kernel anew"
-            ))
+            .remedy(
+                match base
+                    .checked_sub(memory_base)
+                    .filter(|&it| it < VM_MEMORY_MAX)
+                {
+                    _ if memory_base != VM_MEMORY_BASE => format!(
+                        "leave the memory base out, or link the kernel for {memory_base:#x}"
+                    ),
+                    Some(offset) => format!(
+                        "give the guest more than {}, or link the kernel for 0x80200000",
+                        Size(offset)
+                    ),
+                    None => {
+                        "a VM guest's memory cannot move: link the kernel for 0x80200000".into()
+                    }
+                },
+            )
         })?;
         self.check_fit(offset)?;
         Ok(offset)
@@ -222,12 +278,17 @@ impl Images {
                 .source
                 .copy_to(memory.bytes(start, len), segment.file.start);
             copied.context(|| format!("cannot load {}", self.name))?;
-            for done in (0..segment.zeros).step_by(PAGE as usize) {
-                (memory.bytes(start + len + done, segment.zeros - done))
-                    .copy_from(&[0u8; PAGE as usize]);
-            }
+            memory.zero(start + len, segment.zeros);
+        }
+        if let Some(dynamic) = self.kernel.dynamic.clone() {
+            relocate::apply(
+                memory.bytes(base, self.kernel.extent),
+                dynamic,
+                memory_base + base,
+            );
         }
         let mut loaded = Loaded {
+            image: memory_base + base..memory_base + base + self.kernel.extent,
             entry: memory_base + base + self.kernel.entry,
             initrd: None,
             linux: self.kernel.linux,

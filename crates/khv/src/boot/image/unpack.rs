@@ -24,7 +24,11 @@ const OTHER_FORMATS: [(&[u8], &str, &str); 5] = [
 
 /// Gives the kernel inside `source`, or `source` itself if it is not compressed. `check` is
 /// shown the first bytes, so that what is no kernel is refused at once.
-pub fn unpack(mut source: Source, limit: u64, check: fn(&Source) -> Result<()>) -> Result<Source> {
+pub fn unpack(
+    mut source: Source,
+    limit: u64,
+    check: impl Fn(&Source) -> Result<()>,
+) -> Result<Source> {
     // The layout is that of Linux's drivers/firmware/efi/libstub/zboot-header.S.
     let zboot = source.has(0, b"MZ") && source.has(4, b"zimg");
     if zboot {
