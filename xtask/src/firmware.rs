@@ -38,6 +38,13 @@ pub fn make(dir: &Path) -> Command {
     make
 }
 
+/// Applies a patch to a source tree.
+pub fn apply(tree: &Path, patch: &Path) -> Result<()> {
+    let mut command = tool("patch");
+    command.args(["--batch", "--no-backup-if-mismatch", "-p1", "-d"]);
+    command.arg(tree).arg("-i").arg(patch).capture().map(drop)
+}
+
 /// OpenSBI's source in the cache: a copy of `tree`, or else Debian 13's.
 pub fn source(tree: Option<&Path>) -> Result<PathBuf> {
     const VERSION: &str = "1.6";
@@ -98,12 +105,7 @@ pub fn patched(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
         let fresh = fresh.path();
         files::overlay(source, fresh)?;
         for patch in opensbi::patches(opensbi::version(source)?)? {
-            tool("patch")
-                .args(["--batch", "--no-backup-if-mismatch", "-p1", "-d"])
-                .arg(fresh)
-                .arg("-i")
-                .arg(patch)
-                .capture()?;
+            apply(fresh, &patch)?;
         }
         files::overlay(&ours, &fresh.join("lib/sbi/khv"))?;
         files::copy(&header, &fresh.join("lib/sbi/khv").join(HEADER))?;

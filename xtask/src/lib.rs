@@ -20,4 +20,5 @@ mod sample;
 mod setup;
 pub mod suite;
 pub mod tasks;
+mod u_boot;
 pub mod workspace;

@@ -18,7 +18,7 @@ use self::parts::Parts;
 use crate::command::Run;
 use crate::kernel::Kernel;
 use crate::workspace::Workspace;
-use crate::{cross, files, firmware, root, sample, setup};
+use crate::{cross, files, firmware, root, sample, setup, u_boot};
 
 /// Builds `tests/counter`, a plugin for QEMU, and returns its path.
 pub fn counter_plugin() -> Result<PathBuf> {
@@ -57,9 +57,10 @@ impl Config {
         } else {
             firmware::patched(&workspace, &firmware::source(self.opensbi.as_deref())?)?
         };
-        let module = [
+        let loose = [
             kernel.khv_module(&workspace)?,
             cross::hypervisor(&workspace)?,
+            u_boot::image()?,
         ];
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
@@ -73,7 +74,7 @@ impl Config {
             _ => (&["virtio_blk", "ext4", "crc32c_generic"], Vec::new()),
         };
         let payload = [
-            ("", &module[..]),
+            ("", &loose[..]),
             ("bin", &programs),
             ("tests", &guests),
             ("share", &in_memory),

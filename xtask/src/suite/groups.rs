@@ -67,6 +67,7 @@ const BOARD: &[&str] = &[
     "firmware/hypervisor",
     "firmware/khv",
     "firmware/patches",
+    "firmware/u-boot",
     "kernel-module",
     "tests/board/Cargo.toml",
     "tests/board/intruder",
