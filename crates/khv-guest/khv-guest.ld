@@ -5,21 +5,21 @@ SECTIONS {
     .text : { KEEP(*(.text.khv_start)) *(.text .text.*) }
     .rodata : ALIGN(8) { *(.rodata .rodata.* .srodata .srodata.*) }
     .rela.dyn : ALIGN(8) { __khv_relocations = .; *(.rela .rela.*) __khv_relocations_end = .; }
-    .data : ALIGN(8) { *(.data .data.* .sdata .sdata.* .got .got.*) }
-    .dynamic : { *(.dynamic) }
     .dynsym : { *(.dynsym) }
     .dynstr : { *(.dynstr) }
     .hash : { *(.hash) }
     .gnu.hash : { *(.gnu.hash) }
+    .data.rel.ro : ALIGN(8) { *(.data.rel.ro .data.rel.ro.* .got .got.*) }
+    .dynamic : { *(.dynamic) }
+    /* The stack guard makes all before this read-only. */
+    .data : ALIGN(4096) { __khv_data = .; *(.data .data.* .sdata .sdata.*) }
     .bss : ALIGN(4096) {
         __khv_bss = .;
         *(.bss .bss.* .sbss .sbss.*)
         . = ALIGN(4096);
         __khv_bss_end = .;
-        /* Hart 0's stack, and then one for each of the 31 others. */
-        . += 128K;
-        __khv_stack = .;
-        . += 31 * 16K;
+        /* Hart 0's stack, from `entry!`. The others follow it, as many as the board needs. */
+        KEEP(*(.khv_stack))
         __khv_end = .;
     }
     /DISCARD/ : { *(.eh_frame .eh_frame_hdr) }

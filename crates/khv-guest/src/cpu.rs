@@ -1,6 +1,9 @@
 //! The calling hart's clock and interrupt lines.
 //!
-//! The crate takes no interrupt: `sstatus.SIE` stays clear, and a program waits for those it wants.
+//! A hart takes no interrupt until it calls `interrupts::enable`. It can wait for those it wants.
+
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
 
 /// The crate builds for any processor, so that its logic can be tested, but runs only on RISC-V.
 macro_rules! riscv {
@@ -25,6 +28,17 @@ pub const TIMER_INTERRUPT: usize = 1 << 5;
 /// The [`Plic`](crate::Plic) has a source to claim.
 pub const EXTERNAL_INTERRUPT: usize = 1 << 9;
 
+pub(crate) const SSTATUS_SIE: usize = 1 << 1;
+
+/// Whether `sie` may hold the interrupts of handlers, which a wait must leave there. Each hart that has
+/// any has set this itself, so it needs no ordering.
+static HANDLERS: AtomicBool = AtomicBool::new(false);
+
+#[cfg(all(feature = "start", target_os = "none"))]
+pub(crate) fn expect_handlers() {
+    HANDLERS.store(true, Relaxed);
+}
+
 /// The time, in [`ticks_per_second`](crate::Machine::ticks_per_second).
 pub fn time() -> usize {
     let mut ticks = 0;
@@ -41,12 +55,46 @@ pub fn pending_interrupts() -> usize {
     pending
 }
 
-/// Sleeps until one of these interrupts is pending. It leaves them, and no others, in `sie`.
+/// Sleeps until one of these interrupts is pending.
+///
+/// In a program with handlers, those run meanwhile. In any other, it leaves `mask` in `sie`.
 pub fn await_interrupt(mask: usize) {
-    // SAFETY: none is taken unless the program has set sstatus.SIE, and with it a handler.
-    unsafe { riscv!("csrw sie, {}", in(reg) mask) };
-    while pending_interrupts() & mask == 0 {
-        // SAFETY: only waits.
-        unsafe { riscv!("wfi") };
+    if !HANDLERS.load(Relaxed) {
+        // SAFETY: none is taken unless the program has set sstatus.SIE, and with it a handler.
+        unsafe { riscv!("csrw sie, {}", in(reg) mask) };
+        while pending_interrupts() & mask == 0 {
+            sleep();
+        }
+        return;
     }
+    let look = || {
+        let mut handled = 0usize;
+        // SAFETY: the bits are taken out again before any interrupt can be taken.
+        unsafe { riscv!("csrrs {}, sie, {}", inout(reg) handled, in(reg) mask) };
+        sleep();
+        // SAFETY: as it was.
+        unsafe { riscv!("csrw sie, {}", in(reg) handled) };
+        pending_interrupts() & mask != 0
+    };
+    while !without_interrupts(look) {}
+}
+
+/// Runs `work`, and only then any of the calling hart's handlers that have come due.
+pub fn without_interrupts<R>(work: impl FnOnce() -> R) -> R {
+    if cfg!(not(target_arch = "riscv64")) {
+        return work();
+    }
+    let mut status = 0usize;
+    // SAFETY: it only delays interrupts.
+    unsafe { riscv!("csrrc {}, sstatus, {}", inout(reg) status, in(reg) SSTATUS_SIE) };
+    let result = work();
+    // SAFETY: as it was.
+    unsafe { riscv!("csrs sstatus, {}", in(reg) status & SSTATUS_SIE) };
+    result
+}
+
+/// Returns once an interrupt in `sie` is pending, whether or not it can be taken, or sooner.
+pub(crate) fn sleep() {
+    // SAFETY: only waits.
+    unsafe { riscv!("wfi") };
 }

@@ -3,6 +3,7 @@
 use khv_abi::window::WINDOW_SPARE_HARTS;
 
 use crate::io;
+pub use crate::sbi::hart::{is_stopped, stop};
 use crate::sbi::{self, Error};
 #[cfg(all(feature = "start", target_os = "none"))]
 pub use crate::start::start;
@@ -10,19 +11,6 @@ pub use crate::start::start;
 /// How many more harts the guest could start just now.
 pub fn spare() -> u32 {
     io::read(WINDOW_SPARE_HARTS, 4).unwrap_or(0)
-}
-
-/// Gives the calling hart back. If it is the last, the guest powers off.
-pub fn stop() -> ! {
-    // SAFETY: it touches no memory.
-    let refusal = unsafe { sbi::call(sbi::HSM, 1, &[]) };
-    panic!("a hart could not stop: {refusal:?}")
-}
-
-/// Whether this hart has left, and can be started again.
-pub fn is_stopped(hart: usize) -> bool {
-    // SAFETY: it touches no memory.
-    unsafe { sbi::call(sbi::HSM, 2, &[hart]) == Ok(1) }
 }
 
 /// Raises the software interrupt on each hart whose bit is set.

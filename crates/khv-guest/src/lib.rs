@@ -13,7 +13,7 @@
 //! }
 //! ```
 //!
-//! Addresses are physical: the crate expects translation to stay off.
+//! Addresses are physical: the crate expects translation to be off, or to map each address to itself.
 
 #![no_std]
 // Elsewhere, `riscv!` leaves its operands unused.
@@ -22,16 +22,22 @@
 pub mod cpu;
 pub mod harts;
 pub mod io;
+mod lock;
 mod log;
 mod machine;
 mod plic;
 pub mod sbi;
 #[cfg(all(feature = "start", target_os = "none"))]
 mod start;
+mod timer;
 pub mod virtio;
 
+pub use lock::Lock;
 pub use log::Log;
 pub use machine::{Device, Machine};
 pub use plic::{POWER_BUTTON, Plic};
 pub use sbi::{crash, digest, power_off, reboot};
+#[cfg(all(feature = "start", target_os = "none"))]
+pub use start::{Stacks, interrupts};
+pub use timer::{Periodic, Tick};
 pub use {fdt, virtio_drivers};

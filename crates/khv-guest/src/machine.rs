@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use fdt::Fdt;
 use fdt::node::FdtNode;
-use khv_abi::window::WINDOW_SPARE_HARTS;
+use khv_abi::window::{WINDOW_SIZE, WINDOW_SPARE_HARTS};
 
 const PAGE: usize = 4096;
 /// For the rings of a guest that is not sealed: enough for 32 queues.
@@ -34,6 +34,8 @@ pub struct Machine {
     pub harts: usize,
     /// The rate of [`cpu::time`](crate::cpu::time).
     pub ticks_per_second: usize,
+    /// Whether its harts have Sstc, with which they set their timers without the firmware.
+    pub sstc: bool,
     /// KHV's defaults for Linux, and then the text of `--append`.
     pub command_line: &'static str,
     fdt: Fdt<'static>,
@@ -74,6 +76,9 @@ impl Machine {
             start..free.start
         });
         let spare_harts = range(fdt.find_compatible(&["khv,spare-harts"])?)?;
+        let cpu = fdt.cpus().next()?;
+        let extensions = cpu.property("riscv,isa-extensions")?.value;
+        let command_line = chosen("bootargs").and_then(|it| it.as_str());
         Some(Self {
             memory: range(fdt.find_node("/memory")?)?,
             image,
@@ -84,15 +89,27 @@ impl Machine {
             bounces: listed.is_some(),
             window: spare_harts.start - WINDOW_SPARE_HARTS as usize,
             harts: fdt.cpus().count(),
-            ticks_per_second: fdt.cpus().next()?.timebase_frequency(),
-            command_line: chosen("bootargs")?.as_str()?,
+            ticks_per_second: cpu.timebase_frequency(),
+            sstc: extensions.split(|&byte| byte == 0).any(|it| it == b"sstc"),
+            command_line: command_line.unwrap_or_default(),
             fdt,
         })
     }
 
     /// The first device that is compatible with this, such as `google,goldfish-rtc`.
+    ///
+    /// One that the guest owns comes before one in a slot. The clock and the 16550 that the firmware
+    /// emulates for every guest are never meant: [`fdt`](Self::fdt) has those.
     pub fn device(&self, compatible: &str) -> Option<Device> {
-        let node = self.fdt.find_compatible(&[compatible])?;
+        let offset = |node: &FdtNode| Some(range(*node)?.start.wrapping_sub(self.window));
+        let firmwares = WINDOW_SPARE_HARTS as usize + 1..WINDOW_SIZE as usize;
+        let fits = |node: &FdtNode| {
+            let named = node.compatible();
+            named.is_some_and(|names| names.all().any(|name| name == compatible))
+                && offset(node).is_some_and(|offset| !firmwares.contains(&offset))
+        };
+        let nodes = self.fdt.all_nodes().filter(fits);
+        let node = nodes.min_by_key(|node| offset(node) < Some(WINDOW_SIZE as usize))?;
         let interrupts = node.property("interrupts");
         let source = interrupts.and_then(|cells| cells.value.first_chunk().copied());
         Some(Device {

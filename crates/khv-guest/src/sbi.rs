@@ -103,3 +103,21 @@ pub fn digest() -> Option<[u8; 32]> {
     }
     Some(digest)
 }
+
+/// The start-up code needs these too, so they cannot be defined in `harts`, which offers its `start`.
+pub(crate) mod hart {
+    use super::{HSM, call};
+
+    /// Gives the calling hart back. If it is the last, the guest powers off.
+    pub fn stop() -> ! {
+        // SAFETY: it touches no memory.
+        let refusal = unsafe { call(HSM, 1, &[]) };
+        panic!("a hart could not stop: {refusal:?}")
+    }
+
+    /// Whether this hart has left, and can be started again.
+    pub fn is_stopped(hart: usize) -> bool {
+        // SAFETY: it touches no memory.
+        unsafe { call(HSM, 2, &[hart]) == Ok(1) }
+    }
+}

@@ -97,7 +97,14 @@ fn digest() {
     say!("{high:032x}{low:032x}");
 }
 
-khv_guest::entry!(main);
+// The probe reports what it finds in `satp`, and measures traps with translation off.
+khv_guest::entry!(
+    main,
+    khv_guest::Stacks {
+        guarded: false,
+        ..khv_guest::Stacks::DEFAULT
+    }
+);
 
 fn main(machine: &khv_guest::Machine) {
     let mut scenarios = machine.options("probe");

@@ -13,7 +13,8 @@ use crate::workspace::{self, Target, Workspace};
 use crate::{apt, cross, files, setup};
 
 /// Each folder of the checkout that is shipped, and its place below the prefix.
-const FOLDERS: [(&str, &str); 6] = [
+const FOLDERS: [(&str, &str); 7] = [
+    ("c-kit", "share/khv/c-kit"),
     ("packaging/systemd", "lib/systemd/system"),
     ("packaging/sysusers", "lib/sysusers.d"),
     ("packaging/udev", "lib/udev/rules.d"),

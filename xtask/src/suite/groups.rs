@@ -34,6 +34,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("attach", &["khv-attach", "khv-console", "khv-rng"]),
     ("balloon", &["khv-balloon", "khv-blk"]),
     ("boards", &["khv-rng"]),
+    ("c_kit", &["khv-console"]),
     ("control_loop", &["khv-vsock"]),
     ("dma", &["khv-balloon"]),
     ("every_key", DAEMONS),
@@ -49,6 +50,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("module", &[]),
     ("random_steps", &["khv-blk", "khv-rng"]),
     ("run", DAEMONS),
+    ("runtime", &["khv-console", "khv-rng", "khv-vsock"]),
     ("sample_guest", &["khv-blk"]),
     ("sealed", &["khv-blk", "khv-rng"]),
     ("service", &["khv-blk", "khv-net", "khv-rng", "khv-vsock"]),
@@ -61,6 +63,7 @@ const BOARD_TESTS: &str = "tests/board/tests/board";
 const COMMON: &[&str] = &[".cargo", "Cargo.lock", "Cargo.toml", "xtask"];
 /// What a board and its harness are made from, apart from the programs.
 const BOARD: &[&str] = &[
+    "c-kit",
     "crates/khv-abi",
     "crates/khv-guest",
     "crates/khv-units",

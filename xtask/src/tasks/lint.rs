@@ -29,6 +29,7 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
             .show()
     });
     checks.run("clang-format", super::c_style::check);
+    checks.run("the C kit's warnings", super::c_style::build_kit);
     checks.run("shellcheck", shellcheck);
     checks.run("mypy", || {
         tool("mypy")

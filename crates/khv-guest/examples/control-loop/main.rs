@@ -9,14 +9,14 @@
 
 mod clock;
 mod jitter;
-mod vsock;
 
 use khv_guest::cpu::{EXTERNAL_INTERRUPT, await_interrupt, pending_interrupts};
+use khv_guest::virtio::{Sender, Slot};
+use khv_guest::virtio_drivers::transport::DeviceType;
 use khv_guest::{Machine, POWER_BUTTON, Plic, println};
 
 use crate::clock::Clock;
 use crate::jitter::Jitter;
-use crate::vsock::{Buffers, Listener};
 
 /// In nanoseconds.
 const PERIOD: u64 = 1_000_000;
@@ -28,9 +28,8 @@ khv_guest::entry!(main);
 fn main(machine: &Machine) {
     let clock = Clock::new(machine).expect("it needs a goldfish clock: --device /soc/rtc@101000");
     let spin = machine.options("wait").any(|how| how == "spin");
-    let mut buffers = Buffers::new();
     // Setting a device up does wait for its daemon, so that comes before the first tick.
-    let mut listener = Listener::new(PORT, &mut buffers);
+    let mut sender = Slot::find(DeviceType::Socket).and_then(|slot| Sender::vsock(slot, PORT).ok());
     let plic = Plic::of_hart(0);
     plic.enable(clock.source, 7);
     plic.enable(POWER_BUTTON, 1);
@@ -64,13 +63,12 @@ fn main(machine: &Machine) {
 
         jitter.record(late, missed);
         if jitter.ticks.is_multiple_of(TICKS_PER_REPORT) {
-            let line = jitter.report(motor.speed);
-            println!("{}", line.as_str().trim_end());
-            if let Some(listener) = &mut listener {
-                listener.send(line.as_str().as_bytes());
-            }
-        } else if let Some(listener) = &mut listener {
-            listener.poll();
+            let report = jitter.report(motor.speed);
+            println!("{report}");
+            // A report that the root is not ready for is dropped.
+            _ = sender.as_mut().map(|sender| writeln!(sender, "{report}"));
+        } else {
+            _ = sender.as_mut().map(Sender::poll);
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Rings and buffers, where daemons reach them.
 
+use core::ops::Range;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use spin::mutex::SpinMutex;
 use virtio_drivers::{BufferDirection, Hal, PAGE_SIZE, PhysAddr};
 
 use super::pool::Pool;
-use crate::Machine;
+use crate::{Lock, Machine};
 
-static POOL: SpinMutex<Pool> = SpinMutex::new(Pool::EMPTY);
+static POOL: Lock<Pool> = Lock::new(Pool::EMPTY);
 static BOUNCES: AtomicBool = AtomicBool::new(false);
 
 /// The [`Hal`] of a KHV guest. Rings lie in [`Machine::shared`].
@@ -18,8 +18,6 @@ static BOUNCES: AtomicBool = AtomicBool::new(false);
 /// A sealed guest's buffers are copied there and back, so the root sees only what is sent, and cannot
 /// change an answer once the driver has it. It panics if those in flight do not fit. Other guests'
 /// buffers are used where they lie.
-///
-/// It takes a spin lock, so an interrupt handler must not use it beside the code it interrupts.
 #[derive(Debug)]
 pub struct Dma;
 
@@ -30,16 +28,21 @@ impl Dma {
     ///
     /// Call it once, before any driver is made, and use `machine.shared` for nothing else.
     pub unsafe fn init(machine: &Machine) {
-        *POOL.lock() = Pool::new(machine.shared.clone());
-        BOUNCES.store(machine.bounces, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { Self::adopt(machine.shared.clone(), machine.bounces) }
+    }
+
+    pub(super) unsafe fn adopt(memory: Range<usize>, bounces: bool) {
+        POOL.with(|pool| *pool = Pool::new(memory));
+        BOUNCES.store(bounces, Relaxed);
     }
 }
 
 // SAFETY: the pool hands out each piece of memory that is set aside for it to one holder at a time,
-// and with translation off an address is its own pointer.
+// and an address is its own pointer.
 unsafe impl Hal for Dma {
     fn dma_alloc(pages: usize, _: BufferDirection) -> (PhysAddr, NonNull<u8>) {
-        let address = POOL.lock().take(pages * PAGE_SIZE, true);
+        let address = POOL.with(|pool| pool.take(pages * PAGE_SIZE, true));
         let Some(start) = address.and_then(|address| NonNull::new(address as *mut u8)) else {
             // The drivers take address 0 for a failure.
             return (0, NonNull::dangling());
@@ -50,7 +53,7 @@ unsafe impl Hal for Dma {
     }
 
     unsafe fn dma_dealloc(address: PhysAddr, _: NonNull<u8>, pages: usize) -> i32 {
-        POOL.lock().give(address as usize, pages * PAGE_SIZE);
+        POOL.with(|pool| pool.give(address as usize, pages * PAGE_SIZE));
         0
     }
 
@@ -63,7 +66,7 @@ unsafe impl Hal for Dma {
         if !BOUNCES.load(Relaxed) {
             return own as PhysAddr;
         }
-        let Some(copy) = POOL.lock().take(size, false) else {
+        let Some(copy) = POOL.with(|pool| pool.take(size, false)) else {
             panic!("the shared memory has no room for {size} bytes more; raise --shared-memory");
         };
         // What a buffer holds before the device fills it is none of the root's business.
@@ -83,6 +86,6 @@ unsafe impl Hal for Dma {
             // SAFETY: the caller vouches for both: the drivers keep `copy` in private memory.
             unsafe { ptr::copy_nonoverlapping(copy as *const u8, own, size) };
         }
-        POOL.lock().give(copy as usize, size);
+        POOL.with(|pool| pool.give(copy as usize, size));
     }
 }

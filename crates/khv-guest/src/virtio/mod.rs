@@ -1,4 +1,5 @@
-//! What the drivers of [`virtio_drivers`] need: a transport, and memory that daemons reach.
+//! What the drivers of [`virtio_drivers`] need: a transport, and memory that daemons reach. A
+//! real-time loop, which those drivers would make wait, has [`Sender`].
 //!
 //! ```no_run
 //! use khv_guest::virtio::{Dma, Slot};
@@ -13,7 +14,9 @@
 
 mod dma;
 mod pool;
+mod sender;
 mod slot;
 
 pub use dma::Dma;
+pub use sender::{OpenError, SendError, Sender};
 pub use slot::Slot;

@@ -1,7 +1,25 @@
 //! A slot's virtio-mmio registers (virtio 1.2, section 4.2.2), by KHV-IO calls.
+//!
+//! # The barrier before a notify
+//!
+//! A driver stores the available index, and then loads whether the device wants a notify. A daemon that
+//! goes to sleep stores that it wants one, and then loads the index. Unless both have a full barrier in
+//! between, each can miss the other's store, and the request waits for ever. virtio-drivers 0.13.0 has
+//! none, and calls neither its `Transport` nor its `Hal` at that point.
+//!
+//! So a `Slot` has the drivers call `notify` after every request, and makes the decision there:
+//!
+//! - It offers them EVENT_IDX, which all of them accept. They then notify if their index is at least
+//!   the ring's `avail_event` plus 1, wrapped to 16 bits.
+//! - It sets `avail_event` to 0xffff, which makes that true of every index.
+//! - It does not pass EVENT_IDX on to the device, which therefore never writes `avail_event`. The device
+//!   uses the rings' flags instead, and `notify` reads those after the barrier.
 
-use khv_abi::MAX_SLOTS;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::fence;
+
 use khv_abi::window::{SOURCE_SLOTS, WINDOW_SLOT_SIZE, WINDOW_SLOTS};
+use khv_abi::{MAX_QUEUES, MAX_SLOTS};
 use virtio_drivers::transport::{DeviceStatus, DeviceType, InterruptStatus, Transport};
 use virtio_drivers::{Error, PhysAddr, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -31,16 +49,25 @@ const CONFIG: u32 = 0x100;
 const F_EVENT_IDX: u64 = 1 << 29;
 const F_ACCESS_PLATFORM: u64 = 1 << 33;
 const AVAILABLE_NO_INTERRUPT: u16 = 1;
+const USED_NO_NOTIFY: u16 = 1;
 
 /// The [`Transport`] of the virtio device in one slot. Dropping it resets the device.
 ///
 /// `notify` and `ack_interrupt` never wait for the root. All else does, as [`io`] describes.
+///
+/// `notify` has the memory barrier that virtio requires, and enters the firmware only if the device
+/// wants to be notified. A driver of your own should call it after every request, and leave EVENT_IDX
+/// out of its features.
 #[derive(Debug)]
 pub struct Slot {
     number: u32,
     device_type: DeviceType,
     polled: bool,
     offered: u64,
+    /// Whether the driver has accepted EVENT_IDX.
+    event_idx: bool,
+    /// The address of each queue's used ring, or 0.
+    used: [PhysAddr; MAX_QUEUES as usize],
 }
 
 impl Slot {
@@ -55,6 +82,8 @@ impl Slot {
             device_type: read(DEVICE_ID)?.try_into().ok()?,
             polled: false,
             offered: 0,
+            event_idx: false,
+            used: [0; _],
         })
     }
 
@@ -78,6 +107,12 @@ impl Slot {
     /// Its source in the [`Plic`](crate::Plic).
     pub fn source(&self) -> u32 {
         SOURCE_SLOTS + self.number
+    }
+
+    fn note_ring(&mut self, queue: u16, used: PhysAddr) {
+        if let Some(place) = self.used.get_mut(usize::from(queue)) {
+            *place = used;
+        }
     }
 
     fn read(&self, register: u32) -> u32 {
@@ -115,13 +150,13 @@ impl Transport for Slot {
             u64::from(self.read(DEVICE_FEATURES))
         });
         self.offered = high << 32 | low;
-        // With event indices, the drivers ask for an interrupt after every request.
-        self.offered & !if self.polled { F_EVENT_IDX } else { 0 }
+        self.offered | F_EVENT_IDX
     }
 
     fn write_driver_features(&mut self, features: u64) {
-        // The drivers do not know this one. `Dma` keeps its promise for them.
-        let features = features | self.offered & F_ACCESS_PLATFORM;
+        self.event_idx = features & F_EVENT_IDX != 0;
+        // The drivers do not know ACCESS_PLATFORM. `Dma` keeps its promise for them.
+        let features = features & !F_EVENT_IDX | self.offered & F_ACCESS_PLATFORM;
         for half in [0, 1] {
             self.write(DRIVER_FEATURES_SELECT, half);
             self.write(DRIVER_FEATURES, (features >> (32 * half)) as u32);
@@ -134,7 +169,16 @@ impl Transport for Slot {
     }
 
     fn notify(&mut self, queue: u16) {
-        self.write(QUEUE_NOTIFY, queue.into());
+        // Pairs with the daemon's barrier between asking for notifies and its last look at the ring.
+        fence(SeqCst);
+        let flags = match self.used.get(usize::from(queue)) {
+            // SAFETY: the ring starts with its flags, and lives until it is unset or the device reset.
+            Some(&used @ 1..) => unsafe { (used as *const u16).read_volatile() },
+            _ => 0,
+        };
+        if flags & USED_NO_NOTIFY == 0 {
+            self.write(QUEUE_NOTIFY, queue.into());
+        }
     }
 
     fn get_status(&self) -> DeviceStatus {
@@ -142,6 +186,9 @@ impl Transport for Slot {
     }
 
     fn set_status(&mut self, status: DeviceStatus) {
+        if status.is_empty() {
+            self.used.fill(0);
+        }
         self.write(STATUS, status.bits());
     }
 
@@ -163,6 +210,12 @@ impl Transport for Slot {
             // SAFETY: the ring starts with its flags, and the driver has just allocated it.
             unsafe { (available as *mut u16).write_volatile(AVAILABLE_NO_INTERRUPT) };
         }
+        if self.event_idx {
+            let avail_event = used + 4 + 8 * PhysAddr::from(size);
+            // SAFETY: with that feature, the ring that the driver has just allocated ends in this.
+            unsafe { (avail_event as *mut u16).write_volatile(u16::MAX) };
+        }
+        self.note_ring(queue, used);
         self.write(QUEUE_SELECT, queue.into());
         self.write(QUEUE_SIZE, size);
         for (register, address) in [
@@ -177,6 +230,7 @@ impl Transport for Slot {
     }
 
     fn queue_unset(&mut self, queue: u16) {
+        self.note_ring(queue, 0);
         self.write(QUEUE_SELECT, queue.into());
         self.write(QUEUE_READY, 0);
     }
