@@ -38,9 +38,17 @@ const PROGRAMS: &[&str] = &[
 
 const ROOTFS_MEBIBYTES: u64 = 256;
 
+/// Those of the board's `programs` that are for guests.
+pub fn own_programs(programs: &[PathBuf]) -> Vec<&PathBuf> {
+    let is_own = |path: &&PathBuf| path.ends_with("khv-agent") || path.ends_with("khv-hartd");
+    programs.iter().filter(is_own).collect()
+}
+
 /// The disk that the root mounts on `/usr/share/khv`. `programs` go into the guest's `/usr/bin`.
 pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
     let scripts = workspace::path("xtask/guest");
+    let rescan = workspace::path("packaging/guest/usr/bin/khv-rescan");
+    let programs = [programs, &[&rescan]].concat();
     let packages = apt::RISCV.unpack_with_dependencies(root::PACKAGES)?;
     let busybox = root::busybox()?;
     let built = programs

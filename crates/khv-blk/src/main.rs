@@ -1,6 +1,7 @@
 //! The `khv-blk` program: flags, sandbox and control socket around [`khv_blk::Disk`].
 
 mod sandbox;
+mod seed;
 mod stats;
 
 use std::process::ExitCode;
@@ -23,7 +24,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result<()> {
-    let disk = Disk::open(&options.path, &options.config)?;
+    let disk = match options.cloud_init {
+        Some(_) => seed::open(&options)?,
+        None => Disk::open(&options.path, &options.config)?,
+    };
     disk.byte_limit().set_rate(options.bps);
     disk.request_limit().set_rate(options.iops);
 

@@ -29,6 +29,11 @@ pub fn control_socket(guest: u32, slot: u32) -> PathBuf {
     run_dir(guest).join(format!("{slot}.sock"))
 }
 
+/// Where `khv exec` asks a guest's khv-vsock for a connection from a privileged port.
+pub fn privileged_vsock(guest: u32) -> PathBuf {
+    run_dir(guest).join("vsock.privileged")
+}
+
 /// Where a daemon with this `--socket-path` listens, unless it is given `--control`.
 pub fn control_socket_beside(socket_path: &Path) -> PathBuf {
     suffixed(socket_path, ".ctl")
@@ -82,6 +87,13 @@ pub fn resolve(guest: &GuestRef) -> Result<u32> {
             Error::new(ErrorKind::NotFound, format!("no guest is named {name}"))
                 .remedy("`khv list` shows the guests")
         })
+}
+
+/// A guest's name, as the links have it.
+pub fn name_of(guest: u32) -> Option<Name> {
+    let entries = fs::read_dir(NAMES).ok()?.flatten();
+    let mut names = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    names.find(|name: &Name| resolve(&GuestRef::Name(name.clone())).is_ok_and(|it| it == guest))
 }
 
 /// Makes `name`, and no other, lead to `guest`. This also drops what a killed command left.

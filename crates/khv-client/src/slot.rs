@@ -78,6 +78,11 @@ impl Slot {
         })
         .collect()
     }
+
+    /// Whether it holds a vsock device.
+    pub fn is_vsock(&self) -> bool {
+        self.kind == SlotKind::Virtio(DeviceType::VSOCK)
+    }
 }
 
 impl Display for SlotKind {

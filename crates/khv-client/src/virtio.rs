@@ -43,6 +43,8 @@ impl DeviceType {
     pub const CONSOLE: Self = Self(VIRTIO_ID_CONSOLE);
     /// A memory balloon.
     pub const BALLOON: Self = Self(VIRTIO_ID_BALLOON);
+    /// Sockets to the root.
+    pub const VSOCK: Self = Self(VIRTIO_ID_VSOCK);
     /// A shared folder.
     pub const FS: Self = Self(VIRTIO_ID_FS);
 

@@ -51,4 +51,6 @@ pub use program::main;
 pub use sandbox::{Dialer, Sandbox};
 pub use serde_json::{Value, json};
 pub use signals::is_told_to_exit;
-pub use socket::{accept, link, listen, listen_seqpacket, remove_at_exit_if_empty};
+pub use socket::{
+    accept, link, listen, listen_privately, listen_seqpacket, remove_at_exit_if_empty,
+};

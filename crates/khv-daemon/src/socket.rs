@@ -80,12 +80,17 @@ pub fn listen(path: &Path) -> Result<UnixListener> {
     listen_as(path, SockType::Stream, 0o777).map(Into::into)
 }
 
+/// Like [`listen`], but only the daemon's own user and root may connect, whatever the umask.
+pub fn listen_privately(path: &Path) -> Result<UnixListener> {
+    listen_as(path, SockType::Stream, 0o600).map(Into::into)
+}
+
 /// Like [`listen`], for `SOCK_SEQPACKET`.
 pub fn listen_seqpacket(path: &Path) -> Result<OwnedFd> {
     listen_as(path, SockType::SeqPacket, 0o777)
 }
 
-pub(crate) fn listen_as(path: &Path, kind: SockType, mode: u32) -> Result<OwnedFd> {
+fn listen_as(path: &Path, kind: SockType, mode: u32) -> Result<OwnedFd> {
     bind(path, kind, mode).context(|| format!("cannot listen at {path:?}"))
 }
 

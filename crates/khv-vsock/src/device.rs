@@ -12,7 +12,7 @@ use nix::sys::socket::{SockType, getsockopt, sockopt};
 use crate::ledger::Ledger;
 use crate::packet::{F_SEQPACKET, F_STREAM, Kind};
 use crate::socket::Connector;
-use crate::switch::Switch;
+use crate::switch::{Listener, Switch};
 use crate::{Config, Error, Stats};
 
 const DEVICE_ID: u32 = virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
@@ -21,7 +21,7 @@ const DEVICE_ID: u32 = virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 #[derive(Debug)]
 pub struct Vsock {
     config: Config,
-    listeners: Vec<(Kind, Arc<OwnedFd>)>,
+    listeners: Vec<Listener>,
     connector: Connector,
     ledger: Arc<Ledger>,
 }
@@ -41,7 +41,16 @@ impl Vsock {
     /// Takes host programs' connections from a listening Unix socket, of the stream or the
     /// SEQPACKET type. They become vsock connections of the same type.
     pub fn accept_from(&mut self, listener: impl Into<OwnedFd>) -> io::Result<()> {
-        let listener = listener.into();
+        self.add_listener(listener.into(), false)
+    }
+
+    /// Like [`accept_from`](Self::accept_from), but these connections come from ports below 1024,
+    /// as no other host program's do. A service in the guest can tell by that who may use it.
+    pub fn accept_privileged_from(&mut self, listener: impl Into<OwnedFd>) -> io::Result<()> {
+        self.add_listener(listener.into(), true)
+    }
+
+    fn add_listener(&mut self, listener: OwnedFd, privileged: bool) -> io::Result<()> {
         let kind = match getsockopt(&listener, sockopt::SockType)? {
             SockType::Stream => Kind::Stream,
             SockType::SeqPacket => Kind::Seqpacket,
@@ -52,7 +61,11 @@ impl Vsock {
             }
         };
         khv_client::sys::set_nonblocking(&listener, true)?;
-        self.listeners.push((kind, Arc::new(listener)));
+        self.listeners.push(Listener {
+            socket: Arc::new(listener),
+            kind,
+            privileged,
+        });
         Ok(())
     }
 

@@ -1,9 +1,12 @@
 //! The vsock daemon.
 
+mod place;
+
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use khv_client::paths;
 use khv_daemon::{Daemon, Dialer, Result, Sandbox, json};
 use khv_options::vsock::Options;
 use khv_options::{Options as _, Resource};
@@ -13,8 +16,7 @@ use khv_vsock::{Config, Vsock};
 const LINGER: Duration = Duration::from_secs(5);
 
 fn run(mut options: Options) -> Result<()> {
-    options.config = options.resolved()?;
-    let config = options.config.clone();
+    let config = place::settle(&mut options)?;
     let mut device = Vsock::new(config.clone())?;
     options
         .resources()?
@@ -31,10 +33,17 @@ fn run(mut options: Options) -> Result<()> {
     let [stream, seqpacket] = Config::listeners(&config.uds_path);
     device.accept_from(khv_daemon::listen(&stream)?)?;
     device.accept_from(khv_daemon::listen_seqpacket(&seqpacket)?)?;
+    let daemon = Daemon::for_options(&options)?;
+    if let Some((guest, _)) = daemon.guest() {
+        match khv_daemon::listen_privately(&paths::privileged_vsock(guest)) {
+            Ok(listener) => device.accept_privileged_from(listener)?,
+            Err(error) => tracing::warn!("`khv exec` will not work: {}", error.message()),
+        }
+    }
     let device = Arc::new(device);
 
     let watched = device.clone();
-    let served = Daemon::for_options(&options)?
+    let served = daemon
         .sandbox(sandbox)
         .stats(move || {
             let stats = watched.stats();

@@ -14,8 +14,10 @@
 //! # Ok::<(), khv::Error>(())
 //! ```
 
-// Each uses only those before it: board, boot, guest, config, supervise. The hidden ones are for the
-// command, the tests and the fuzz targets, and change freely.
+// Each uses only those before it: board, boot, guest, config, supervise, agent. The hidden ones are
+// for the command, the tests and the fuzz targets, and change freely.
+#[doc(hidden)]
+pub mod agent;
 #[doc(hidden)]
 pub mod board;
 #[doc(hidden)]

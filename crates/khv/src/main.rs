@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, digest, doctor, dump, harts, life, list, logs, output,
+    attach, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list, logs, output,
     reload, run, service, set, stats, top,
 };
 
@@ -36,8 +36,10 @@ enum Command {
     Stop(life::Stop),
     /// Stop a guest by force, end its daemons, and take back its harts and memory
     Destroy(life::Destroy),
-    /// Wait until a guest stops; succeed if it powered off
+    /// Wait until a guest stops; succeed if it powered off. Or wait until it has booted
     Wait(life::Wait),
+    /// Run a command in a guest, and give its output and status
+    Exec(exec::Exec),
     /// Change a guest's minimum and maximum of harts, also while it runs
     Resize(life::Resize),
     /// List the guests
@@ -85,6 +87,7 @@ fn main() -> ExitCode {
         Command::Stop(command) => command.run(),
         Command::Destroy(command) => command.run(),
         Command::Wait(command) => command.run(),
+        Command::Exec(command) => command.run(),
         Command::Resize(command) => command.run(),
         Command::List(command) => command.run(),
         Command::Show(command) => command.run(),

@@ -64,8 +64,7 @@ impl Config {
         ];
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
-        let for_guests = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
-        let sample = sample::disk(&stock, &for_guests)?;
+        let sample = sample::disk(&stock, &sample::own_programs(&programs))?;
         let (modules, in_memory): (&[_], _) = match self.interrupts {
             Interrupts::SifiveU => (
                 &["macb"],

@@ -2,6 +2,7 @@
 
 mod deb;
 mod firmware;
+mod guest;
 mod module;
 mod options;
 mod programs;
@@ -29,7 +30,16 @@ impl Dist {
             made.push(sample::package(self, &workspace, out)?);
         }
         made.extend(self.build_programs(out)?);
+        if self.architectures.contains(&Architecture::Riscv64) {
+            made.push(self.build_guest_tools(out)?);
+        }
         Ok(made)
+    }
+
+    /// Builds only the package `khv-guest-tools`.
+    pub fn build_guest_tools(&self, out: &Path) -> Result<PathBuf> {
+        let programs = programs::build(self, &prepare(out)?, Architecture::Riscv64)?;
+        guest::package(self, &programs, out)
     }
 
     /// Builds only the package `khv` and the tarball, for each architecture.

@@ -77,7 +77,11 @@ pub fn package(
 }
 
 /// Builds every program of `crates/`, statically.
-fn build(dist: &Dist, workspace: &Workspace, architecture: Architecture) -> Result<Vec<PathBuf>> {
+pub fn build(
+    dist: &Dist,
+    workspace: &Workspace,
+    architecture: Architecture,
+) -> Result<Vec<PathBuf>> {
     let mut binaries = workspace.targets("bin");
     binaries.retain(|binary| binary.manifest.starts_with(workspace::path("crates")));
     if dist.quick && architecture == Architecture::Riscv64 {

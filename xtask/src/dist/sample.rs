@@ -16,8 +16,7 @@ const ROOTFS_SIZE: &str = "96M";
 
 pub fn package(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBuf> {
     let programs = cross::programs(workspace)?;
-    let hartd = Vec::from_iter(programs.iter().filter(|path| path.ends_with("khv-hartd")));
-    let disk = sample::disk(&Kernel::riscv()?, &hartd)?;
+    let disk = sample::disk(&Kernel::riscv()?, &sample::own_programs(&programs))?;
 
     let deb = Deb::new("khv-sample-guest", "riscv64")?;
     let share = deb.path("usr/share/khv");

@@ -31,6 +31,7 @@ const DAEMONS: &[&str] = &[
 /// `khv` or the board itself, each with the daemons that it uses. The harness keeps it from running
 /// any other. The modules that are not here always run.
 const BOARD_MODULES: &[(&str, &[&str])] = &[
+    ("agent", &["khv-blk", "khv-console", "khv-vsock"]),
     ("attach", &["khv-attach", "khv-console", "khv-rng"]),
     ("balloon", &["khv-balloon", "khv-blk"]),
     ("boards", &["khv-rng"]),
@@ -72,6 +73,7 @@ const BOARD: &[&str] = &[
     "firmware/patches",
     "firmware/u-boot",
     "kernel-module",
+    "packaging/guest",
     "tests/board/Cargo.toml",
     "tests/board/intruder",
     "tests/board/src",

@@ -16,6 +16,7 @@ mod qemu;
 mod queues;
 mod requests;
 mod restarts;
+mod seed;
 mod sharing;
 mod site;
 mod startup;

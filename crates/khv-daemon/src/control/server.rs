@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use khv_client::control::{Reply, Request};
 use khv_client::{Error, Result};
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::socket::SockType;
 use serde_json::{Value, json};
 
 use crate::socket;
@@ -42,7 +41,7 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn listen(path: &Path) -> Result<Self> {
-        let listener = socket::listen_as(path, SockType::Stream, 0o600)?.into();
+        let listener = socket::listen_privately(path)?;
         Ok(Self {
             path: path.into(),
             listener,

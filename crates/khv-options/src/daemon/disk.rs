@@ -3,14 +3,34 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileTypeExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use khv_backing::{FirstSector, Layer, Problem, RAW_ATTRIBUTE};
-use khv_client::{Context, Error, Result, sys};
+use khv_client::{Context, Error, Name, Result, sys};
 use khv_units::{parse_byte_rate, parse_count_rate};
 
-use super::{Flags, Resource};
+use super::{Flags, Resource, user_data};
 use crate::library::disk::{Config, Engine, Format};
+
+/// The flags that are about an image, and so mean nothing for a disk that is made in memory.
+const FOR_IMAGES: [&str; 16] = [
+    "path",
+    "format",
+    "backing",
+    "read_only",
+    "direct",
+    "queues",
+    "engine",
+    "serial",
+    "block_size",
+    "physical_block_size",
+    "write_cache",
+    "discard",
+    "lock_timeout",
+    "allow_unlocked",
+    "bps",
+    "iops",
+];
 
 /// Serves a disk image or a block device as a virtio disk
 #[derive(clap::Parser, Clone, Debug)]
@@ -19,6 +39,8 @@ use crate::library::disk::{Config, Engine, Format};
 pub struct Options {
     /// The image or block device
     #[arg(long = "disk", value_name = "PATH", visible_alias = "blk-file")]
+    #[arg(required = false, required_unless_present = "cloud_init")]
+    #[arg(default_value_if("cloud_init", clap::builder::ArgPredicate::IsPresent, "-"))]
     pub path: PathBuf,
 
     /// How it is opened.
@@ -33,6 +55,18 @@ pub struct Options {
     #[arg(long, value_name = "RATE", default_value = "off", value_parser = parse_count_rate)]
     pub iops: u64,
 
+    /// A file of user data for cloud-init. It is served as a read-only disk, made in memory
+    #[arg(long, value_name = "FILE", conflicts_with_all = FOR_IMAGES)]
+    pub cloud_init: Option<PathBuf>,
+
+    /// The host name that cloud-init is given [default: the guest's name]
+    #[arg(long, value_name = "NAME", conflicts_with = "path")]
+    pub host_name: Option<Name>,
+
+    /// cloud-init sets the guest up anew whenever this changes [default: from the host name]
+    #[arg(long, value_name = "ID", conflicts_with = "path", value_parser = parse_instance_id)]
+    pub instance_id: Option<String>,
+
     /// What every daemon takes.
     #[command(flatten)]
     pub daemon: Flags,
@@ -45,14 +79,13 @@ impl super::Options for Options {
 
     fn identity(&self) -> String {
         // A successor finds its slot however the path is spelt.
-        format!(
-            "blk:{}",
-            self.path
-                .canonicalize()
-                .as_ref()
-                .unwrap_or(&self.path)
-                .display()
-        )
+        let real = self.file().canonicalize();
+        let kind = match self.cloud_init {
+            Some(_) => "cloud-init",
+            None => "blk",
+        };
+        let path = real.as_deref().unwrap_or(self.file());
+        format!("{kind}:{}", path.display())
     }
 
     fn check(&self) -> Result<()> {
@@ -72,8 +105,8 @@ impl super::Options for Options {
 
     fn resources(&self) -> Result<Vec<Resource>> {
         let image = Resource::Image {
-            path: self.path.clone(),
-            writable: !self.config.read_only,
+            path: self.file().into(),
+            writable: !self.config.read_only && self.cloud_init.is_none(),
         };
         // Opening what is no disk, such as a FIFO, could wait for ever.
         image.check_file()?;
@@ -87,6 +120,9 @@ impl super::Options for Options {
     }
 
     fn check_contents(&self) -> Result<()> {
+        if let Some(path) = &self.cloud_init {
+            return user_data::read(path).map(drop);
+        }
         let file = File::open(&self.path)?;
         let sector = first_sector(&file)?;
         let is_device = file.metadata()?.file_type().is_block_device();
@@ -119,6 +155,19 @@ impl super::Options for Options {
     }
 }
 
+/// cloud-init names a folder after it.
+fn parse_instance_id(text: &str) -> Result<String> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    match (1..=64).contains(&text.len()) && text.bytes().all(plain) && !text.starts_with('.') {
+        true => Ok(text.into()),
+        false => Err(
+            Error::invalid(format!("{text:?} cannot be an instance's ID")).remedy(
+                "give 1 to 64 letters, digits, dots, dashes and underscores, and no leading dot",
+            ),
+        ),
+    }
+}
+
 fn first_sector(file: &File) -> Result<FirstSector> {
     let mut sector: FirstSector = [0; _];
     std::io::copy(&mut file.take(sector.len() as u64), &mut &mut sector[..])?;
@@ -132,6 +181,11 @@ fn check_qcow2(sector: &FirstSector, writable: bool) -> Result<()> {
 }
 
 impl Options {
+    /// The file that the daemon reads: the image, or else the user data.
+    pub fn file(&self) -> &Path {
+        self.cloud_init.as_ref().unwrap_or(&self.path)
+    }
+
     fn backing_files(&self) -> Result<Vec<Layer>> {
         if self.config.format != Some(Format::Qcow2) {
             return Ok(Vec::new());

@@ -134,6 +134,7 @@ impl Keys {
             excludes: command
                 .get_arg_conflicts_with(flag)
                 .into_iter()
+                .filter(is_key)
                 .map(name)
                 .collect(),
         });

@@ -8,9 +8,10 @@ use khv_client::{Error, ErrorKind, Result};
 use super::{Keys, Options, attach, balloon, console, disk, net, rng, vsock};
 
 /// The kinds of device, in the order in which they get their slots.
-pub static KINDS: [Kind; 9] = [
+pub static KINDS: [Kind; 10] = [
     Kind::new::<disk::Options>("disk", "khv-blk")
         .main("path", "path")
+        .always("path")
         .many(),
     Kind::new::<net::Options>("net", "khv-net")
         .main("tap", "tap")
@@ -28,6 +29,9 @@ pub static KINDS: [Kind; 9] = [
         .main("path", "vhost_user")
         .always("vhost_user")
         .many(),
+    Kind::new::<disk::Options>("cloud_init", "khv-blk")
+        .main("path", "cloud_init")
+        .always("cloud_init"),
 ];
 
 /// A kind of device, and the daemon that serves it.

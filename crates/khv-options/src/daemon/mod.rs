@@ -11,6 +11,7 @@ pub mod net;
 mod options;
 mod resource;
 pub mod rng;
+pub mod user_data;
 pub mod vsock;
 
 pub use flags::{Flags, LogLevel, within};

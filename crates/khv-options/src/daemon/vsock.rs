@@ -1,13 +1,23 @@
 //! `khv-vsock`'s command line.
 
+use std::path::Path;
+
 use khv_client::{GuestRef, Result};
 
 use super::{Flags, Resource};
 use crate::library::vsock::{Config, FIRST_CID};
 
+/// Stands for the usual `uds_path` until the guest's number is known.
+const USUAL_PATH: &str = "/run/khv/GUEST/vsock";
+
 /// Gives a guest vsock, whose host side is Unix sockets, as in Firecracker
 #[derive(clap::Parser, Clone, Debug)]
 #[command(name = "khv-vsock", version, long_about = None)]
+#[command(mut_arg("uds_path", |flag| {
+    let help = format!("{} [default: {USUAL_PATH}]", flag.get_help().cloned().unwrap_or_default());
+    (flag.help(help).required(false).required_unless_present("guest"))
+        .default_value_if("guest", clap::builder::ArgPredicate::IsPresent, USUAL_PATH)
+}))]
 #[non_exhaustive]
 pub struct Options {
     /// The device.
@@ -20,6 +30,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether its sockets are left to lie among the guest's others, in /run/khv.
+    pub fn has_usual_path(&self) -> bool {
+        self.daemon.guest.is_some() && self.config.uds_path == Path::new(USUAL_PATH)
+    }
+
     /// The device's settings, with the guest's default address if it is given none.
     pub fn resolved(&self) -> Result<Config> {
         let mut config = self.config.clone();
@@ -57,6 +72,7 @@ impl super::Options for Options {
         Ok(Config::listeners(&self.config.uds_path)
             .map(Resource::Listener)
             .into_iter()
+            .filter(|_| !self.has_usual_path())
             .chain(address)
             .chain(peers)
             .collect())

@@ -1,6 +1,7 @@
 //! Reading each host client's first line, and calling the guest for it.
 
 use std::error::Error;
+use std::ops::Range;
 use std::sync::Arc;
 
 use khv_transport::Wake;
@@ -14,7 +15,9 @@ use crate::link::{self, Link};
 use crate::packet::{Endpoint, HOST_CID, Route};
 
 /// The host's ports, in the range that Firecracker takes them from.
-const PORTS: u32 = 1 << 30;
+const PORTS: Range<u32> = 1 << 30..1 << 31;
+/// Those that Linux lets only a privileged process have.
+const PRIVILEGED_PORTS: Range<u32> = 1..1024;
 /// The lobby holds as many clients as there may be connections, and at least this many.
 const MIN_LOBBY: usize = 256;
 
@@ -57,7 +60,7 @@ impl Switch {
         let kind = self
             .kind(client.kind as u16)
             .ok_or("the guest has no SEQPACKET")?;
-        let route = self.route(&call)?;
+        let route = self.route(&call, client.privileged)?;
         // It may have left long ago, while it waited to be accepted.
         let ticket = match client.socket.is_closed() {
             true if client.socket.is_drained() => return Err("it hung up".into()),
@@ -78,7 +81,7 @@ impl Switch {
         Ok(())
     }
 
-    fn route(&mut self, call: &Call) -> Result<Route, String> {
+    fn route(&mut self, call: &Call, privileged: bool) -> Result<Route, String> {
         let guest = Endpoint {
             cid: self.config.cid().into(),
             port: call.port,
@@ -93,15 +96,18 @@ impl Switch {
                 _ => Ok(Route { guest, far }),
             };
         }
-        loop {
-            self.lobby.next_port = self.lobby.next_port.wrapping_add(1);
+        let ports = if privileged { PRIVILEGED_PORTS } else { PORTS };
+        let next = &mut self.lobby.next_ports[usize::from(privileged)];
+        for _ in ports.clone() {
+            *next = next.wrapping_add(1);
             let far = Endpoint {
                 cid: HOST_CID,
-                port: PORTS + self.lobby.next_port % PORTS,
+                port: ports.start + *next % (ports.end - ports.start),
             };
             if self.table.find(Route { guest, far }).is_none() {
                 return Ok(Route { guest, far });
             }
         }
+        Err("every port is in use".into())
     }
 }

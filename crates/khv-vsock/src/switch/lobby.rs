@@ -22,28 +22,40 @@ const LISTENERS: u32 = FIRST_CLIENT - 1;
 const ACCEPTS_AT_ONCE: usize = 64;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
+/// A socket at which host programs connect.
+#[derive(Clone, Debug)]
+pub struct Listener {
+    pub socket: Arc<OwnedFd>,
+    pub kind: Kind,
+    /// Its clients get ports below 1024.
+    pub privileged: bool,
+}
+
 pub(super) struct Client {
     pub socket: Watched<Arc<Socket>>,
     pub kind: Kind,
+    pub privileged: bool,
     pub line: Line,
 }
 
 /// Clients here do not count as connections, so silent ones keep nobody out.
 pub(super) struct Lobby {
-    listeners: Vec<(Kind, Watched<Arc<OwnedFd>>)>,
+    listeners: Vec<(Listener, Watched<Arc<OwnedFd>>)>,
     pub may_accept: bool,
     /// By token, which counts up, so that the oldest is first.
     pub clients: BTreeMap<u32, Client>,
     next_token: u32,
     pub spoke: Vec<u32>,
-    pub next_port: u32,
+    /// For ordinary clients, and for privileged ones.
+    pub next_ports: [u32; 2],
 }
 
 impl Lobby {
-    pub fn new(listeners: &[(Kind, Arc<OwnedFd>)], poller: &Poller) -> io::Result<Self> {
-        let watch = |(kind, listener): &(Kind, Arc<OwnedFd>)| {
+    pub fn new(listeners: &[Listener], poller: &Poller) -> io::Result<Self> {
+        let watch = |listener: &Listener| {
             let interest = Interest::READ | Interest::EDGE;
-            Ok((*kind, poller.watch(listener.clone(), LISTENERS, interest)?))
+            let watched = poller.watch(listener.socket.clone(), LISTENERS, interest)?;
+            Ok((listener.clone(), watched))
         };
         Ok(Self {
             listeners: listeners.iter().map(watch).collect::<io::Result<_>>()?,
@@ -52,7 +64,7 @@ impl Lobby {
             next_token: 0,
             spoke: Vec::new(),
             // The guest may still have connections on the ports of our predecessor.
-            next_port: RandomState::new().hash_one(()) as u32,
+            next_ports: [RandomState::new().hash_one(()) as u32; 2],
         })
     }
 
@@ -66,15 +78,16 @@ impl Lobby {
 
     pub fn accept(&mut self, poller: &Poller, limit: usize, wake: &mut Wake) {
         self.may_accept = false;
-        for (kind, listener) in &self.listeners {
+        for (listener, watched) in &self.listeners {
             let outcome = (0..ACCEPTS_AT_ONCE).try_for_each(|_| {
-                let socket = Arc::new(Socket::accept(&**listener)?);
+                let socket = Arc::new(Socket::accept(&**watched)?);
                 self.next_token = self.next_token.wrapping_add(1);
                 let token = FIRST_CLIENT | self.next_token;
                 let socket = poller.watch(socket, token, link::interest());
                 let client = Client {
                     socket: socket.map_err(|_| Errno::ENOMEM)?,
-                    kind: *kind,
+                    kind: listener.kind,
+                    privileged: listener.privileged,
                     line: Line::default(),
                 };
                 if self.clients.len() >= limit {

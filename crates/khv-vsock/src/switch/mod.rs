@@ -9,7 +9,6 @@ mod transmit;
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -22,6 +21,7 @@ use crate::recovery::Recovery;
 use crate::socket::Connector;
 use crate::{Config, linger};
 use batch::Batch;
+pub use lobby::Listener;
 use lobby::Lobby;
 use table::Table;
 
@@ -45,7 +45,7 @@ pub struct Switch {
 impl Switch {
     pub fn new(
         config: &Config,
-        listeners: &[(Kind, Arc<OwnedFd>)],
+        listeners: &[Listener],
         connector: &Connector,
         ledger: &Arc<Ledger>,
         activation: &Activation,

@@ -3,8 +3,9 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use khv::agent::{Readiness, await_ready};
 use khv::config::parse_timeout;
-use khv::{Error, ErrorKind, State, Stopped};
+use khv::{Board, Error, ErrorKind, State, Stopped};
 
 use super::output::{DONE, Outcome, note, report};
 use super::target::Target;
@@ -72,11 +73,15 @@ impl Destroy {
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit status: 0 powered off, 3 asked for a reboot, 4 crashed, \
-    5 forced or destroyed, 6 never started, 124 timed out."
+    5 forced or destroyed, 6 never started, 124 timed out.\nWith --ready: 0 ready, 1 cannot become ready, \
+    7 powered off, and the others as before."
 )]
 pub struct Wait {
     #[command(flatten)]
     target: Target,
+    /// Wait until it has booted instead, as its agent tells. It need not have been started yet
+    #[arg(long)]
+    ready: bool,
     /// Give up after this long
     #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
     timeout: Option<Duration>,
@@ -84,19 +89,41 @@ pub struct Wait {
 
 impl Wait {
     pub fn run(self) -> Outcome {
+        if self.ready {
+            return self.until_ready();
+        }
         let (board, guest) = self.target.open()?;
         let title = board.title(guest.number());
         let state = guest.wait(self.timeout)?;
-        match state {
-            State::Stopped(Stopped::PowerOff) => {}
-            State::Stopped(Stopped::Crash) => {
-                let remedy = format!("`khv logs {}` has its last words", guest.number());
-                report(&[Error::new(ErrorKind::State, format!("{title} {state}")).remedy(remedy)])?;
-            }
-            _ => note(format!("{title} {state}")),
+        if state != State::Stopped(Stopped::PowerOff) {
+            tell(guest.number(), &title, state)?;
         }
         Ok(exit_code(state))
     }
+
+    fn until_ready(self) -> Outcome {
+        match await_ready(&Board::open()?, &self.target.guest, self.timeout, note)? {
+            Readiness::Ready => DONE,
+            Readiness::TimedOut(error) => report(&[error]).map(|_| exit_code(State::Running)),
+            Readiness::Stopped(number, title, state) => {
+                tell(number, &title, state)?;
+                Ok(match state {
+                    State::Stopped(Stopped::PowerOff) => ExitCode::from(7),
+                    _ => exit_code(state),
+                })
+            }
+        }
+    }
+}
+
+/// Tells the user what has become of a guest.
+fn tell(number: u32, title: &str, state: State) -> Outcome {
+    if state != State::Stopped(Stopped::Crash) {
+        note(format!("{title} {state}"));
+        return DONE;
+    }
+    let remedy = format!("`khv logs {number}` has its last words");
+    report(&[Error::new(ErrorKind::State, format!("{title} {state}")).remedy(remedy)])
 }
 
 /// The status with which to exit when a guest ends up in `state`.

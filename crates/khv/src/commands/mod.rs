@@ -8,6 +8,7 @@ pub mod create;
 pub mod digest;
 pub mod doctor;
 pub mod dump;
+pub mod exec;
 pub mod harts;
 pub mod life;
 pub mod list;

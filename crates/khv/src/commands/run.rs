@@ -52,6 +52,9 @@ struct DeviceOptions {
     /// Share this folder with the guest
     #[arg(long, value_name = "DIR")]
     share: Vec<String>,
+    /// Give a cloud image this user data, on a disk that cloud-init finds
+    #[arg(long, value_name = "FILE")]
+    cloud_init: Option<String>,
 }
 
 impl Run {
@@ -137,6 +140,18 @@ impl DeviceOptions {
                     device.set("format", &[format])?;
                 }
                 config.devices.push(device);
+            }
+        }
+        if let Some(path) = &self.cloud_init {
+            match config
+                .devices
+                .iter_mut()
+                .find(|it| it.kind.table == "cloud_init")
+            {
+                Some(seed) => seed.set("path", &[path])?,
+                None => config
+                    .devices
+                    .push(Device::simple("cloud_init", Some(path))?),
             }
         }
         let is_qcow2 = |it: &Device| {

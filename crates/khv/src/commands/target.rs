@@ -8,7 +8,7 @@ use khv::{Board, Guest, GuestRef, Result};
 #[derive(clap::Args)]
 pub struct Target {
     /// The guest's number or name
-    guest: GuestRef,
+    pub guest: GuestRef,
 }
 
 impl Target {

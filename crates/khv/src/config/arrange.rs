@@ -35,6 +35,7 @@ impl Config {
         }
         self.choose_serials()?;
         self.choose_tags()?;
+        self.choose_host_name()?;
         self.choose_addresses()
     }
 
@@ -71,7 +72,8 @@ impl Config {
         let disks = self
             .devices
             .iter()
-            .filter_map(Device::options::<disk::Options>);
+            .filter_map(Device::options::<disk::Options>)
+            .filter(|it| it.cloud_init.is_none());
         if disks.clone().count() < 2 {
             return Ok(());
         }
@@ -83,7 +85,7 @@ impl Config {
         for device in &mut self.devices {
             let Some(disk) = device
                 .options::<disk::Options>()
-                .filter(|it| it.config.serial.is_none())
+                .filter(|it| it.config.serial.is_none() && it.cloud_init.is_none())
             else {
                 continue;
             };
@@ -113,6 +115,16 @@ impl Config {
             taken.push(serial.into());
         }
         Ok(())
+    }
+
+    /// Under systemd, the daemon could not look the guest's name up.
+    fn choose_host_name(&mut self) -> Result<()> {
+        let lacks_one =
+            |it: &&mut Device| it.kind.table == "cloud_init" && it.given("host_name").is_empty();
+        match (self.devices.iter_mut().find(lacks_one), &self.spec.name) {
+            (Some(seed), Some(name)) => seed.derive("host_name", name),
+            _ => Ok(()),
+        }
     }
 
     fn choose_tags(&mut self) -> Result<()> {

@@ -21,6 +21,9 @@ pub struct Config {
     pub stop_timeout: Duration,
     /// Its devices, each with a slot of its own.
     pub devices: Vec<Device>,
+    /// Its file says `vsock = false`, so it gets no such device for `khv exec` either.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_vsock: bool,
 }
 
 impl Config {
@@ -30,6 +33,7 @@ impl Config {
             spec,
             stop_timeout: Duration::from_secs(30),
             devices: Vec::new(),
+            no_vsock: false,
         }
     }
 

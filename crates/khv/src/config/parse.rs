@@ -46,6 +46,7 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("backing_file", "backing"),
     ("ro", "read_only"),
     ("cid", "guest_cid"),
+    ("user_data", "cloud_init"),
 ];
 
 struct Parser<'a> {
@@ -217,6 +218,8 @@ impl Parser<'_> {
                     .flat_map(|kind| self.devices(kind, value)),
             );
         }
+        config.no_vsock =
+            given("vsock") && !config.devices.iter().any(|it| it.kind.table == "vsock");
         if !given(config.usual_console()) {
             config
                 .devices

@@ -28,6 +28,15 @@ impl Guest {
     /// Waits, for some seconds at most, for daemons that are attaching or being launched. Gives the
     /// process of one that is still not ready then.
     pub fn await_daemons(&self, board: &Board) -> Result<Option<u32>> {
+        self.await_launches(board, State::is_active)
+    }
+
+    /// Like [`await_daemons`](Self::await_daemons), in any state but those that make it `too_late`.
+    pub(crate) fn await_launches(
+        &self,
+        board: &Board,
+        too_late: fn(State) -> bool,
+    ) -> Result<Option<u32>> {
         // Whatever is wrong with the record, the start will say.
         let Ok(record) = board.record(self.number()) else {
             return Ok(None);
@@ -37,7 +46,7 @@ impl Guest {
         let began = Instant::now();
         loop {
             let status = self.status()?;
-            if State::of(&status).is_active() {
+            if too_late(State::of(&status)) {
                 return Ok(None);
             }
             let slots = Slot::all(&status);

@@ -3,17 +3,19 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use khv_abi::refusal::{REFUSED_GUEST_LINGERS, REFUSED_SLOT_HELD, REFUSED_SLOT_UNSETTLED};
-use khv_client::{Context, Error, ErrorKind, Result, SlotState, paths};
+use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotState, paths};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::launcher::Launcher;
 use super::outlet::{complain, note};
+use super::stand_in;
 use super::watch::blocking;
 use crate::board::Board;
-use crate::config::{self, Config, differences, fixed_at_creation};
+use crate::config::{self, Config, Device, differences, fixed_at_creation};
 use crate::guest::{Guest, Prepared, Spec};
 
 /// Reads the guest's file, with the command line's options laid over it.
@@ -41,6 +43,9 @@ pub struct Life<L> {
     pub made: Spec,
     /// The slots whose daemons have been given settings that are not among their flags.
     pub retuned: BTreeSet<u32>,
+    /// The vsock device that the guest has only for `khv exec`.
+    pub stand_in: Option<Device>,
+    could_have_agent: bool,
     /// While `config` has not booted yet, the last one that did.
     fallback: Option<Config>,
     /// What has been tried for this boot, in vain.
@@ -60,6 +65,8 @@ impl<L: Launcher> Life<L> {
         config.place(guest.number())?;
         Ok(Self {
             title: board.title(guest.number()),
+            stand_in: None,
+            could_have_agent: stand_in::could_use(&board, &guest),
             board: Arc::new(board),
             guest: Arc::new(guest),
             launcher,
@@ -191,6 +198,8 @@ impl<L: Launcher> Life<L> {
         };
         self.guest = Arc::new(blocking(create).await?);
         (self.made, self.title) = (made, self.board.title(self.guest.number()));
+        self.could_have_agent = stand_in::could_use(&self.board, &self.guest);
+        self.stand_in = None;
         Ok(())
     }
 
@@ -198,6 +207,9 @@ impl<L: Launcher> Life<L> {
     pub async fn get_ready(&mut self) -> Result<Prepared> {
         let (number, spec) = (self.guest.number(), self.config.guest());
         let mut unchanged = self.config.devices.clone();
+        self.stand_in
+            .take_if(|it| !stand_in::fits(&self.config, it.slot));
+        unchanged.extend(self.stand_in.clone());
         unchanged.retain(|device| !self.retuned.contains(&device.slot));
         if self.launcher.keep_only(number, &unchanged).await? {
             // This empties their slots, or what `khv set` left there would outrank the new flags.
@@ -216,9 +228,11 @@ impl<L: Launcher> Life<L> {
             .await?;
             self.made = spec;
         }
-        self.launcher
-            .launch(&self.guest, &self.config.devices)
-            .await?;
+        if self.could_have_agent && self.stand_in.is_none() {
+            self.stand_in = stand_in::choose(&self.config, &self.guest.slots()?);
+        }
+        let devices = [&self.config.devices, self.stand_in.as_slice()].concat();
+        self.launcher.launch(&self.guest, &devices).await?;
         let prepared = self.unstick(self.with_guest(|board, guest| guest.prepare(board)).await);
         let prepared = prepared.context(|| format!("cannot start {}", self.title))?;
 
@@ -228,18 +242,32 @@ impl<L: Launcher> Life<L> {
                 .iter()
                 .any(|it| it.slot == slot && it.state == SlotState::Ready)
         };
-        match self
-            .config
-            .devices
-            .iter()
-            .find(|device| !is_served(device.slot))
-        {
+        match devices.iter().find(|device| !is_served(device.slot)) {
             Some(device) => Err(Error::new(
                 ErrorKind::Busy,
                 format!("the daemon of {device} has just ended"),
             )),
             None => Ok(prepared),
         }
+    }
+
+    /// Ends the daemon of the vsock device that is only there for `khv exec`, and gives its slot.
+    pub async fn release_vsock(&mut self) -> Option<u32> {
+        // The supervisor that this one took over from may have started it.
+        let slots = self.guest.slots().ok()?;
+        let found = slots.iter().find(|it| it.is_vsock()).map(|it| it.slot);
+        let slot = found.filter(|&slot| stand_in::fits(&self.config, slot))?;
+        self.stand_in = None;
+        self.launcher.end(slot).await;
+        let is_held = |it: &Slot| it.slot == slot && it.pid.is_some();
+        let left = async {
+            while self.guest.slots().is_ok_and(|it| it.iter().any(is_held)) {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        // One that was started by hand stays.
+        let left = tokio::time::timeout(Duration::from_secs(5), left).await;
+        left.ok().map(|()| slot)
     }
 
     /// Kills a daemon of ours that has not let go of the guest's last run. Its successor will.
@@ -249,10 +277,7 @@ impl<L: Launcher> Life<L> {
             let is_stuck = |slot: u32| {
                 refusal.reason == REFUSED_SLOT_UNSETTLED && refusal.detail == u64::from(slot)
             };
-            let is_ours = self
-                .config
-                .devices
-                .iter()
+            let is_ours = (self.config.devices.iter().chain(&self.stand_in))
                 .any(|device| is_stuck(device.slot));
             let slots = self.guest.slots().unwrap_or_default();
             match slots

@@ -13,6 +13,7 @@ mod launcher;
 mod life;
 mod outlet;
 mod reload;
+mod stand_in;
 mod supervisor;
 mod units;
 mod watch;

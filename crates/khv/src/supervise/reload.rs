@@ -8,7 +8,7 @@ use std::time::Duration;
 use khv_abi::MAX_SLOTS;
 use khv_client::control::{self, Reply};
 use khv_client::{Context, Error, ErrorKind, Result, paths};
-use khv_options::{Resource, console};
+use khv_options::{Resource, console, vsock};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -24,9 +24,11 @@ use crate::config::{Config, Device, differences, pair_up};
 const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "lowercase")]
+#[serde(tag = "command", rename_all = "kebab-case")]
 enum Request {
     Reload,
+    /// From a khv-vsock that was started by hand, and needs the guest's one vsock device.
+    ReleaseVsock,
 }
 
 /// What became of each change in a guest's file.
@@ -78,7 +80,7 @@ impl Requests {
             })
     }
 
-    async fn next(this: Option<&Self>) -> UnixStream {
+    async fn next(this: Option<&Self>) -> (Request, UnixStream) {
         let Some(Self(listener)) = this else {
             return std::future::pending().await;
         };
@@ -90,7 +92,7 @@ impl Requests {
             let (mut line, mut reader) = (Vec::new(), BufReader::new((&mut stream).take(4096)));
             let _ = timeout(Duration::from_secs(5), reader.read_until(b'\n', &mut line)).await;
             match serde_json::from_slice(&line) {
-                Ok(Request::Reload) => return stream,
+                Ok(request) => return (request, stream),
                 Err(error) => answer(stream, Err(error.into())).await,
             }
         }
@@ -99,8 +101,15 @@ impl Requests {
     /// Serves requests for as long as it is polled.
     pub async fn serve<L: Launcher>(this: Option<&Self>, life: &mut Life<L>) -> Infallible {
         loop {
-            let stream = Self::next(this).await;
-            answer(stream, life.reload().await).await;
+            let (request, stream) = Self::next(this).await;
+            let outcome = match request {
+                Request::Reload => life.reload().await,
+                Request::ReleaseVsock => {
+                    life.release_vsock().await;
+                    Ok(Reloaded::default())
+                }
+            };
+            answer(stream, outcome).await;
         }
     }
 
@@ -109,7 +118,7 @@ impl Requests {
         let error = Error::new(ErrorKind::State, "it is about to boot")
             .remedy("every try to boot reads its file anyway");
         loop {
-            answer(Self::next(this).await, Err(error.clone())).await;
+            answer(Self::next(this).await.1, Err(error.clone())).await;
         }
     }
 }
@@ -239,6 +248,16 @@ impl<L: Launcher> Life<L> {
         let slots = self.guest.slots()?;
         let is_free = |slot: &u32| !slots.iter().any(|it| it.slot == *slot);
         let slot = match device.any_options().flags().slot {
+            // Linux takes no second one, so it has to replace one that is there for `khv exec`.
+            asked
+                if device.options::<vsock::Options>().is_some()
+                    && slots.iter().any(|it| it.is_vsock()) =>
+            {
+                match asked {
+                    Some(_) => None,
+                    None => self.release_vsock().await,
+                }
+            }
             Some(asked) => Some(asked).filter(is_free),
             None => (0..MAX_SLOTS as u32).find(is_free),
         };

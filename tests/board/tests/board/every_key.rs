@@ -84,6 +84,10 @@ mac = "02:00:00:00:00:02"
 path = "fs.sock"
 type = "fs"
 tag = "more"
+[cloud_init]
+path = "user-data"
+host_name = "www"
+instance_id = "second"
 "#;
 
 /// `DEVICES`, with each key that it lacks set to its default.
@@ -125,6 +129,7 @@ fn the_daemons_start_with_every_key_of_a_guests_file() {
         .with_guests(Kind::Vm, "64M");
     board.sh(
         "truncate -s 1M a.img; ip link add br0 type bridge; mkdir folder
+              echo '#cloud-config' >user-data
               qemu-img create -qf qcow2 -b a.img -F raw top.qcow2
               khv-net --socket-path net.sock --tap tap1 &
               /usr/libexec/virtiofsd --socket-path fs.sock --shared-dir folder --log-level error &

@@ -1,5 +1,6 @@
 //! The tests that boot the emulated board. They are one program, so that they can share boards.
 
+mod agent;
 mod attach;
 mod balloon;
 mod blk;

@@ -1,0 +1,7 @@
+//! The agent in a guest: reaching it, and waiting for it to report the end of the boot.
+
+mod reach;
+mod ready;
+
+pub use reach::reach;
+pub use ready::{Readiness, await_ready};
