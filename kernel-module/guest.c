@@ -524,6 +524,8 @@ void khv_guests_adopt(void)
 		if (!firmware_has_guest(number))
 			continue;
 		guest = guest_alloc(number);
+		if (guest)
+			guest->page->features = khv_all_features();
 		if (guest && guest->records->cluster)
 			guest->records->memory_size = 0;
 		if (!guest || guest_publish(guest)) {

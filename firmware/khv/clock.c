@@ -78,6 +78,8 @@ static void write_clock(struct khv_clock *clock, u32 offset, u32 value, u64 now)
 		clock->pending = false;
 	if (offset == ALARM_LOW || offset == CLEAR_ALARM)
 		clock->armed = offset == ALARM_LOW;
+	if (offset == ALARM_LOW)
+		clock->due = clock->alarm;
 }
 
 u32 khv_clock_access(struct khv_hart *self, u32 offset, bool write, u32 value)
@@ -108,11 +110,11 @@ void khv_clock_tick(struct khv_hart *self)
 
 	khv_lock(&guest->lock);
 	now = date_at(clock, ticks);
-	if (clock->armed && now >= clock->alarm) {
+	if (clock->armed && now >= clock->due) {
 		clock->armed   = false;
 		clock->pending = true;
 	} else if (clock->armed) {
-		wait = clock->alarm - now < LONGEST_WAIT ? clock->alarm - now
+		wait = clock->due - now < LONGEST_WAIT ? clock->due - now
 							 : LONGEST_WAIT;
 		next = ticks + 1 + scale(wait, khv_machine_tick_rate(), SECOND);
 	}

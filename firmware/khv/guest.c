@@ -57,7 +57,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	guest->held_back = guest->traits & KHV_TRAIT_BOOT_ON_MINIMUM
 				   ? beyond_minimum(guest)
 				   : 0;
-	khv_serial_start(guest);
+	guest->serial = (struct khv_serial){ .slot = KHV_MAX_SLOTS };
 	khv_clock_start(guest);
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */
@@ -68,6 +68,8 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 						  KHV_ACCESS_TAG_SHIFT };
 	}
 	set_state(guest, KHV_STATE_RUNNING, KHV_STOP_NONE);
+	/* Only now, as a daemon that comes later says so with an injection. */
+	khv_serial_start(guest);
 	if (!khv_hart_start(guest, 0, entry, argument)) {
 		set_state(guest, state, stop_reason);
 		return KHV_REFUSED_NO_HARTS;

@@ -90,6 +90,7 @@ struct khv_serial {
 	bool transmitted;
 	/* Input is held back until then: a driver empties the FIFO as it starts. */
 	bool listening;
+	bool polled; /* LSR has been read since the last write */
 	u8 polls;
 	u8 fifo[16], oldest, count;
 	u32 slot; /* the daemon's, or KHV_MAX_SLOTS */
@@ -99,6 +100,7 @@ struct khv_serial {
 struct khv_clock {
 	u64 offset; /* from the board's timer */
 	u64 alarm;
+	u64 due; /* the alarm, as it was when its low half was written */
 	u32 high; /* of the time whose low half was read last */
 	bool armed, enabled, pending;
 };

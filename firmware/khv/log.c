@@ -45,7 +45,7 @@ u64 khv_log(struct khv_guest *guest, const void *text, u64 size)
 	/* A terminal shows it, so lines end as OpenSBI's own console ends them. */
 	bool is_shown = guest->traits & KHV_TRAIT_CONSOLE;
 
-	if (size > KHV_LOG_CHUNK >> is_shown)
+	if (size > (u64)KHV_LOG_CHUNK >> is_shown)
 		size = KHV_LOG_CHUNK >> is_shown;
 	khv_lock(&guest->lock);
 	for (u64 i = 0; i < size; i++) {

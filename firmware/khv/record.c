@@ -6,6 +6,25 @@
 #define GUEST_CSR(vm, name) \
 	((vm) ? csr_read(CSR_V##name) : csr_read(CSR_##name))
 
+/*
+ * Where the hypervisor has put its guest's registers, if it has. Until then,
+ * sscratch may hold a value of the guest's, which must not lead to a
+ * neighbour's memory.
+ */
+static const unsigned long *saved_registers(const struct khv_hart *self)
+{
+	const struct khv_partition *cluster = self->runs->partition;
+	u64 saved = csr_read(CSR_SSCRATCH), size = 32 * 8, stack;
+
+	if ((saved | self->argument) % 8 ||
+	    !khv_partition_contains(cluster, saved, size) ||
+	    !khv_partition_contains(cluster, self->argument, 8))
+		return NULL;
+	stack = khv_peek((u64 *)self->argument) +
+		self->index * KHV_VM_STACK_SIZE;
+	return saved - stack <= KHV_VM_STACK_SIZE - size ? (void *)saved : NULL;
+}
+
 void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs)
 {
 	const struct khv_guest *guest = self->runs;
@@ -13,19 +32,16 @@ void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs)
 		(struct khv_hart_record *)((u8 *)guest->page +
 					   KHV_BLOCK_HARTS) +
 		self->index;
-	bool vm	     = khv_is_vm(guest),
+	bool vm	     = khv_is_vm(guest) && misa_extension('H'),
 	     witness = self->index == khv_peek(&guest->witness);
-	u64 saved = csr_read(CSR_SSCRATCH), pc = regs->mepc;
-	const unsigned long *x = &regs->zero;
+	const unsigned long *x = &regs->zero, *saved;
+	u64 pc = regs->mepc;
 
 	/* A sealed guest's registers are its secret. */
 	if (guest->shut)
 		return;
-	/* The hypervisor was running, and has put its guest's registers there. */
-	if (vm && !sbi_regs_from_virt(regs) && saved % 8 == 0 &&
-	    khv_partition_contains(guest->partition, saved,
-				   sizeof(record->registers))) {
-		x  = (const unsigned long *)saved;
+	if (vm && !sbi_regs_from_virt(regs) && (saved = saved_registers(self))) {
+		x = saved;
 		pc = csr_read(CSR_SEPC);
 	}
 	for (u32 i = 0; i < 32; i++)

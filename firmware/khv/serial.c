@@ -30,8 +30,8 @@ enum { DATA, IER, IIR_OR_FCR, LCR, MCR, LSR, MSR, SCRATCH };
 #define FIFO_SIZE  sizeof(((struct khv_serial *)0)->fifo)
 #define MOST_INPUT 7
 /*
- * A driver that reads the line status this often in a row is polling for input.
- * One that only waits to transmit reads it once.
+ * A driver that has read the line status again this often, with no write in
+ * between, is polling for input. One that only waits to transmit reads it once.
  */
 #define POLLS_FOR_INPUT 8
 
@@ -149,9 +149,12 @@ static void write_serial(struct khv_guest *guest, u32 offset, u8 value)
 		serial->ier = value & 0x0f;
 		break;
 	case IIR_OR_FCR:
-		if (fifos != serial->fifos ||
-		    (fifos && value & FCR_RESET_RECEIVER)) {
-			serial->count = 0;
+		/*
+		 * Linux turns the FIFOs on last. What waits by then counts as
+		 * having come a moment later.
+		 */
+		if (fifos ? value & FCR_RESET_RECEIVER : serial->fifos) {
+			serial->count = serial->polls = 0;
 			/* A driver is starting, and may reset it again. */
 			serial->listening = false;
 		}
@@ -174,7 +177,8 @@ u32 khv_serial_access(struct khv_hart *self, u32 offset, bool write, u8 value)
 	struct khv_serial *serial = &guest->serial;
 
 	khv_lock(&guest->lock);
-	serial->polls = offset == LSR ? serial->polls + 1 : 0;
+	serial->polls += offset == LSR && serial->polled;
+	serial->polled = !write && (offset == LSR || serial->polled);
 	serial->listening |= serial->polls == POLLS_FOR_INPUT;
 	if (offset <= IER && serial->lcr & LCR_DIVISOR)
 		value = serial->divisor[offset] =
@@ -214,10 +218,12 @@ void khv_serial_start(struct khv_guest *guest)
 {
 	u32 slot = 0;
 
+	khv_lock(&guest->lock);
 	while (slot < KHV_MAX_SLOTS &&
 	       khv_peek(&khv_slot_page(guest, slot)->kind) != KHV_SLOT_SERIAL)
 		slot++;
 	/* As QEMU's firmware leaves it: 8 data bits, at 115200 baud. */
 	guest->serial =
 		(struct khv_serial){ .lcr = 3, .divisor = { 1 }, .slot = slot };
+	khv_unlock(&guest->lock);
 }

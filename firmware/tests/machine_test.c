@@ -117,6 +117,35 @@ TEST(the_uart_names_one_cause_and_keeps_its_line_high_while_there_is_one)
 	EQUAL(get(UART + 5), 0x60);
 }
 
+TEST(keys_that_wait_reach_linux_and_a_loop_that_polls_and_prints)
+{
+	start(KHV_TRAIT_CONSOLE, 1);
+	type("a");
+	put(UART + 1, 1);
+	put(UART + 2, 1);
+	EQUAL(get(UART), 'a');
+
+	put(UART + 1, 0);
+	put(UART + 2, 7);
+	type("b");
+	for (u32 turn = 0; !(get(UART + 5) & 1); turn++) {
+		CHECK(turn < 10);
+		get(UART + 5);
+		put(UART, '.');
+	}
+	EQUAL(get(UART), 'b');
+}
+
+TEST(half_of_a_new_alarm_does_not_ring)
+{
+	start(0, 1);
+	put(CLOCK + 0xc, (DATE >> 32) + 1);
+	put(CLOCK + 8, 0);
+	put(CLOCK + 0xc, DATE >> 32);
+	khv_clock_tick(self);
+	CHECK(guest->clock.armed && !guest->clock.pending);
+}
+
 TEST(the_divisor_and_the_loop_send_nothing)
 {
 	start(KHV_TRAIT_CONSOLE, 1);

@@ -387,9 +387,10 @@ TEST(the_last_source_is_delivered_from_the_window_and_from_the_mirror)
 	CHECK(!line() && !shown(CLAIM));
 }
 
-TEST(a_guests_devices_can_take_every_source_up_to_the_last)
+TEST(a_guests_devices_can_take_every_source_below_the_consoles)
 {
 	struct khv_guest *guest = create(1, 1);
+	u32 last = KHV_SOURCE_CONSOLE - 1;
 	u32 last_irq		= KHV_SOURCE_CONSOLE - KHV_SOURCE_DEVICES;
 
 	for (u32 irq = 1; irq <= last_irq; irq++)
@@ -398,14 +399,14 @@ TEST(a_guests_devices_can_take_every_source_up_to_the_last)
 	      KHV_REFUSED_ARGUMENT);
 	EQUAL(root(KHV_SBI_GUEST_START, 1, memory_of(1), 0), 0);
 	self = guest->harts[0];
-	put(PRIORITY(KHV_SOURCE_LAST), 1);
+	put(PRIORITY(last), 1);
 	put(ENABLE(0) + 4, -1u);
 
 	CHECK(khv_device_interrupt(self, last_irq));
 	CHECK(line());
-	EQUAL(get(CLAIM), KHV_SOURCE_LAST);
+	EQUAL(get(CLAIM), last);
 	CHECK(mock.irqs[last_irq].masked);
-	put(CLAIM, KHV_SOURCE_LAST);
+	put(CLAIM, last);
 	CHECK(!mock.irqs[last_irq].masked && !line());
 }
 

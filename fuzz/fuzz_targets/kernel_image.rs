@@ -9,8 +9,8 @@ use std::os::unix::fs::FileExt;
 
 use arbitrary::Arbitrary;
 use flate2::{Compression, Crc, write::GzEncoder};
-use khv::Boot;
 use khv::boot::image::{Images, TREE_SIZE};
+use khv::{Boot, Profile};
 use khv_fuzz::{Length, Number};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -26,13 +26,15 @@ struct Input {
     wrapping: Option<Wrapping>,
     cut: Option<u16>,
     flat: bool,
+    virt: bool,
     initrd: Option<Length>,
 }
 
 #[derive(Arbitrary, Debug)]
 enum Kind {
-    /// Whether it is position-independent, its entry, and each segment's five numbers.
-    Elf(bool, Number, Vec<[Number; 5]>),
+    /// Whether it is position-independent, its entry, and each segment's five numbers, with
+    /// whether it is the dynamic table.
+    Elf(bool, Number, Vec<(bool, [Number; 5])>),
     /// Whether it has an EFI stub.
     Image(bool),
     Any(Vec<u8>),
@@ -126,8 +128,8 @@ fn build(kind: Kind) -> Vec<u8> {
             put(24, 8, entry.get());
             put(32, 8, 64);
             put(54, 4, (segments.len().min(8) as u64) << 16 | 56);
-            for (header, segment) in (64..).step_by(56).zip(segments).take(8) {
-                put(header, 4, 1);
+            for (header, (dynamic, segment)) in (64..).step_by(56).zip(segments).take(8) {
+                put(header, 4, 1 + u64::from(dynamic));
                 for (field, number) in (header + 8..).step_by(8).zip(segment) {
                     put(field, 8, number.get());
                 }
@@ -187,6 +189,9 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let (kernel, initrd) = (file(&bytes), input.initrd.map(|len| file(&len.bytes())));
     let mut boot = Boot::new(&kernel.1);
     (boot.flat, boot.initrd) = (input.flat, initrd.as_ref().map(|file| (&file.1).into()));
+    if input.virt {
+        boot.machine = Profile::Virt;
+    }
     let Ok(images) = Images::open(&boot, MEMORY) else {
         return;
     };

@@ -1,6 +1,6 @@
 //! Builds U-Boot, the boot loader of a guest that has no kernel (`docs/disk-boot.md`).
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -10,14 +10,26 @@ use crate::firmware::{apply, make};
 use crate::{apt, files, workspace};
 
 /// The upstream version that Debian 13 has.
-pub const VERSION: &str = "2025.01";
+const VERSION: &str = "2025.01";
 /// Our `patches`, and a `tree` of files that are added to U-Boot's.
-pub const OURS: &str = "firmware/u-boot";
+const OURS: &str = "firmware/u-boot";
 
 fn source() -> Result<PathBuf> {
     cache::entry("u-boot-source", VERSION, |dir| {
         apt::RISCV.open()?.unpack_source("u-boot", VERSION, dir)
     })
+}
+
+/// Puts into a folder what U-Boot's licence asks to go with the binary: the licence, and our part
+/// of the source.
+pub fn add_source_notice(into: &Path) -> Result<()> {
+    files::overlay(&workspace::path(OURS), into)?;
+    files::copy(&source()?.join("Licenses/README"), &into.join("copyright"))?;
+    let origin = format!(
+        "u-boot.bin is built from Debian's source package u-boot {VERSION}, with the patches and\n\
+         the files in this folder, as khv_defconfig.\n"
+    );
+    files::write(&into.join("README"), origin)
 }
 
 /// The flat file `u-boot.bin`. Beside it is `u-boot.elf`, which has its symbols.

@@ -179,7 +179,8 @@ impl<K: Deref<Target = [AtomicU64]>> Uart<K> {
 
     fn control_fifos(&mut self, value: u8) {
         let enable = value & FCR_ENABLE != 0;
-        if enable != self.fifos || enable && value & FCR_RESET_RECEIVER != 0 {
+        // Linux turns the FIFOs on last. What waits by then counts as having come a moment later.
+        if self.fifos && !enable || enable && value & FCR_RESET_RECEIVER != 0 {
             let mut state = self.serial.state();
             state.in_buffer.clear();
             state.line_status &= !LSR_DATA_READY;

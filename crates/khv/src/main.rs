@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list, logs, output,
-    reload, run, service, set, stats, top,
+    attach, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list, logs,
+    output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.

@@ -314,6 +314,24 @@ fn a_position_independent_elf_file_is_loaded_at_the_base_with_its_bss_cleared() 
 }
 
 #[test]
+fn its_pointers_are_relocated_and_an_entry_that_points_outside_it_is_passed_over() {
+    let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|it| it.to_le_bytes()));
+    let table = words(&[7, 48, 8, 72, 0, 0]);
+    let entries = words(&[120, 3, 0x42, 2 * MIB, 3, 1, u64::MAX - 3, 3, 1]);
+    let data = [table, entries, words(&[0])].concat();
+    let mut program = elf(
+        3,
+        0,
+        &[Segment(0, 0, &data, 128), Segment(0, 0, &data[..48], 48)],
+    );
+    // The second header becomes PT_DYNAMIC.
+    put(&mut program, 64 + 56, &[2]);
+    let (_, memory) = load(&program).unwrap();
+    assert_eq!(memory[120..128], (BASE + 0x42).to_le_bytes());
+    assert!(memory[128..].iter().all(|&it| it == STALE));
+}
+
+#[test]
 fn a_fixed_elf_file_is_loaded_at_its_physical_addresses_or_refused() {
     const VIRTUAL: u64 = 0xffff_ffc0_0000_0000;
     let at = |physical| elf(2, VIRTUAL + 2, &[Segment(VIRTUAL, physical, b"text", 4)]);

@@ -10,7 +10,7 @@ use super::deb::{self, Deb};
 use super::{Architecture, Dist, VERSION};
 use crate::command::{Run, step, tool};
 use crate::workspace::{self, Target, Workspace};
-use crate::{apt, cross, files, setup};
+use crate::{apt, cross, files, setup, u_boot};
 
 /// Each folder of the checkout that is shipped, and its place below the prefix.
 const FOLDERS: [(&str, &str); 7] = [
@@ -61,6 +61,10 @@ pub fn package(
     tool("gzip").arg("-9n").args(pages).capture()?;
     for (from, to) in FOLDERS {
         files::overlay(&workspace::path(from), &usr.join(to))?;
+    }
+    if architecture == Architecture::Riscv64 {
+        files::copy(&u_boot::image()?, &usr.join("lib/khv/u-boot.bin"))?;
+        u_boot::add_source_notice(&usr.join("share/doc/khv/u-boot"))?;
     }
     let changelog = usr.join("share/doc/khv/CHANGELOG.md");
     files::copy(&workspace::path("CHANGELOG.md"), &changelog)?;

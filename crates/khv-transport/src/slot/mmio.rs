@@ -78,18 +78,47 @@ impl<'a, B: Backend> Mmio<'a, B> {
             return Err(Error::invalid(format!("cannot attach to guest {guest}: it is using the device in slot {number} {reason}"))
                 .remedy(format!("start the daemon as it was started before, or stop the guest first: khv stop {guest}")));
         }
-        if this.has(FEATURES_OK) {
-            this.pass_features_on()?;
-        }
-        let log = slot.state.config_log();
-        log.replay(|offset, data| this.backend.write_config(offset, data));
-        if this.has(DRIVER_OK) {
-            this.start(0..this.backend.queue_count());
-            if this.generation() != state.announced.get() as u32 {
-                this.announce_config();
-            }
+        this.restore()?;
+        if this.has(DRIVER_OK) && this.generation() != state.announced.get() as u32 {
+            this.announce_config();
         }
         Ok(this)
+    }
+
+    /// Tells a backend that is new, or has been reset, all that the driver has done.
+    fn restore(&mut self) -> Result<()> {
+        if self.has(FEATURES_OK) {
+            self.pass_features_on()?;
+        }
+        let log = self.slot.state.config_log();
+        log.replay(|offset, data| self.backend.write_config(offset, data));
+        if self.is_live() {
+            self.start(0..self.backend.queue_count());
+        }
+        Ok(())
+    }
+
+    /// Whether queues run. A legacy driver may use one before DRIVER_OK (virtio 1.2, section 3.1.2).
+    fn is_live(&self) -> bool {
+        self.has(DRIVER_OK) || self.slot.legacy && self.has(FEATURES_OK)
+    }
+
+    /// A legacy driver never asks whether its features are accepted, and may even write them after
+    /// it has placed its queues. QEMU drops those that it lacks.
+    fn accept_legacy_features(&mut self) {
+        if self.has(FEATURES_OK) {
+            self.backend.reset();
+        }
+        let MmioState {
+            driver_features,
+            status,
+            ..
+        } = self.state;
+        driver_features.set(driver_features.get() & self.offered());
+        status.set(status.get() | FEATURES_OK);
+        if let Err(reason) = self.restore() {
+            tracing::warn!("refused the guest's driver: {reason}");
+        }
     }
 
     /// How the device that the guest knows differs from this one.
@@ -159,7 +188,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
     }
 
     fn needs_reset(&self) {
-        if self.has(DRIVER_OK) && !self.has(NEEDS_RESET) {
+        if self.is_live() && !self.has(NEEDS_RESET) {
             self.state.status.set(self.state.status.get() | NEEDS_RESET);
             self.announce_config();
         }
@@ -182,15 +211,12 @@ impl<'a, B: Backend> Mmio<'a, B> {
         if written == 0 {
             return self.reset();
         }
-        // A driver cannot clear a bit, other than by a reset.
-        let before = self.state.status.get();
-        let mut status = before | written & 0xff & !NEEDS_RESET;
-        // A legacy driver never asks whether its features are accepted. QEMU drops those that it lacks.
-        if self.slot.legacy && status & (FEATURES_OK | DRIVER_OK) == DRIVER_OK {
-            let features = &self.state.driver_features;
-            features.set(features.get() & self.offered());
-            status |= FEATURES_OK;
+        if self.slot.legacy && written & (FEATURES_OK | DRIVER_OK) != 0 && !self.has(FEATURES_OK) {
+            self.accept_legacy_features();
         }
+        // A driver cannot clear a bit, other than by a reset.
+        let (before, was_live) = (self.state.status.get(), self.is_live());
+        let mut status = before | written & 0xff & !NEEDS_RESET;
         if status & !before & FEATURES_OK != 0 {
             // As on QEMU, a driver may leave VERSION_1 out. NuttX's knows only the first 32 bits.
             if let Err(reason) = self.pass_features_on() {
@@ -209,6 +235,8 @@ impl<'a, B: Backend> Mmio<'a, B> {
         self.state.status.set(status);
         if status & !before & DRIVER_OK != 0 {
             self.state.announced.set(self.generation().into());
+        }
+        if self.is_live() && !was_live {
             self.start(0..self.backend.queue_count());
         }
     }
@@ -239,6 +267,9 @@ impl<'a, B: Backend> Mmio<'a, B> {
         queue.descriptors.set(start);
         queue.available.set(available);
         queue.used.set(used.unwrap_or(u64::MAX));
+        if !self.has(FEATURES_OK) {
+            self.accept_legacy_features();
+        }
         self.write_queue(QUEUE_READY, 1);
     }
 
@@ -259,7 +290,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
             }
             (QUEUE_READY, false) if value != 0 => {
                 queue.ready.set(1);
-                if self.has(DRIVER_OK) {
+                if self.is_live() {
                     self.start(index..index + 1);
                 }
             }
@@ -328,6 +359,9 @@ impl<B: Backend> Registers for Mmio<'_, B> {
                 let half = self.state.driver_features_select.get();
                 if half < 2 && !self.has(FEATURES_OK) {
                     self.state.driver_features.set_half(half, value);
+                } else if half < 2 && self.slot.legacy && !self.has(DRIVER_OK) {
+                    self.state.driver_features.set_half(half, value);
+                    self.accept_legacy_features();
                 }
             }
             QUEUE_SELECT => self.state.queue_select.set(value.into()),

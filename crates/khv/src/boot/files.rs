@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cmdline::{self, CommandLine};
 
-/// What a guest with no kernel starts in.
-const LOADER: &str = "/usr/lib/khv/u-boot.bin";
+/// What a guest with no kernel starts in, from the package or else from the tarball.
+const LOADERS: [&str; 2] = ["/usr/lib/khv/u-boot.bin", "/usr/local/lib/khv/u-boot.bin"];
 
 /// The kind of machine that a guest is shown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -98,7 +98,7 @@ impl Boot {
     /// The file that the guest starts in.
     pub(crate) fn first_file(&self) -> &Path {
         match self.is_from_disk() {
-            true => Path::new(LOADER),
+            true => Path::new(LOADERS[usize::from(!Path::new(LOADERS[0]).exists())]),
             false => &self.kernel,
         }
     }
@@ -147,7 +147,10 @@ impl Boot {
             Err(Error::invalid("no kernel is named, and append, initrd and flat are for one")
                 .remedy("name a kernel, or leave those out to boot the disk with its own command line"))
         } else if self.is_from_disk() && !self.first_file().exists() {
-            let problem = format!("no kernel is named, and the boot loader {LOADER} is missing");
+            let problem = format!(
+                "no kernel is named, and the boot loader {} is missing",
+                LOADERS[0]
+            );
             Err(Error::new(ErrorKind::NotFound, problem)
                 .remedy("name a kernel, or install the loader (docs/disk-boot.md)"))
         } else {

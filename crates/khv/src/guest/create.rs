@@ -77,7 +77,7 @@ impl Board {
         let status = guest.status()?;
         record.map(self, guest.number(), &status)?;
         if let Some(wanted) = spec.boot.digest.as_ref().filter(|_| !spec.seal_off) {
-            Measure::new(guest.file(), &status, &record)?
+            Measure::new(self, guest.file(), &status, &record)?
                 .check_new(self, &status, &record, wanted)?;
         }
         paths::link_name(guest.number(), record.name.as_ref())?;

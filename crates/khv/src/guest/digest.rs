@@ -42,7 +42,7 @@ pub(super) struct Measure {
 
 impl Measure {
     /// Reads `memory`, in which the record's images have been loaded.
-    pub fn new(memory: &File, status: &Status, record: &Record) -> Result<Self> {
+    pub fn new(board: &Board, memory: &File, status: &Status, record: &Record) -> Result<Self> {
         let (room, entry) = (
             image_room(status),
             record.loaded.as_ref().map_or(0, |it| it.entry),
@@ -52,7 +52,8 @@ impl Measure {
             hash: Sha256::new(),
             offset: 0,
         };
-        this.add_numbers(&[base, status.memory_size, room, entry, base + tree]);
+        let traits = record.traits(board)?.into();
+        this.add_numbers(&[base, status.memory_size, room, entry, base + tree, traits]);
         let (memory, mut page) = (Memory::read_only(memory, 0, room)?, [0; PAGE]);
         while this.offset < tree {
             memory.bytes(this.offset, PAGE as u64).copy_to(&mut page);
@@ -174,7 +175,7 @@ impl Board {
         );
         memory.set_len(spec.memory)?;
         record.loaded = Some(images.load(&memory, memory_base)?);
-        Measure::new(&memory, &status, &record)?.with_uart(
+        Measure::new(self, &memory, &status, &record)?.with_uart(
             self,
             status,
             &record,

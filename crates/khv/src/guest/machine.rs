@@ -124,14 +124,9 @@ impl Guest {
 
     /// Whether its UART's daemon shows its log, as the two are one device.
     pub fn logs_to_uart(&self) -> bool {
-        let traits = || {
-            Ok::<_, Error>(
-                (
-                    self.pin()?,
-                    self.page()?.word(offset_of!(GuestPage, traits)),
-                )
-                    .1,
-            )
+        let traits = || -> Result<u64> {
+            let _pinned = self.pin()?;
+            Ok(self.page()?.word(offset_of!(GuestPage, traits)))
         };
         traits().is_ok_and(|it| it & u64::from(TRAIT_CONSOLE) != 0)
     }

@@ -150,7 +150,8 @@ impl Guest {
         }
         let (tree, offset) = (machine.tree().flatten()?, room - TREE_SIZE);
         if let Some(wanted) = record.boot.digest.as_ref().filter(|_| status.sealed != 0) {
-            let found = Measure::new(self.file(), &status, &record)?.finish(tree.clone(), &record);
+            let found =
+                Measure::new(board, self.file(), &status, &record)?.finish(tree.clone(), &record);
             digest::require(&found, wanted, &status)?;
         }
         let memory = Memory::writable(self.file(), room)?;

@@ -1,6 +1,6 @@
 //! What each basic step costs in the firmware, counted around the probe's own marks.
 
-use khv_board_tests::{Board, Counter, Counts};
+use khv_board_tests::{Board, Counter, Counts, Kind};
 use khv_rig::bench::Bench;
 
 const REPEATS: usize = 200;
@@ -45,4 +45,22 @@ pub fn run(bench: &mut Bench) {
     let in_root = values(&|it| it.instructions - it.own_firmware);
     let case = bench.case("steps: in the root", "instructions");
     case.measured("synchronous access", &in_root).run();
+    uart(bench, board, &counter);
+}
+
+/// A byte through the UART while its daemon serves, on all harts, so with the hypervisor's share.
+fn uart(bench: &mut Bench, mut board: Board, counter: &Counter) {
+    let mut case = bench.case("steps: a UART's byte", "instructions");
+    for (kind, name) in [(Kind::BareMetal, "bare metal"), (Kind::Vm, "VM")] {
+        board = board.with_guests(kind, "32M");
+        board.create_probe(1, "", &format!("uart-cost,{REPEATS}"));
+        board.sh("khv-console --guest 1 --uart &");
+        board.finish_probe(1);
+        let counts = counter.take();
+        for (counts, way) in counts.chunks(REPEATS).zip(["status and store", "store"]) {
+            let values = Vec::from_iter(counts.iter().map(|it| it.instructions as f64));
+            case = case.measured(&format!("{name}: {way}"), &values);
+        }
+    }
+    case.limit(1500.0, "bare metal: status and store").run();
 }

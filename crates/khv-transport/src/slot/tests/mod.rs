@@ -78,6 +78,35 @@ fn features_that_were_not_offered_and_legacy_drivers_are_refused_with_the_reason
 }
 
 #[test]
+fn a_legacy_driver_is_served_where_the_guest_has_that_trait_also_by_a_successor() {
+    let mut guest = Guest::new();
+    guest.legacy = true;
+    let daemon = serve(&mut guest, Echo::new());
+    assert_eq!(guest.read(4), 1);
+    // Its features are cut down to those that are offered, and it never sets FEATURES_OK.
+    for (register, value) in [(0x28, 16), (STATUS, 3), (0x20, FEATURES as u32 | 4)] {
+        guest.write(register, value);
+    }
+    for (queue, ring) in (0..).zip(&guest.rings) {
+        let layout = ring.layout();
+        let page = (layout.descriptors / 16) as u32;
+        guest.write(0x30, queue);
+        guest.write(0x38, layout.size.into());
+        guest.write(0x3c, 1 << layout.used.trailing_zeros());
+        guest.write(0x40, page);
+        assert_eq!(guest.read(0x40), page);
+    }
+    // It may use its queues before DRIVER_OK, and write its features again.
+    guest.assert_works();
+    guest.write(0x20, FEATURES as u32 | 1);
+    guest.write(STATUS, 7);
+    guest.assert_works();
+    daemon.stop();
+    let _successor = serve(&mut guest, Echo::new());
+    guest.assert_works();
+}
+
+#[test]
 fn a_driver_that_knows_only_the_first_word_of_features_is_served() {
     let (mut guest, device) = (Guest::new(), Echo::new());
     let served = device.clone();
