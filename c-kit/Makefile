@@ -24,7 +24,8 @@ INPUTS = $(KIT)/start.S $(wildcard $(KIT)/*.c) $(SOURCES) -lgcc
 $(PROGRAM).bin: $(PROGRAM)
 	$(CROSS_COMPILE)objcopy -O binary $< $@
 
-$(PROGRAM): $(SOURCES) $(wildcard *.h $(KIT)/*)
+# Always, since make would not notice that a variable has changed.
+$(PROGRAM): always
 ifeq ($(PIE),yes)
 	$(CROSS_COMPILE)gcc $(FLAGS) $(CFLAGS) -fPIE -static-pie -Wl,--no-dynamic-linker $(INPUTS) -o $@
 else
@@ -34,5 +35,5 @@ endif
 clean:
 	rm -f $(PROGRAM) $(PROGRAM).bin
 
-.PHONY: clean
+.PHONY: always clean
 .DELETE_ON_ERROR:

@@ -74,9 +74,9 @@ _Noreturn void khv_start(const void *tree, uintptr_t start, uintptr_t end,
 	found = khv_property("cpus", "timebase-frequency", &size);
 	khv_machine.ticks_per_second = khv_number(found, size);
 
-	/* A flat file does not tell the loader how much memory it takes. */
+	/* start.S has checked that it ends before the tree. */
 	found = khv_property("chosen", "linux,initrd-start", &size);
-	if (end > (found ? khv_number(found, size) : (uintptr_t)tree)) {
+	if (found && end > khv_number(found, size)) {
 		khv_printf(
 			"the program and its stack take %lu KiB, which fills its memory; give the guest more\n",
 			(end - start) >> 10);

@@ -120,6 +120,10 @@ enum khv_result khv_sender_open(struct khv_sender *sender)
 	struct khv_range shared = khv_machine.shared;
 	struct khv_ring *ring = shared.end ? (void *)shared.start : &own;
 
+	/* A guest that is sealed whole has no memory that a daemon reaches. */
+	if (!shared.end &&
+	    !memcmp(khv_property("", "model", NULL), "KHV sealed", 10))
+		return KHV_NO_DEVICE;
 	for (*sender = (struct khv_sender){ 0 }; sender->slot < SLOTS;
 	     sender->slot++) {
 		if (get(sender, DEVICE_ID) != CONSOLE)

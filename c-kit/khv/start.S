@@ -11,6 +11,10 @@
 	.section .text.khv_start, "ax"
 	.globl _start
 _start:
+	/* A flat file does not tell the loader how much memory it takes. */
+	lla t0, __khv_end
+	bgtu t0, a1, too_large
+
 	/*
 	 * The image is linked at 0. Each pointer is computed from the table
 	 * alone, so it does no harm if the loader has done this already.
@@ -48,3 +52,18 @@ _start:
 	lla a3, __khv_constructors
 	lla a4, __khv_constructors_end
 	tail khv_start
+
+	/* Logs the text with the SBI's first call, and stops as failed. */
+too_large:
+	lla t0, 2f
+	li a7, 1
+1:	lbu a0, 0(t0)
+	addi t0, t0, 1
+	ecall
+	lbu a0, 0(t0)
+	bnez a0, 1b
+	li a1, 1
+	li a6, 0
+	li a7, 0x53525354
+	ecall
+2:	.asciz "the program with its stack fills its memory; give the guest more\n"

@@ -40,13 +40,14 @@ pub fn is_sealed() -> Result<bool> {
 }
 
 /// Waits until there is a vsock device, and loads its driver. A khv-vsock that is started late takes
-/// the last free slot. Only that is tried, so other new devices still wait for `khv-rescan`.
+/// the last free slot. The UART's daemon may have the very last, which looks free from here. Only
+/// those two are tried, so other new devices still wait for `khv-rescan`.
 pub fn await_vsock() {
     let is_vsock = |device: PathBuf| fs::read(device.join("device")).is_ok_and(|id| id == VSOCK);
     let is_there = || entries("/sys/bus/virtio/devices").any(is_vsock);
     while !is_there() {
         std::thread::sleep(LOOK_INTERVAL);
-        if let Some(slot) = last_free_slot().filter(|_| !is_there()) {
+        for slot in free_slots().rev().take(2).take_while(|_| !is_there()) {
             // This fails for as long as the slot is empty.
             let _ = fs::write("/sys/bus/platform/drivers/virtio-mmio/bind", slot);
         }
@@ -57,8 +58,8 @@ pub fn await_vsock() {
     }
 }
 
-/// Its device's name, which starts with its address.
-fn last_free_slot() -> Option<String> {
+/// Their devices' names, which start with their addresses.
+fn free_slots() -> impl DoubleEndedIterator<Item = String> {
     let devices = entries("/sys/bus/platform/devices").filter_map(|device| {
         let name = device.file_name()?.to_str()?.to_owned();
         let address = u64::from_str_radix(name.split_once('.')?.0, 16).ok()?;
@@ -69,6 +70,6 @@ fn last_free_slot() -> Option<String> {
     let is_free = |device: &Path| {
         !device.join("driver").exists() && is_compatible(&device.join("of_node"), b"virtio,mmio")
     };
-    let last = devices.into_iter().rfind(|(.., device)| is_free(device));
-    last.map(|(_, name, _)| name)
+    devices.retain(|(.., device)| is_free(device));
+    devices.into_iter().map(|(_, name, _)| name)
 }

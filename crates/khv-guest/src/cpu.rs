@@ -28,6 +28,7 @@ pub const TIMER_INTERRUPT: usize = 1 << 5;
 /// The [`Plic`](crate::Plic) has a source to claim.
 pub const EXTERNAL_INTERRUPT: usize = 1 << 9;
 
+#[cfg_attr(not(target_os = "none"), allow(dead_code))]
 pub(crate) const SSTATUS_SIE: usize = 1 << 1;
 
 /// Whether `sie` may hold the interrupts of handlers, which a wait must leave there. Each hart that has

@@ -4,7 +4,8 @@ use core::ops::Range;
 
 use fdt::Fdt;
 use fdt::node::FdtNode;
-use khv_abi::window::{WINDOW_SIZE, WINDOW_SPARE_HARTS};
+use khv_abi::virt;
+use khv_abi::window::{SOURCE_CONSOLE, WINDOW_SIZE, WINDOW_SPARE_HARTS};
 
 const PAGE: usize = 4096;
 /// For the rings of a guest that is not sealed: enough for 32 queues.
@@ -102,20 +103,30 @@ impl Machine {
     /// emulates for every guest are never meant: [`fdt`](Self::fdt) has those.
     pub fn device(&self, compatible: &str) -> Option<Device> {
         let offset = |node: &FdtNode| Some(range(*node)?.start.wrapping_sub(self.window));
-        let firmwares = WINDOW_SPARE_HARTS as usize + 1..WINDOW_SIZE as usize;
+        // They have the last two sources, which the machine virt moves.
+        let is_virt = self.is_virt();
+        let usual = |source| {
+            if is_virt {
+                virt::source(source)
+            } else {
+                source
+            }
+        };
         let fits = |node: &FdtNode| {
-            let named = node.compatible();
-            named.is_some_and(|names| names.all().any(|name| name == compatible))
-                && offset(node).is_some_and(|offset| !firmwares.contains(&offset))
+            is_compatible(*node, compatible) && source(*node).map(usual) < Some(SOURCE_CONSOLE)
         };
         let nodes = self.fdt.all_nodes().filter(fits);
         let node = nodes.min_by_key(|node| offset(node) < Some(WINDOW_SIZE as usize))?;
-        let interrupts = node.property("interrupts");
-        let source = interrupts.and_then(|cells| cells.value.first_chunk().copied());
         Some(Device {
             registers: range(node)?,
-            source: source.map(u32::from_be_bytes),
+            source: source(node),
         })
+    }
+
+    /// Whether its sources have the numbers of the machine virt.
+    pub(crate) fn is_virt(&self) -> bool {
+        let mut nodes = self.fdt.all_nodes();
+        nodes.any(|it| is_compatible(it, "virtio,mmio") && source(it) >= Some(SOURCE_CONSOLE))
     }
 
     /// The values that the command line gives a name: one for each word `name=VALUE`.
@@ -134,4 +145,14 @@ fn range(node: FdtNode) -> Option<Range<usize>> {
     let region = node.reg()?.next()?;
     let start = region.starting_address as usize;
     Some(start..start + region.size?)
+}
+
+fn source(node: FdtNode) -> Option<u32> {
+    let cells = node.property("interrupts")?.value;
+    cells.first_chunk().copied().map(u32::from_be_bytes)
+}
+
+fn is_compatible(node: FdtNode, wanted: &str) -> bool {
+    let names = node.compatible();
+    names.is_some_and(|names| names.all().any(|name| name == wanted))
 }

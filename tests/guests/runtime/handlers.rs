@@ -11,17 +11,14 @@ use crate::MILLISECOND;
 static TICKS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn tick(machine: &Machine, ticks: usize) {
+    TICKS.store(ticks, SeqCst);
     interrupts::on_tick(Periodic::new(machine, MILLISECOND), |_| {
-        TICKS.fetch_add(1, SeqCst);
-    });
-    interrupts::enable();
-    interrupts::sleep_until(|| {
-        let done = TICKS.load(SeqCst) == ticks;
-        if done {
+        if TICKS.fetch_sub(1, SeqCst) == 1 {
             interrupts::stop_ticks();
         }
-        done
     });
+    interrupts::enable();
+    interrupts::sleep_until(|| TICKS.load(SeqCst) == 0);
 }
 
 /// Overwrites every register that a function may, and the floating-point flags.

@@ -18,7 +18,7 @@ const FIRMWARE: &str = "firmware";
 /// A test program, and those of its tests that are to run.
 type Job<'a> = (&'a Program, Vec<String>);
 
-/// `filter` is `firmware`, a test file's name, or a part of a test's name. Without one, the groups
+/// `filter` is `firmware`, a test file's name, or parts of tests' names between commas. Without one, the groups
 /// that have passed with the same inputs are passed over, unless `all` is set.
 pub fn main(filter: Option<&str>, all: bool) -> Result<()> {
     let workspace = Workspace::load()?;
@@ -37,7 +37,7 @@ fn filtered(filter: &str) -> Result<()> {
     for (program, tests) in &mut jobs {
         tests.retain(|test| match is_file {
             true => program.target == filter,
-            false => test.contains(filter),
+            false => filter.split(',').any(|word| test.contains(word)),
         });
     }
     jobs.retain(|(_, tests)| !tests.is_empty());

@@ -23,6 +23,9 @@ global_asm!(
     .section .text.khv_start, "ax"
     .globl _start
 _start:
+    # A flat file does not tell the loader how much memory it takes.
+    lla t0, __khv_end
+    bgtu t0, a1, 6f
     # Every relocation is R_RISCV_RELATIVE, and the image is linked at 0.
     lla t0, __khv_relocations
     lla t1, __khv_relocations_end
@@ -58,6 +61,21 @@ _start_other:
     li t0, 1 << 13
     csrs sstatus, t0
     jr t2
+
+    # With no stack: logs the text with the SBI's first call, and stops as failed.
+6:  lla t0, 8f
+    li a7, 1
+7:  lbu a0, 0(t0)
+    addi t0, t0, 1
+    ecall
+    lbu a0, 0(t0)
+    bnez a0, 7b
+    li a1, 1
+    li a6, 0
+    li a7, 0x53525354
+    ecall
+8:  .asciz "the program with its stack fills its memory; give the guest more\n"
+    .balign 4
     "#,
     first = sym first,
     other = sym other,
@@ -120,7 +138,7 @@ extern "C" fn first(_hart: usize, tree: *const u8) -> ! {
     let layout = Layout::new(KHV_GUEST_STACKS, linked_end, read(linked_end).harts);
     let tables = layout.end()..layout.end() + guard::room(layout.end() - start);
     let machine = read(tables.end);
-    // The loader knows neither a flat file's stack nor those of the other harts.
+    // The loader does not know of the other harts' stacks.
     assert!(
         !machine.free.is_empty(),
         "the program and its stacks take {} KiB, which fills its memory; give the guest more",
@@ -137,6 +155,7 @@ extern "C" fn first(_hart: usize, tree: *const u8) -> ! {
             guard::turn_on(satp);
         }
     }
+    crate::virtio::note_sources(&machine);
     HOMES[0].store(layout.first_home(), SeqCst);
     LAYOUT.with(|place| *place = Some(layout));
     // SAFETY: this is the only call, and nothing has used that memory.

@@ -109,7 +109,9 @@ pub fn sleep_until(mut done: impl FnMut() -> bool) {
 
 /// A hart that starts again has no handlers.
 pub(super) fn forget() {
-    own().with(|handlers| *handlers = NONE);
+    if own().with(|handlers| core::mem::replace(handlers, NONE).mask) & EXTERNAL_INTERRUPT != 0 {
+        (1..=SOURCE_LAST).for_each(|source| Plic::of_hart(Home::own().hart).disable(source));
+    }
 }
 
 /// No lock is held while a handler runs, so it may name other handlers.

@@ -90,6 +90,7 @@ khv_trap:
 
 unsafe extern "C" {
     fn khv_trap();
+    fn _start();
 }
 
 /// Has the calling hart, which has settled in its [`Home`], take its traps here.
@@ -105,7 +106,9 @@ extern "C" fn interrupt(cause: usize) {
 /// Says what the firmware cannot know. It reads no static, as an overflow may have reached those.
 extern "C" fn exception(cause: usize, address: usize, stack_pointer: usize) {
     let Home { hart, bottom, size } = Home::own();
-    if ACCESS_CAUSES.contains(&cause) && (stack_pointer..bottom).contains(&address) {
+    // A stack pointer far outside the program is no overflow, but was overwritten.
+    let lowest = stack_pointer.max((_start as *const () as usize).saturating_sub(size));
+    if ACCESS_CAUSES.contains(&cause) && (lowest..bottom).contains(&address) {
         crate::println!(
             "hart {hart} overflowed its stack of {} KiB; raise `{}` in the Stacks of khv_guest::entry!",
             size >> 10,

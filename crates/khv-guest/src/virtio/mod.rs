@@ -20,3 +20,5 @@ mod slot;
 pub use dma::Dma;
 pub use sender::{OpenError, SendError, Sender};
 pub use slot::Slot;
+#[cfg(all(feature = "start", target_os = "none"))]
+pub(crate) use slot::note_sources;

@@ -18,6 +18,8 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::fence;
 
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use khv_abi::window::{SOURCE_SLOTS, WINDOW_SLOT_SIZE, WINDOW_SLOTS};
 use khv_abi::{MAX_QUEUES, MAX_SLOTS};
 use virtio_drivers::transport::{DeviceStatus, DeviceType, InterruptStatus, Transport};
@@ -50,6 +52,14 @@ const F_EVENT_IDX: u64 = 1 << 29;
 const F_ACCESS_PLATFORM: u64 = 1 << 33;
 const AVAILABLE_NO_INTERRUPT: u16 = 1;
 const USED_NO_NOTIFY: u16 = 1;
+
+static IS_VIRT: AtomicBool = AtomicBool::new(false);
+
+/// Notes how this machine numbers its slots' sources.
+#[cfg(all(feature = "start", target_os = "none"))]
+pub(crate) fn note_sources(machine: &crate::Machine) {
+    IS_VIRT.store(machine.is_virt(), Relaxed);
+}
 
 /// The [`Transport`] of the virtio device in one slot. Dropping it resets the device.
 ///
@@ -106,7 +116,10 @@ impl Slot {
 
     /// Its source in the [`Plic`](crate::Plic).
     pub fn source(&self) -> u32 {
-        SOURCE_SLOTS + self.number
+        match IS_VIRT.load(Relaxed) {
+            true => khv_abi::virt::source(SOURCE_SLOTS + self.number),
+            false => SOURCE_SLOTS + self.number,
+        }
     }
 
     fn note_ring(&mut self, queue: u16, used: PhysAddr) {

@@ -14,8 +14,9 @@ use crate::guest::Guest;
 /// Whether a guest that has just been created, or taken over, could have an agent. Any other is
 /// spared the daemon.
 pub fn could_use(board: &Board, guest: &Guest) -> bool {
-    match board.record(guest.number()).ok().and_then(|it| it.loaded) {
-        Some(loaded) => loaded.linux,
+    let record = board.record(guest.number()).ok();
+    match record.and_then(|it| Some((it.loaded?, it.boot))) {
+        Some((loaded, boot)) => loaded.linux || boot.is_from_disk(),
         None => guest.slots().is_ok_and(|it| it.iter().any(Slot::is_vsock)),
     }
 }

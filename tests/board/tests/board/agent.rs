@@ -3,6 +3,8 @@
 use khv_board_tests::Board;
 
 const SAMPLE: &str = "kernel = '/usr/share/khv/Image'\ninitrd = '/usr/share/khv/initrd.img'\n";
+/// Turns the status of a refusal by `khv exec` into that of other commands.
+const EXEC_TRUE: &str = "khv exec 1 true || exit $(($? - 124))";
 
 #[test]
 fn a_guest_under_khv_run_takes_commands_once_it_is_ready_and_again_after_a_reboot() {
@@ -71,11 +73,11 @@ fn a_guest_under_khv_run_takes_commands_once_it_is_ready_and_again_after_a_reboo
 fn a_created_guest_takes_commands_once_the_daemon_that_the_error_names_runs() {
     let board = Board::shared();
     board.sh("cd /usr/share/khv; khv create 1 --kernel Image --initrd initrd.img --append quiet");
-    board.assert_refused("khv exec 1 true", &["has not been started"]);
+    board.assert_refused(EXEC_TRUE, &["has not been started"]);
     // Once its shell prompts, the guest has looked at its slots.
     board.sh("khv-console --guest 1 & khv start 1
               await 'khv stats 1 | grep -q \"output_bytes  *[1-9]\"'");
-    for command in ["khv exec 1 true", "khv wait --ready 1"] {
+    for command in [EXEC_TRUE, "khv wait --ready 1"] {
         board.assert_refused(command, &["no vsock device", "`khv-vsock --guest 1 &`"]);
     }
     board.sh("khv-vsock --guest 1 & khv wait --ready 1");
@@ -95,13 +97,13 @@ fn a_guest_with_no_agent_or_a_seal_gives_an_error_and_a_wait_ends_with_the_guest
     let late = board.try_sh("khv wait --ready 1 --timeout 0");
     assert!(late.status == 124 && late.stderr.contains("not been started"));
     board.sh("khv start 1");
-    board.assert_refused("khv exec 1 true", &["no agent answers", "khv-guest-tools"]);
+    board.assert_refused(EXEC_TRUE, &["no agent answers", "khv-guest-tools"]);
     let stopped = board.try_sh("khv wait --ready 1 & khv stop 1; wait $!");
     assert_eq!(stopped.status, 7, "{}", stopped.stderr);
 
     board.create_probe(2, "--sealed", "idle");
     board.sh("khv start 2");
-    for command in ["khv exec 2 true", "khv wait --ready 2"] {
+    for command in [&EXEC_TRUE.replace("exec 1", "exec 2"), "khv wait --ready 2"] {
         board.assert_refused(command, &["it is sealed", "--allow-sealed"]);
     }
     board.sh("khv stop 2");

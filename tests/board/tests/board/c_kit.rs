@@ -56,6 +56,17 @@ fn so_it_does_with_a_linker_that_cannot_make_a_position_independent_program() {
 }
 
 #[test]
+fn a_flat_file_whose_stack_does_not_fit_says_so() {
+    let board = Board::shared();
+    build(&board, "example", &["STACK=4M"]);
+    let log = board.sh(
+        "khv create 1 --memory 2M --kernel example.bin --flat; khv start 1
+                        ! khv wait 1 2>/dev/null; khv logs 1",
+    );
+    assert!(log.ends_with("give the guest more\n"), "{log}");
+}
+
+#[test]
 fn the_example_reports_to_its_console_at_every_start() {
     let board = Board::shared();
     build(&board, "example", &[]);

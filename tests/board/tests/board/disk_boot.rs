@@ -1,6 +1,6 @@
 //! Guests with no kernel, which boot from their disks.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use khv_board_tests::{Board, Kind, test_both_kinds};
 use xtask::apt;
@@ -10,6 +10,11 @@ test_both_kinds!(grub_boots_debians_kernel_and_then_the_entry_that_the_guest_has
 
 /// Where the second partition starts.
 const ROOT_OFFSET: u32 = 9 << 20;
+
+fn grub() -> PathBuf {
+    let package = apt::RISCV.unpack(&["grub-efi-riscv64-unsigned"]).unwrap();
+    package.join("usr/lib/grub/riscv64-efi/monolithic/grubriscv64.efi")
+}
 
 /// Makes `disk.img` with a GPT. Its EFI partition has `loader` at `path`, and what `script` makes in
 /// `esp`. Its second partition is empty. `disk.qcow2` is backed by it.
@@ -45,10 +50,8 @@ fn make_file_system(board: &Board, arguments: &str) {
 
 fn grub_boots_debians_kernel_and_then_the_entry_that_the_guest_has_chosen(kind: Kind) {
     let board = Board::shared().with_guests(kind, "300M");
-    let package = apt::RISCV.unpack(&["grub-efi-riscv64-unsigned"]).unwrap();
-    let grub = package.join("usr/lib/grub/riscv64-efi/monolithic/grubriscv64.efi");
     let stub = "echo 'configfile (hd0,gpt2)/boot/grub.cfg' >esp/EFI/debian/grub.cfg";
-    make_disk(&board, &grub, "EFI/debian/grubriscv64.efi", stub);
+    make_disk(&board, &grub(), "EFI/debian/grubriscv64.efi", stub);
     let entry = |name: &str| {
         format!(
             "menuentry {name} {{ linux /boot/Image quiet cryptomgr.notests entry={name}; initrd /boot/initrd.img; }}\n"
@@ -62,10 +65,14 @@ fn grub_boots_debians_kernel_and_then_the_entry_that_the_guest_has_chosen(kind: 
     );
     make_file_system(&board, &format!("-E offset={ROOT_OFFSET} disk.img"));
 
+    board.write(
+        "web.toml",
+        "memory = '256M'\nmax_harts = 2\n\
+         [[disk]]\npath = 'disk.qcow2'\nformat = 'qcow2'\nbacking = 'disk.img'",
+    );
     board.sh(&format!(
         "khv wait --ready web & waiter=$!
-         khv run --name web --memory 256M --max-harts 2 --disk disk.qcow2 --format qcow2 {} \
-             --no-console >run.log 2>&1 &
+         khv run web.toml {} --no-console >run.log &
          wait $waiter",
         kind.flags()
     ));
@@ -103,7 +110,7 @@ fn extlinux_boots_a_created_guest() {
                         khv start 1; khv wait 1; khv logs 1",
     );
     assert!(
-        log.contains("\nquiet khv.run=\r\nkhv.run: exit status 0"),
+        log.contains("\nquiet khv.run=\nkhv.run: exit status 0"),
         "{log}"
     );
 }
@@ -111,19 +118,16 @@ fn extlinux_boots_a_created_guest() {
 #[test]
 fn systemd_boot_starts_its_entry() {
     let board = Board::shared();
-    let package = apt::RISCV
-        .unpack(&["systemd-boot-efi", "efi-shell-riscv64"])
-        .unwrap();
+    let package = apt::RISCV.unpack(&["systemd-boot-efi"]).unwrap();
     let loader = package.join("usr/lib/systemd/boot/efi/systemd-bootriscv64.efi");
-    let shell = package.join("usr/share/efi-shell-riscv64/shellriscv64.efi");
     let script = format!(
         "mkdir -p esp/loader/entries; cp {} esp/next.efi
          echo 'efi /next.efi' >esp/loader/entries/next.conf",
-        quote(&shell.to_string_lossy())
+        quote(&grub().to_string_lossy())
     );
     make_disk(&board, &loader, "EFI/BOOT/BOOTRISCV64.EFI", &script);
     board.sh("khv create 1 --memory 64M; khv-blk --guest 1 --disk disk.img & khv start 1");
-    board.wait_for_log(1, "UEFI Interactive Shell");
+    board.wait_for_log(1, "GNU GRUB");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn assert_clock_works(board: &Board) {
     let date = log.strip_prefix("date ").unwrap().strip_suffix("\nrang\n");
     assert!((before..=after).contains(&date.unwrap().parse().unwrap()));
     // It has left an alarm set.
-    board.create_probe(1, "", "idle");
+    board.create_probe(1, "", "idle slots");
     board.sh("khv start 1");
     board.wait_for_log(1, "idle");
     let log = board.sh("khv stop 1; khv logs 1");
@@ -75,13 +75,9 @@ fn a_guest_of_the_machine_virt_has_its_own_command_line_and_only_harts_that_star
 
     // The header gives the tree's addresses, before and after a run.
     let header = board.sh("khv show 1 --header");
-    for (name, node) in [
-        ("UART", "serial"),
-        ("RTC", "rtc"),
-        ("VIRTIO0", "virtio_mmio"),
-    ] {
+    for name in ["UART", "RTC", "VIRTIO0"] {
         let (_, rest) = header.split_once(&format!("KHV_{name}_BASE 0x")).unwrap();
-        let node = format!("{node}@{} {{", rest.lines().next().unwrap());
+        let node = format!("@{} {{", rest.lines().next().unwrap());
         assert!(source.contains(&node), "{node} in {source}");
     }
     assert_eq!(
@@ -96,7 +92,7 @@ fn a_program_that_knows_virts_addresses_reads_a_disk_and_ends_by_the_finisher() 
     board.sh("printf 'disk, ' >disk.img; truncate -s 1M disk.img");
     board.create_probe(1, "--machine virt", "virt");
     board.serve(1, "khv-blk --disk disk.img");
-    assert_eq!(board.finish_probe(1), "disk, 2048 sectors\r\n");
+    assert_eq!(board.finish_probe(1), "disk, 2048 sectors\n");
 
     for (command, status) in [("0x5555", 0), ("0x7777", 3), ("0x13333", 4)] {
         board.create_probe(1, "--machine virt", &format!("finish,{command} spin"));

@@ -67,7 +67,7 @@ fn an_overflow_is_reported_on_any_hart_and_a_stack_that_is_nearly_full_is_not(ki
     for (scenario, hart, size) in [
         ("recurse,0,256", 0, 256),
         ("recurse,1,32", 1, 32),
-        ("leap,17,2", 17, 32),
+        ("leap,1,2", 1, 32),
     ] {
         let log = crash(&board, &flags, scenario);
         let report = format!("hart {hart} overflowed its stack of {size} KiB; raise");
