@@ -115,7 +115,7 @@ void khv_clock_tick(struct khv_hart *self)
 		clock->pending = true;
 	} else if (clock->armed) {
 		wait = clock->due - now < LONGEST_WAIT ? clock->due - now
-							 : LONGEST_WAIT;
+						       : LONGEST_WAIT;
 		next = ticks + 1 + scale(wait, khv_machine_tick_rate(), SECOND);
 	}
 	self->minds_alarm = clock->armed;

@@ -57,7 +57,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	guest->held_back = guest->traits & KHV_TRAIT_BOOT_ON_MINIMUM
 				   ? beyond_minimum(guest)
 				   : 0;
-	guest->serial = (struct khv_serial){ .slot = KHV_MAX_SLOTS };
+	guest->serial	 = (struct khv_serial){ .slot = KHV_MAX_SLOTS };
 	khv_clock_start(guest);
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */

@@ -100,7 +100,7 @@ struct khv_serial {
 struct khv_clock {
 	u64 offset; /* from the board's timer */
 	u64 alarm;
-	u64 due; /* the alarm, as it was when its low half was written */
+	u64 due;  /* the alarm, as it was when its low half was written */
 	u32 high; /* of the time whose low half was read last */
 	bool armed, enabled, pending;
 };

@@ -32,16 +32,17 @@ void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs)
 		(struct khv_hart_record *)((u8 *)guest->page +
 					   KHV_BLOCK_HARTS) +
 		self->index;
-	bool vm	     = khv_is_vm(guest) && misa_extension('H'),
-	     witness = self->index == khv_peek(&guest->witness);
+	bool vm		       = khv_is_vm(guest) && misa_extension('H'),
+	     witness	       = self->index == khv_peek(&guest->witness);
 	const unsigned long *x = &regs->zero, *saved;
-	u64 pc = regs->mepc;
+	u64 pc		       = regs->mepc;
 
 	/* A sealed guest's registers are its secret. */
 	if (guest->shut)
 		return;
-	if (vm && !sbi_regs_from_virt(regs) && (saved = saved_registers(self))) {
-		x = saved;
+	if (vm && !sbi_regs_from_virt(regs) &&
+	    (saved = saved_registers(self))) {
+		x  = saved;
 		pc = csr_read(CSR_SEPC);
 	}
 	for (u32 i = 0; i < 32; i++)

@@ -390,7 +390,7 @@ TEST(the_last_source_is_delivered_from_the_window_and_from_the_mirror)
 TEST(a_guests_devices_can_take_every_source_below_the_consoles)
 {
 	struct khv_guest *guest = create(1, 1);
-	u32 last = KHV_SOURCE_CONSOLE - 1;
+	u32 last		= KHV_SOURCE_CONSOLE - 1;
 	u32 last_irq		= KHV_SOURCE_CONSOLE - KHV_SOURCE_DEVICES;
 
 	for (u32 irq = 1; irq <= last_irq; irq++)

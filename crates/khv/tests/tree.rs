@@ -45,7 +45,7 @@ fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
         source: 20,
         properties: [
             ("odd".into(), vec![1, 2, 3]),
-            ("text".into(), b"a\x011\0\0002\0".into()),
+            ("text".into(), b"a\x011\0\x00002\0".into()),
         ]
         .into(),
     };

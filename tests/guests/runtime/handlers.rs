@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use khv_guest::{Lock, Machine, POWER_BUTTON, Periodic, harts, interrupts, println};
 
-use crate::MILLISECOND;
+pub const MILLISECOND: core::time::Duration = core::time::Duration::from_millis(1);
 
 static TICKS: AtomicUsize = AtomicUsize::new(0);
 

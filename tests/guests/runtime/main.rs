@@ -9,8 +9,6 @@ mod handlers;
 mod sending;
 mod stacks;
 
-use core::time::Duration;
-
 use khv_guest::{Machine, Periodic, Stacks, cpu, println};
 
 const STACKS: Stacks = Stacks {
@@ -18,7 +16,6 @@ const STACKS: Stacks = Stacks {
     others: 32 << 10,
     ..Stacks::DEFAULT
 };
-const MILLISECOND: Duration = Duration::from_millis(1);
 
 khv_guest::entry!(main, STACKS);
 
@@ -45,7 +42,7 @@ fn main(machine: &Machine) {
 /// Sleeps through ticks, none of which may come early.
 fn wait(machine: &Machine, ticks: usize) {
     let start = cpu::time();
-    let mut timer = Periodic::new(machine, MILLISECOND);
+    let mut timer = Periodic::new(machine, handlers::MILLISECOND);
     let mut periods = 0;
     for _ in 0..ticks {
         periods += 1 + timer.wait().missed;

@@ -6,7 +6,7 @@ use khv_guest::virtio_drivers::queue::VirtQueue;
 use khv_guest::virtio_drivers::transport::{DeviceType, Transport};
 use khv_guest::{Machine, Periodic, println};
 
-use crate::MILLISECOND;
+use crate::handlers::MILLISECOND;
 
 /// Sets an entropy device up as the stock drivers do. They reach the barrier only through `notify`, so
 /// they must want to call it after every request, whatever the device says.

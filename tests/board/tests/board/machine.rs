@@ -16,15 +16,13 @@ fn the_uart_sends_with_its_daemon_stopped_and_takes_keys(kind: Kind) {
     let letters = String::from_iter(('a'..='z').cycle().take(5000));
     for machine in ["default", "virt"] {
         board.create_probe(1, &format!("--machine {machine}"), "flood,5000 echo");
-        let shown = board.sh(&format!(
-            "khv-console --guest 1 --uart & daemon=$!
+        let shown = board.sh("khv-console --guest 1 --uart & daemon=$!
              await 'khv show 1 | grep -q ready'; kill -STOP $daemon; khv start 1
-             await '[ $(khv stats 1 | awk \"/^traps/ {{ print \\$2 }}\") -ge 10000 ]'
+             await '[ $(khv stats 1 | awk \"/^traps/ { print \\$2 }\") -ge 10000 ]'
              kill -CONT $daemon; : >shown
-             {{ echo more than one word; await 'grep -q WORD shown'; }} |
+             { echo more than one word; await 'grep -q WORD shown'; } |
                  socat - unix:/run/khv/1/uart >shown
-             khv wait 1; cat shown"
-        ));
+             khv wait 1; cat shown");
         assert_eq!(shown, letters.clone() + "MORE THAN ONE WORD\n");
         // Only there is it the console, which the log has too.
         let log = board.sh("khv logs 1; khv destroy 1");
