@@ -260,7 +260,7 @@ pub(crate) fn host_suite() -> Result<String> {
 }
 
 /// This machine's architecture, by Debian's name.
-pub(crate) fn host_architecture() -> Result<String> {
+pub fn host_architecture() -> Result<String> {
     Ok(tool("dpkg")
         .arg("--print-architecture")
         .capture()?
