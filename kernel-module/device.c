@@ -7,9 +7,11 @@
 #include <linux/interrupt.h>
 #include <linux/irq.h>
 #include <linux/irqdomain.h>
+#include <linux/module.h>
 #include <linux/of_pci.h>
 #include <linux/pci.h>
 #include <linux/platform_device.h>
+#include <linux/reset.h>
 #include <linux/slab.h>
 
 struct khv_device {
@@ -20,7 +22,11 @@ struct khv_device {
 	struct khv_range claimed[KHV_DEVICE_RANGES];
 	struct clk_bulk_data *clocks;
 	int clock_count;
+	struct reset_control *resets;
 };
+
+/* Devices that could not be reset after a guest had run with them. */
+static LIST_HEAD(stuck);
 
 /* Returns the guest that owns the device, or 0. */
 static u32 owner_of(struct device *device)
@@ -37,12 +43,13 @@ static u32 owner_of(struct device *device)
 }
 
 /*
- * An unbound driver would switch the clocks off, and the guest has no way to
- * switch them on.
+ * An unbound driver would switch the clocks off and hold the device in reset,
+ * and the guest has no way to undo either.
  */
 static int take_over(struct khv_device *lent)
 {
 	int count = clk_bulk_get_all(lent->device, &lent->clocks), err;
+	struct reset_control *resets;
 
 	if (count < 0)
 		return count;
@@ -59,8 +66,18 @@ static int take_over(struct khv_device *lent)
 		if (err)
 			return err;
 		lent->enabled = true;
+		/* What the root has left in one that has no reset is no threat. */
+		khv_dma_stop(lent->device, lent->fence);
+		return 0;
 	}
-	return khv_dma_stop(lent->device, lent->fence);
+	err = khv_dma_stop(lent->device, lent->fence);
+	if (err)
+		return err;
+	resets = of_reset_control_array_get_optional_shared(lent->device->of_node);
+	if (IS_ERR(resets))
+		return PTR_ERR(resets);
+	lent->resets = resets;
+	return reset_control_deassert(resets);
 }
 
 static struct resource *registers_of(struct device *device, int index)
@@ -179,6 +196,44 @@ static int hand_over(struct khv_guest *guest, struct khv_device *lent,
 	return 0;
 }
 
+static void give_back(struct khv_device *lent)
+{
+	khv_dma_open(lent->fence);
+	if (lent->enabled)
+		pci_disable_device(to_pci_dev(lent->device));
+	for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
+		if (lent->claimed[i].size)
+			release_mem_region(lent->claimed[i].base,
+					   lent->claimed[i].size);
+	}
+	if (lent->had_driver && device_attach(lent->device) <= 0)
+		dev_warn(lent->device, "no driver took it back from KHV\n");
+	if (lent->clock_count) {
+		clk_bulk_disable_unprepare(lent->clock_count, lent->clocks);
+		clk_bulk_put_all(lent->clock_count, lent->clocks);
+	}
+	put_device(lent->device);
+	list_del(&lent->link);
+	kfree(lent);
+}
+
+/* If the device is stuck, tries its reset once more. */
+static bool is_free(struct device *device)
+{
+	struct khv_device *lent;
+
+	list_for_each_entry(lent, &stuck, link) {
+		if (lent->device != device)
+			continue;
+		if (khv_dma_stop(device, lent->fence))
+			return false;
+		give_back(lent);
+		module_put(THIS_MODULE);
+		break;
+	}
+	return true;
+}
+
 static struct device *find_device(const char *name)
 {
 	struct device *device =
@@ -213,6 +268,8 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	owner = owner_of(device);
 	if (owner)
 		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, owner);
+	if (!is_free(device))
+		return khv_refuse(refusal, KHV_REFUSED_NOT_RESET, 0);
 	fence = khv_dma_fence_of(device);
 	if (fence.kind == KHV_FENCE_NONE &&
 	    request->flags & KHV_DEVICE_NEEDS_FENCE)
@@ -231,9 +288,31 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	return err;
 }
 
+int khv_device_clocks(struct khv_clocks *request)
+{
+	struct device *device __free(put_device) = NULL;
+	struct clk_bulk_data *clocks;
+	int count;
+
+	request->name[sizeof(request->name) - 1] = 0;
+	device = find_device(request->name);
+	if (!device)
+		return khv_refuse(&request->refusal, KHV_REFUSED_NO_DEVICE, 0);
+	count = clk_bulk_get_all(device, &clocks);
+	if (count < 0)
+		return count;
+	request->count = min(count, KHV_DEVICE_CLOCKS);
+	for (int i = 0; i < request->count; i++)
+		request->rates[i] = clk_get_rate(clocks[i].clk);
+	if (count)
+		clk_bulk_put_all(count, clocks);
+	return 0;
+}
+
 /*
- * The firmware has given their interrupts back by now. One that cannot be
- * stopped stays blocked.
+ * The firmware has given their interrupts back by now. One that cannot be reset
+ * may go on with the guest's DMA once a driver enables it. So it stays blocked,
+ * with its registers claimed, and the module stays to remember that.
  */
 void khv_devices_return(struct khv_guest *guest)
 {
@@ -241,32 +320,19 @@ void khv_devices_return(struct khv_guest *guest)
 
 	khv_iommu_release(guest);
 	list_for_each_entry_safe(lent, next, &guest->devices, link) {
-		if (!khv_dma_stop(lent->device, lent->fence))
-			khv_dma_open(lent->fence);
-		if (lent->enabled) {
-			/*
-			 * Its line is shared, and the guest may have left it
-			 * raised.
-			 */
+		bool is_safe;
+
+		reset_control_put(lent->resets);
+		is_safe = !khv_dma_stop(lent->device, lent->fence);
+		/* Its line is shared, and the guest may have left it raised. */
+		if (lent->enabled)
 			pci_intx(to_pci_dev(lent->device), false);
-			pci_disable_device(to_pci_dev(lent->device));
+		if (is_safe || !guest->records->starts) {
+			give_back(lent);
+			continue;
 		}
-		for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
-			if (lent->claimed[i].size)
-				release_mem_region(lent->claimed[i].base,
-						   lent->claimed[i].size);
-		}
-		if (lent->had_driver && device_attach(lent->device) <= 0)
-			dev_warn(lent->device,
-				 "no driver took it back from KHV guest %u\n",
-				 guest->number);
-		if (lent->clock_count) {
-			clk_bulk_disable_unprepare(lent->clock_count,
-						   lent->clocks);
-			clk_bulk_put_all(lent->clock_count, lent->clocks);
-		}
-		put_device(lent->device);
-		list_del(&lent->link);
-		kfree(lent);
+		dev_warn(lent->device, "cannot be reset after KHV guest %u, so it stays blocked\n", guest->number);
+		list_move(&lent->link, &stuck);
+		__module_get(THIS_MODULE);
 	}
 }

@@ -35,6 +35,25 @@ static bool isolate(struct pci_dev *port)
 	return (control & wanted) == wanted;
 }
 
+/* Linux's own function for "iommu-map" differs between its versions. */
+static struct device_node *map_id(struct device_node *host, u32 requester, u32 *id)
+{
+	struct {
+		__be32 requester, iommu, id, count;
+	} const *entry;
+	int size = 0;
+
+	for (entry = of_get_property(host, "iommu-map", &size);
+	     size >= (int)sizeof(*entry); size -= sizeof(*entry), entry++) {
+		u32 offset = requester - be32_to_cpu(entry->requester);
+
+		*id = be32_to_cpu(entry->id) + offset;
+		if (offset < be32_to_cpu(entry->count))
+			return of_find_node_by_phandle(be32_to_cpu(entry->iommu));
+	}
+	return NULL;
+}
+
 /*
  * Only where no other function's DMA can carry its ID, or reach it without
  * passing the IOMMU.
@@ -43,7 +62,6 @@ static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 {
 	struct device *host = pci_find_host_bridge(function->bus)->dev.parent;
 	struct pci_dev *bridge = pci_upstream_bridge(function);
-	struct device_node *iommu = NULL;
 	u32 mask = U16_MAX;
 
 	if (!host)
@@ -56,9 +74,7 @@ static struct device_node *iommu_of_function(struct pci_dev *function, u32 *id)
 	if ((u16)(mask | 7) != U16_MAX || function->multifunction ||
 	    PCI_FUNC(function->devfn) || (bridge && !isolate(bridge)))
 		return NULL;
-	of_map_id(host->of_node, pci_dev_id(function), "iommu-map",
-		  "iommu-map-mask", &iommu, id);
-	return iommu;
+	return map_id(host->of_node, pci_dev_id(function) & mask, id);
 }
 
 /*
@@ -123,16 +139,9 @@ int khv_dma_stop(struct device *device, struct khv_fence fence)
 {
 	if (!dev_is_pci(device))
 		return fence.kind == KHV_FENCE_NONE ? 0 : device_reset(device);
-	/*
-	 * Not every function can be reset, but none starts DMA without this
-	 * bit.
-	 */
+	/* Even one that cannot be reset starts no DMA without this bit. */
 	pci_clear_master(to_pci_dev(device));
-	if (pci_reset_function(to_pci_dev(device)))
-		dev_warn(
-			device,
-			"cannot be reset, so it keeps what its last owner told it\n");
-	return 0;
+	return pci_reset_function(to_pci_dev(device));
 }
 
 /* For a device that has stopped, and whose guest is gone. */

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * From the firmware's doorbell to daemons' eventfds. A board with no doorbell
- * is polled.
+ * From the firmware's doorbell to daemons' eventfds. It is an interrupt that
+ * the device tree names, or else an IPI. Firmware that has neither is polled.
  */
 
 #include "khv.h"
@@ -17,7 +17,7 @@ static unsigned int poll_us = 500;
 module_param(poll_us, uint, 0644);
 MODULE_PARM_DESC(
 	poll_us,
-	"Microseconds between looks at the guests, on a board with no doorbell");
+	"Microseconds between looks at the guests, if the firmware has no doorbell");
 
 static DEFINE_SPINLOCK(doorbell_lock);
 static struct khv_guest *listeners[KHV_MAX_GUESTS + 1];
@@ -105,15 +105,25 @@ void khv_doorbell_set_wake(struct khv_slot *slot, u32 bit,
 
 bool khv_doorbell_is_interrupt(void)
 {
-	return irq;
+	return !poller;
 }
 
 int khv_doorbell_init(struct device_node *node)
 {
-	if (of_property_present(node, "khv,doorbell"))
+	bool has_ipi = khv_all_features() & KHV_FEATURE_LAYOUT;
+	u64 address;
+
+	/* The firmware's tree may have another doorbell than ours, or none. */
+	if (!of_property_read_u64(node, "khv,doorbell", &address) &&
+	    (!has_ipi || address == khv_sbi(KHV_SBI_LAYOUT, KHV_LIST_DOORBELL, 0, 0).value))
 		irq = irq_of_parse_and_map(node, 0);
-	if (irq)
+	if (irq) {
+		/* An earlier root may have asked for an IPI. */
+		khv_sbi(KHV_SBI_RING_BY_IPI, -1, 0, 0);
 		return request_irq(irq, rung, 0, "khv", NULL);
+	}
+	if (has_ipi)
+		return khv_ipi_init(answer);
 
 	poller = kthread_run(poll_guests, NULL, "khv-doorbell");
 	if (IS_ERR(poller))
@@ -126,6 +136,8 @@ void khv_doorbell_exit(void)
 {
 	if (irq)
 		free_irq(irq, NULL);
-	else
+	else if (poller)
 		kthread_stop(poller);
+	else
+		khv_ipi_exit();
 }

@@ -30,6 +30,16 @@ static struct khv_hart_info hart_info(u32 hart)
 	return info;
 }
 
+/* The CPU's hart, or -1 if the firmware keeps no track of that. */
+int khv_hart_of(unsigned int cpu)
+{
+	int hart = KHV_MAX_HARTS - 1;
+
+	while (hart >= 0 && cpu_of[hart] != cpu)
+		hart--;
+	return hart;
+}
+
 int khv_harts_list(struct khv_harts *list)
 {
 	for (u32 hart = 0; hart < KHV_MAX_HARTS; hart++)
@@ -126,6 +136,13 @@ static int lend(u32 hart, u32 to, struct khv_refusal *refusal)
 		if (was_online)
 			add_cpu(cpu);
 	}
+	/*
+	 * The firmware knows a hart's PMP only once it has run, and with
+	 * maxcpus= this one may never have.
+	 */
+	if (err && !was_online && refusal->reason == KHV_REFUSED_HART_UNUSABLE &&
+	    !add_cpu(cpu))
+		return lend(hart, to, refusal);
 	return err;
 }
 

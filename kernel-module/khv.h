@@ -191,6 +191,7 @@ void khv_guests_exit(void);
 /* harts.c. Those that move harts need khv_mutex. */
 int khv_harts_init(void);
 void khv_harts_exit(void);
+int khv_hart_of(unsigned int cpu);
 int khv_harts_list(struct khv_harts *list);
 void khv_harts_of(u32 guest, u64 *reserved, u64 *running);
 int khv_harts_set_pool(struct khv_set_pool *request);
@@ -198,13 +199,19 @@ int khv_harts_reserve(struct khv_guest *guest, u32 count, u64 ids,
 		      struct khv_refusal *refusal);
 void khv_harts_release(struct khv_guest *guest, u32 keep);
 
+/* layout.c */
+extern struct khv_layout khv_layout;
+struct khv_refusal khv_layout_init(struct device_node *node);
+int khv_touch(struct khv_touch *request);
+
 /* memory.c. Those that look at the pool need khv_mutex. */
 extern phys_addr_t khv_control;
-int khv_memory_init(struct device_node *node);
+int khv_memory_init(void);
 void khv_memory_exit(void);
 void khv_memory_info(struct khv_info *info);
 int khv_memory_find(struct khv_range *range, bool fixed,
 		    struct khv_refusal *refusal);
+u64 khv_memory_find_aligned(u64 size, u64 align);
 u64 khv_memory_last_grain(void);
 void khv_scrub_page(void *page);
 void khv_memory_claim(u64 base, u64 size, bool scrub);
@@ -222,7 +229,8 @@ int khv_cluster_create(struct device *device,
 int khv_cluster_destroy(struct khv_destroy_cluster *request);
 void khv_clusters_list(struct khv_clusters *list);
 
-/* device.c. Both need khv_mutex. */
+/* device.c. All need khv_mutex. */
+int khv_device_clocks(struct khv_clocks *request);
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
 void khv_devices_return(struct khv_guest *guest);
 
@@ -284,6 +292,10 @@ void khv_slot_release(struct khv_guest *guest, u32 index);
 void khv_slot_info(struct khv_guest *guest, u32 index,
 		   struct khv_slot_info *info);
 int khv_slots_prepare(struct khv_guest *guest, struct khv_prepare *request);
+
+/* ipi.c */
+int khv_ipi_init(void (*rung)(void));
+void khv_ipi_exit(void);
 
 /* doorbell.c */
 int khv_doorbell_init(struct device_node *node);

@@ -151,6 +151,9 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_FEATURES:
 		((struct khv_features *)request)->bits = khv_all_features();
 		return 0;
+	case KHV_IOCTL_LAYOUT:
+		*(struct khv_layout *)request = khv_layout;
+		return 0;
 	case KHV_IOCTL_CLUSTERS:
 		memset(request, 0, sizeof(struct khv_clusters));
 		if (KHV_HAS_VM_GUESTS)
@@ -163,6 +166,10 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 		return khv_refuse(request, problem.reason, problem.detail);
 
 	switch (cmd) {
+	case KHV_IOCTL_TOUCH:
+		return khv_touch(request);
+	case KHV_IOCTL_CLOCKS:
+		return KHV_HAS_PASS_THROUGH ? khv_device_clocks(request) : -ENOTTY;
 	case KHV_IOCTL_SET_POOL:
 		return khv_harts_set_pool(request);
 	case KHV_IOCTL_CREATE:
@@ -284,7 +291,10 @@ static struct khv_refusal probe_board(struct device_node *node)
 
 	if (refusal.reason)
 		return refusal;
-	if (khv_memory_init(node))
+	refusal = khv_layout_init(node);
+	if (refusal.reason)
+		return refusal;
+	if (khv_memory_init())
 		return (struct khv_refusal){ KHV_REFUSED_NO_POOL };
 	refusal = khv_guests_check_inherited();
 	if (refusal.reason)

@@ -10,7 +10,6 @@
 #include <linux/io.h>
 #include <linux/libnvdimm.h>
 #include <linux/mm.h>
-#include <linux/of_address.h>
 #include <linux/slab.h>
 
 static struct region {
@@ -30,55 +29,21 @@ static unsigned long grains(const struct region *region)
 	return (region->end - region->base) / KHV_MEMORY_GRAIN;
 }
 
-static int read_region(struct device_node *node, int index,
-		       struct region *region)
+int khv_memory_init(void)
 {
-	struct device_node *target __free(device_node) =
-		of_parse_phandle(node, "memory-region", index);
-	struct resource range;
-
-	if (!target || of_address_to_resource(target, 0, &range))
-		return -ENOENT;
-	/*
-	 * With "no-map" there are no pages for O_DIRECT; with "reusable", Linux
-	 * has its data there.
-	 */
-	if (of_property_present(target, "no-map") ||
-	    of_property_present(target, "reusable"))
-		return -EINVAL;
-	for (u64 at = range.start; at <= range.end; at += KHV_MEMORY_GRAIN) {
-		if (!pfn_valid(PHYS_PFN(at)) ||
-		    !PageReserved(pfn_to_page(PHYS_PFN(at))))
-			return -EINVAL;
-	}
-	region->base = range.start;
-	region->end = range.end + 1;
-	return 0;
-}
-
-int khv_memory_init(struct device_node *node)
-{
-	int count =
-		node ? of_count_phandle_with_args(node, "memory-region", NULL) -
-				1 :
-		       0;
-	struct region control;
-
-	if (count < 1 || count > KHV_MAX_RANGES ||
-	    read_region(node, 0, &control))
-		return -EINVAL;
-	khv_control = control.base;
-
-	for (region_count = 0; region_count < count; region_count++) {
+	khv_control = khv_layout.control.base;
+	for (region_count = 0; region_count < KHV_MAX_RANGES &&
+			       khv_layout.pool[region_count].size;
+	     region_count++) {
 		struct region *region = &regions[region_count];
 
-		if (!read_region(node, region_count + 1, region))
-			region->claimed =
-				kcalloc(2 * BITS_TO_LONGS(grains(region)),
-					sizeof(long), GFP_KERNEL);
+		region->base = khv_layout.pool[region_count].base;
+		region->end = region->base + khv_layout.pool[region_count].size;
+		region->claimed = kcalloc(2 * BITS_TO_LONGS(grains(region)),
+					  sizeof(long), GFP_KERNEL);
 		if (!region->claimed) {
 			khv_memory_exit();
-			return -EINVAL;
+			return -ENOMEM;
 		}
 		region->zeroed =
 			region->claimed + BITS_TO_LONGS(grains(region));
@@ -191,6 +156,16 @@ void khv_memory_claim(u64 base, u64 size, bool scrub)
 void khv_memory_free(u64 base, u64 size)
 {
 	mark(base, size, false, true);
+}
+
+/* A free base for the range that is a multiple of "align", or 0. */
+u64 khv_memory_find_aligned(u64 size, u64 align)
+{
+	for_each_free_range(start, end) {
+		if (ALIGN(start, align) + size <= end)
+			return ALIGN(start, align);
+	}
+	return 0;
 }
 
 /* A reserved page has one reference. Mappings and pins add theirs. */

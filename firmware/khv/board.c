@@ -1,97 +1,38 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
-/*
- * Start-up: reads the khv,root node, tries the PMP, and registers the root's
- * SBI extension.
- */
+/* Start-up: examines the board, and registers the root's SBI extension. */
 
 #include <libfdt.h>
+#include <sbi/riscv_io.h>
+#include <sbi/sbi_csr_detect.h>
 #include <sbi/sbi_ecall.h>
+#include <sbi/sbi_platform.h>
+#include <sbi/sbi_timer.h>
 #include <sbi_utils/fdt/fdt_helper.h>
+#include <sbi_utils/timer/aclint_mtimer.h>
 
 #include "opensbi.h"
 
-struct khv_doorbell khv_doorbell;
+/* Beyond this, one flush of everything is cheaper than a fence for each page. */
+#define FENCE_BY_PAGE_LIMIT (64 * PAGE_SIZE)
 
-/*
- * Reads the region that a phandle names. It must be memory that the root could
- * use itself.
- */
-static bool read_region(const void *fdt, fdt32_t phandle,
-			struct khv_range *range)
+u64 khv_time_register;
+
+/* On harts with no time CSR, finds the register that stands in for it. */
+static void probe_time(const void *fdt)
 {
-	int node = fdt_node_offset_by_phandle(fdt, fdt32_to_cpu(phandle));
+	int node = fdt_node_offset_by_compatible(fdt, -1, "sifive,clint0");
+	u64 clint, before = sbi_timer_value();
+	struct sbi_trap_info trap;
 
-	return node >= 0 &&
-	       !fdt_get_node_addr_size(fdt, node, 0, &range->base,
-				       &range->size) &&
-	       range->base + range->size > range->base &&
-	       !((range->base | range->size) % KHV_MEMORY_GRAIN) &&
-	       khv_machine_is_roots(range->base, range->size);
-}
-
-static u64 read_u64(const fdt32_t *cells)
-{
-	return (u64)fdt32_to_cpu(cells[0]) << 32 | fdt32_to_cpu(cells[1]);
-}
-
-static bool read_tree(const void *fdt)
-{
-	int node = fdt_node_offset_by_compatible(fdt, -1, "khv,root"), size;
-	const fdt32_t *cells =
-		node < 0 ? NULL
-			 : fdt_getprop(fdt, node, "memory-region", &size);
-	struct khv_range control, range;
-
-	if (!cells || size < 8 || size > 4 * (1 + KHV_MAX_RANGES) ||
-	    !read_region(fdt, cells[0], &control) ||
-	    control.size < KHV_CONTROL_SIZE)
-		return false;
-	for (int i = 1; i < size / 4; i++) {
-		if (!read_region(fdt, cells[i], &range) ||
-		    khv_partition_overlaps(&khv.pool, range.base, range.size))
-			return false;
-		khv.pool.ranges[khv.pool.count++] = range;
-	}
-	khv.control = control.base;
-
-	cells = fdt_getprop(fdt, node, "khv,doorbell", &size);
-	if (cells && size == 12) {
-		khv_doorbell.address = read_u64(cells);
-		khv_doorbell.value   = fdt32_to_cpu(cells[2]);
-	}
-	cells	     = fdt_getprop(fdt, node, "khv,guarded", &size);
-	khv.can_seal = cells;
-	for (; cells && size > 0; size -= 16, cells += 4) {
-		if (size < 16 || khv.guarded.count == KHV_MAX_RANGES)
-			return false;
-		range = (struct khv_range){ read_u64(cells),
-					    read_u64(cells + 2) };
-		if (!range.size || (range.base | range.size) % PAGE_SIZE)
-			return false;
-		khv.guarded.ranges[khv.guarded.count++] = range;
-	}
-	return !khv_partition_overlaps(&khv.pool, control.base, control.size);
-}
-
-/*
- * Whether the PMP takes a top-of-range entry, and no earlier stage has locked
- * it or its rules.
- */
-static bool pmp_works(struct sbi_scratch *scratch)
-{
-	struct khv_partition trial = {
-		1, { { khv.control, 3 * KHV_MEMORY_GRAIN } }
-	};
-	struct khv_pmp plan = { 0 };
-	bool works;
-
-	if (sbi_hart_has_extension(scratch, SBI_HART_EXT_SMEPMP) &&
-	    csr_read(CSR_MSECCFG) & (MSECCFG_MML | MSECCFG_MMWP))
-		return false;
-	khv_pmp_add(&plan, &trial, KHV_PMP_RWX);
-	works	   = khv_pmp_load(&plan);
-	plan.count = 0;
-	return khv_pmp_load(&plan) && works;
+	csr_read_allowed(CSR_TIME, &trap);
+	if (node < 0)
+		node = fdt_node_offset_by_compatible(fdt, -1, "riscv,clint0");
+	if (!trap.cause || node < 0 ||
+	    fdt_get_node_addr_size(fdt, node, 0, &clint, NULL))
+		return;
+	clint += CLINT_MTIMER_OFFSET + ACLINT_DEFAULT_MTIME_OFFSET;
+	if (readq((void *)clint) - before <= khv_machine_tick_rate())
+		khv_time_register = clint;
 }
 
 static void probe_iopmp(const void *fdt)
@@ -106,10 +47,7 @@ static void probe_iopmp(const void *fdt)
 				       &range.size) &&
 	       range.size && !((range.base | range.size) % khv.pmp_grain))
 		khv.iopmp.ranges[khv.iopmp.count++] = range;
-	/*
-	 * A new generation has the root's harts load our plan, which closes the
-	 * registers.
-	 */
+	/* Our plan closes the registers. */
 	if (khv.iopmp.count && khv_root_plan_fits() && khv_iopmp_start())
 		khv.root_generation++;
 	else
@@ -118,11 +56,6 @@ static void probe_iopmp(const void *fdt)
 
 static void probe(struct sbi_scratch *scratch)
 {
-	if (!read_tree(fdt_get_address()))
-		return;
-	khv.pmp_entries = MIN(sbi_hart_pmp_count(scratch), KHV_PMP_PLAN);
-	khv.problem	= pmp_works(scratch) ? 0 : KHV_REFUSED_NO_PMP;
-
 	for (u32 id = 0; id < KHV_MAX_HARTS; id++) {
 		u32 index = sbi_hartid_to_hartindex(id);
 
@@ -132,12 +65,32 @@ static void probe(struct sbi_scratch *scratch)
 					? KHV_HART_ROOT
 					: KHV_HART_UNUSABLE;
 	}
+	/* First, as a platform that locks entries may have closed the tree to us. */
+	khv.problem = khv_pmp_problem(scratch);
 	if (khv.problem)
 		return;
+	khv.pmp_entries = MIN(sbi_hart_pmp_count(scratch), KHV_PMP_PLAN);
 	khv.pmp_grain = MAX(PAGE_SIZE, KHV_BIT(sbi_hart_pmp_log2gran(scratch)));
-	khv_root_probe(scratch);
+	khv.flush_limit =
+		MIN(FENCE_BY_PAGE_LIMIT,
+		    sbi_platform_tlbr_flush_limit(sbi_platform_ptr(scratch)));
+	if (!khv_root_probe(scratch))
+		khv.problem = KHV_REFUSED_PMP_LOCKED;
+	else if (!khv_layout_probe(fdt_get_address_rw()))
+		khv.problem = KHV_REFUSED_NO_POOL;
+	if (khv.problem)
+		return;
+
+	/* Through an alias that stays open, the root could rewrite the firmware. */
+	if (khv.aliases.count && !khv_root_plan_fits()) {
+		khv.can_seal	  = false;
+		khv.aliases.count = khv.guarded.count = 0;
+	}
+	/* A new generation has the root's harts load our plan from the start. */
+	khv.root_generation = khv_locked.count || khv.aliases.count;
 	khv_irqchip_probe(fdt_get_address());
 	probe_iopmp(fdt_get_address());
+	probe_time(fdt_get_address());
 }
 
 static int handle(unsigned long extension, unsigned long function,

@@ -37,6 +37,7 @@ u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
 	    khv_partition_overlaps(&khv.pool, base, size) ||
 	    khv_partition_overlaps(&control, base, size) ||
 	    khv_partition_overlaps(&khv.guarded, base, size) ||
+	    khv_partition_overlaps(&khv.aliases, base, size) ||
 	    khv_partition_overlaps(&khv.iopmp, base, size))
 		return KHV_REFUSED_RANGE;
 	khv_for_each_guest(other) {

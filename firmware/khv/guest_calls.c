@@ -107,6 +107,9 @@ static long fence_call(struct khv_hart *self, u64 function, const u64 *args)
 	if (function >= KHV_FENCE_KINDS ||
 	    (function >= KHV_HFENCE_FIRST && !khv_machine_hgatp(&fence.hgatp)))
 		return KHV_NOT_SUPPORTED;
+	/* A size of 0 means everything. */
+	if (fence.size > khv.flush_limit)
+		fence.size = 0;
 	khv_remote_fence(self, hart_mask(args[0], args[1]), &fence);
 	return 0;
 }
@@ -160,6 +163,13 @@ static bool has_hart(const struct khv_guest *guest, u64 index)
 	       (!(guest->traits & KHV_TRAIT_VIRT) ||
 		index < khv_peek(&guest->max_harts) ||
 		khv_peek(&guest->running) & KHV_BIT(index));
+}
+
+/* Whether a mask's base is beyond the harts of the machine virt. */
+static bool names_no_hart(const struct khv_guest *guest, const u64 *args)
+{
+	return guest->traits & KHV_TRAIT_VIRT && args[0] && args[1] != -1ULL &&
+	       !has_hart(guest, args[1]);
 }
 
 static long hsm_call(struct khv_hart *self, u64 function, const u64 *args,
@@ -315,13 +325,19 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 			return KHV_FOR_OPENSBI;
 		break;
 	case EXT_IPI:
-		if (function == 0) {
+		if (function == 0 && names_no_hart(self->runs, args)) {
+			result->error = KHV_INVALID_PARAM;
+		} else if (function == 0) {
 			khv_signal(self, self->runs,
 				   hart_mask(args[0], args[1]), KHV_EVENT_IPI);
 			result->error = 0;
 		}
 		break;
 	case EXT_RFENCE:
+		if (names_no_hart(self->runs, args)) {
+			result->error = KHV_INVALID_PARAM;
+			break;
+		}
 		result->error = fence_call(self, function, args);
 		break;
 	case EXT_HSM:

@@ -24,7 +24,7 @@
 
 /* What this firmware answers to KHV_SBI_FEATURES. */
 #define KHV_FIRMWARE_FEATURES \
-	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS)
+	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS | KHV_FEATURE_LAYOUT)
 
 struct khv_result {
 	long error;
@@ -56,6 +56,7 @@ struct khv_hart {
 	u32 place; /* KHV_HART_* */
 	u32 events;
 	u32 plic_line;
+	u32 rung; /* the doorbell waits for it, as a hart of the root */
 	u32 index;    /* the guest's number for this hart */
 	bool entered; /* it is in the guest; only the hart itself uses this */
 	/* Its machine timer serves the clock's alarm. Only it uses these two. */
@@ -146,16 +147,24 @@ struct khv_state {
 	 */
 	u64 problem; /* why no guest can run, or 0 */
 	u64 control;
-	u32 pmp_entries;
+	u32 pmp_entries; /* those that are not locked */
 	u64 pmp_grain;
+	u64 flush_limit; /* the most bytes to fence page by page */
 	struct khv_partition pool;
 	/* The tree says what to guard, and the root is confined. */
 	bool can_seal;
 	/* Registers that could undo a seal, such as the reset's. */
 	struct khv_partition guarded;
+	/* Second views of memory, which are closed to the root for good. */
+	struct khv_partition aliases;
 	/* Its registers, which are closed to the root for good. */
 	struct khv_partition iopmp;
 	struct khv_pmp root_pmp; /* what OpenSBI wants for the root */
+
+	/* To ring the doorbell: interrupt this hart, or else write this. */
+	struct khv_hart *doorbell_hart;
+	u64 doorbell_address;
+	u32 doorbell_value;
 
 	u32 shut_guests;
 	u64 root_generation; /* counts the changes of the root's plan */

@@ -7,11 +7,6 @@
 
 #include "opensbi.h"
 
-/*
- * Beyond this, one flush of everything is cheaper than a fence for each page.
- */
-#define FENCE_BY_PAGE_LIMIT (64 * PAGE_SIZE)
-
 void khv_machine_kick(struct khv_hart *hart)
 {
 	sbi_ipi_raw_send(sbi_hartid_to_hartindex(khv_hart_id(hart)));
@@ -19,12 +14,19 @@ void khv_machine_kick(struct khv_hart *hart)
 
 void khv_machine_doorbell(void)
 {
-	/*
-	 * writel fences earlier stores against the write; pairs with the
-	 * module's exchange.
-	 */
-	if (khv_doorbell.address)
-		writel(khv_doorbell.value, (void *)khv_doorbell.address);
+	struct khv_hart *hart = khv_peek(&khv.doorbell_hart);
+
+	if (hart && khv_peek(&hart->place) == KHV_HART_ROOT) {
+		/* Pairs with the exchange in khv_root_doorbell. */
+		khv_set_bits(&hart->rung, 1);
+		khv_machine_kick(hart);
+	} else if (khv.doorbell_address) {
+		/*
+		 * writel fences earlier stores against the write; pairs with
+		 * the module's exchange.
+		 */
+		writel(khv.doorbell_value, (void *)khv.doorbell_address);
+	}
 }
 
 u32 khv_machine_read(u64 address)
@@ -99,8 +101,7 @@ static void fence_pages(const struct khv_fence *fence)
 {
 	bool by_asid = fence->kind == KHV_SFENCE_ASID;
 
-	/* A start and size of zero mean everything. */
-	if (fence->size - 1 >= FENCE_BY_PAGE_LIMIT) {
+	if (!fence->size) {
 		if (by_asid)
 			asm volatile("sfence.vma x0, %0"
 				     :

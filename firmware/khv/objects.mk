@@ -3,7 +3,8 @@
 # This folder is copied to lib/sbi/khv in OpenSBI's tree, whose Makefile finds this file.
 
 # data_path.c includes the other files.
-khv-objs := board clock data_path entry guest harts iopmp log park record root root_calls scrub seal serial sha256
+khv-objs := board clock data_path entry guest harts iopmp layout log park pmp record root root_calls
+khv-objs += scrub seal serial sha256 socs time
 
 libsbi-objs-y += $(khv-objs:%=khv/%.o)
 carray-sbi_ecall_exts-y += ecall_khv

@@ -60,20 +60,24 @@ static inline void khv_irqchip_add(struct khv_irqchip *chip)
 	sbi_irqchip_add_device(&chip->device);
 }
 
-/* board.c */
-struct khv_doorbell {
-	u64 address;
-	u32 value;
-};
+/* board.c: where to read the time, if harts have no CSR for it. */
+extern u64 khv_time_register;
 
-extern struct khv_doorbell khv_doorbell;
+/* layout.c */
+bool khv_layout_probe(void *fdt);
+
+/* pmp.c. The platform's locked entries come before every plan. */
+extern struct khv_pmp khv_locked;
+bool khv_pmp_load(const struct khv_pmp *plan);
+u64 khv_pmp_problem(struct sbi_scratch *scratch);
 
 /* irqchip.c */
 void khv_irqchip_probe(const void *fdt);
 
 /* root.c */
-void khv_root_probe(struct sbi_scratch *scratch);
+bool khv_root_probe(struct sbi_scratch *scratch);
 bool khv_root_catch_up(void);
+void khv_root_doorbell(void);
 bool khv_root_trap(struct sbi_trap_context *context);
 
 /* park.c */
@@ -84,7 +88,9 @@ void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs);
 
 /* scrub.c */
 void khv_scrub(void);
-bool khv_pmp_load(const struct khv_pmp *plan);
+
+/* time.S */
+void khv_time_trap(void);
 
 /* entry.S */
 void khv_zero_vectors(void);

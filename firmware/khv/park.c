@@ -115,6 +115,9 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	/* Only the end of a trap sets the timer for an alarm. */
 	if (self->minds_alarm)
 		khv_machine_kick(self);
+	/* The root's warm start puts OpenSBI's own back. */
+	if (khv_time_register && !misa_extension('H'))
+		csr_write(CSR_MTVEC, khv_time_trap);
 	csr_write(CSR_MIE, MIP_MSIP | MIP_MEIP);
 	csr_clear(CSR_MSTATUS, MSTATUS_MPP | MSTATUS_MPIE | MSTATUS_MPV);
 	csr_set(CSR_MSTATUS, PRV_S << MSTATUS_MPP_SHIFT);

@@ -67,3 +67,39 @@ void khv_pmp_add(struct khv_pmp *plan, const struct khv_partition *ranges,
 		}
 	}
 }
+
+/* Makes "own" close what "other" closes too, if that takes in nothing more. */
+static bool absorb(u64 *own, u64 other)
+{
+	/* An address ends in ones, as many as its range is large. */
+	u64 within = *own ^ (*own + 1), others = other ^ (other + 1);
+
+	if ((*own ^ other) == within + 1 && within == others)
+		*own = (*own & other) | within;
+	else if ((*own ^ other) > (within | others))
+		return false;
+	else if (others > within)
+		*own = other;
+	return true;
+}
+
+void khv_pmp_merge(struct khv_pmp *plan)
+{
+again:
+	if (plan->count > KHV_PMP_PLAN)
+		return;
+	/* Up to the first entry that opens anything, their order is all one. */
+	for (u32 i = 1; i < plan->count && !(plan->config[i - 1] & KHV_PMP_RWX);
+	     i++) {
+		for (u32 j = 0; j < i && plan->config[i] == PMP_NAPOT; j++) {
+			if (plan->config[j] != PMP_NAPOT ||
+			    !absorb(&plan->address[j], plan->address[i]))
+				continue;
+			for (plan->count--; i < plan->count; i++) {
+				plan->config[i]	 = plan->config[i + 1];
+				plan->address[i] = plan->address[i + 1];
+			}
+			goto again;
+		}
+	}
+}

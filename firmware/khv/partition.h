@@ -35,6 +35,8 @@ bool khv_partition_overlaps(const struct khv_partition *partition, u64 base,
 			    u64 size);
 void khv_pmp_entry(struct khv_pmp *plan, u8 config, u64 address);
 void khv_pmp_append(struct khv_pmp *plan, const struct khv_pmp *more);
+/* Saves entries, where two that close ranges can be one. */
+void khv_pmp_merge(struct khv_pmp *plan);
 /*
  * Gives S-mode this access to the ranges. What no entry matches, it is denied.
  */

@@ -69,6 +69,23 @@ u32 khv_plic_context(u32 offset)
 }
 
 /*
+ * QEMU's virt has an M-mode context before each hart's own. Those are led to
+ * the priority of source 0, which reads as zero and ignores writes.
+ */
+u32 khv_plic_from_virt(u32 offset)
+{
+	u32 context = khv_plic_context(offset);
+	u32 stride  = offset < PLIC_THRESHOLD(0) ? PLIC_ENABLE_STRIDE
+						 : PLIC_CONTEXT_STRIDE;
+
+	if (offset < PLIC_ENABLE(0))
+		return offset;
+	if (context % 2 == 0 || context / 2 >= KHV_MAX_GUEST_HARTS)
+		return offset % 4;
+	return offset - (context - context / 2) * stride;
+}
+
+/*
  * A set of sources takes two registers. This is the first source in the one at
  * this offset.
  */

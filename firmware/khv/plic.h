@@ -39,6 +39,7 @@ u32 khv_plic_offer(const struct khv_plic *plic, u32 context);
 void khv_plic_edge(struct khv_plic *plic, u32 source);
 /* The context whose register this is, or one that does not exist. */
 u32 khv_plic_context(u32 offset);
+u32 khv_plic_from_virt(u32 offset);
 u32 khv_plic_read(struct khv_plic *plic, u32 offset);
 void khv_plic_write(struct khv_plic *plic, u32 offset, u32 value);
 

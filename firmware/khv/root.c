@@ -36,10 +36,26 @@ static bool needs_entry(const struct sbi_domain_memregion *region)
 }
 
 /*
- * Notes the entries that OpenSBI's regions need, to put behind those that shut
- * the root out.
+ * A region that the platform wants locked can go before all others, and stay
+ * there under every owner, if it opens nothing and has no exception inside it.
  */
-void khv_root_probe(struct sbi_scratch *scratch)
+static bool can_go_first(const struct sbi_domain_memregion *region, u8 access)
+{
+	const struct sbi_domain_memregion *other;
+
+	sbi_domain_for_each_memregion(&root, other) {
+		if (other->order < region->order &&
+		    !((other->base ^ region->base) >> (region->order - 1) >> 1))
+			return false;
+	}
+	return !access;
+}
+
+/*
+ * Notes the entries that OpenSBI's regions need: the locked ones, and those to
+ * put behind the entries that shut the root out. False if we cannot have both.
+ */
+bool khv_root_probe(struct sbi_scratch *scratch)
 {
 	u64 address_bits = KHV_BIT(sbi_hart_pmp_addrbits(scratch)) - 1;
 	const struct sbi_domain_memregion *region;
@@ -51,10 +67,18 @@ void khv_root_probe(struct sbi_scratch *scratch)
 			region->flags >> SBI_DOMAIN_MEMREGION_SU_ACCESS_SHIFT &
 			KHV_PMP_RWX;
 
-		if (region->order >= MAX(3, sbi_hart_pmp_log2gran(scratch)) &&
-		    needs_entry(region))
+		if (region->order < MAX(3, sbi_hart_pmp_log2gran(scratch)))
+			continue;
+		if (region->flags & SBI_DOMAIN_MEMREGION_ENF_PERMISSIONS) {
+			if (!can_go_first(region, access) || !khv.pmp_entries)
+				return false;
+			khv.pmp_entries--;
+			khv_pmp_entry(&khv_locked, PMP_L | PMP_A_NAPOT,
+				      address & address_bits);
+		} else if (needs_entry(region)) {
 			khv_pmp_entry(&khv.root_pmp, PMP_A_NAPOT | access,
 				      address & address_bits);
+		}
 	}
 	/*
 	 * A hart that we do not keep track of could not be shut out, so then no
@@ -62,8 +86,9 @@ void khv_root_probe(struct sbi_scratch *scratch)
 	 */
 	for (u32 index = 0; sbi_hartindex_valid(index); index++) {
 		if (sbi_hartindex_to_hartid(index) >= KHV_MAX_HARTS)
-			khv.root_pmp.count = KHV_PMP_PLAN;
+			khv.root_pmp.count = KHV_PMP_PLAN + 1;
 	}
+	return !khv_locked.count || khv_root_plan_fits();
 }
 
 /*
@@ -110,6 +135,16 @@ bool khv_root_catch_up(void)
 		return false;
 	load(self);
 	return true;
+}
+
+/* Passes on a ring of the doorbell that was meant for the calling hart. */
+void khv_root_doorbell(void)
+{
+	struct khv_hart *self = &khv.harts[current_hartid() % KHV_MAX_HARTS];
+
+	if (current_hartid() < KHV_MAX_HARTS && khv_peek(&self->rung) &&
+	    __atomic_exchange_n(&self->rung, 0, __ATOMIC_SEQ_CST))
+		khv_machine_raise_ipi();
 }
 
 bool khv_root_pmp(struct sbi_scratch *scratch)

@@ -154,6 +154,22 @@ static u64 inject(const u64 *args)
 	return 0;
 }
 
+static u64 layout(u64 list, u64 index, bool size)
+{
+	const struct khv_partition lists[] = {
+		[KHV_LIST_CONTROL] = { 1, { { khv.control, KHV_CONTROL_SIZE } } },
+		[KHV_LIST_POOL] = khv.pool,
+		[KHV_LIST_GUARDED] = khv.guarded,
+		[KHV_LIST_ALIASES] = khv.aliases,
+		[KHV_LIST_DOORBELL] = { !!khv.doorbell_address, { { khv.doorbell_address, 4 } } },
+	};
+
+	if (list > KHV_LIST_DOORBELL || index >= lists[list].count)
+		return 0;
+	return size ? lists[list].ranges[index].size
+		    : lists[list].ranges[index].base;
+}
+
 static u64 locked_call(u64 function, const u64 *args, u64 *value)
 {
 	u64 refusal = 0;
@@ -184,6 +200,14 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 		return (struct khv_result){ 0, KHV_FIRMWARE_FEATURES };
 	case KHV_SBI_PROBE:
 		value = khv.pmp_entries;
+		break;
+	case KHV_SBI_LAYOUT:
+		value = layout(args[0], args[1], args[2]);
+		break;
+	case KHV_SBI_RING_BY_IPI:
+		/* The module looks at every guest afterwards. */
+		khv_release(&khv.doorbell_hart,
+			    args[0] < KHV_MAX_HARTS ? &khv.harts[args[0]] : NULL);
 		break;
 	case KHV_SBI_GUEST_INJECT:
 		if (!refusal)

@@ -36,7 +36,9 @@ void khv_root_plan(struct khv_pmp *plan, bool worst_case)
 	if (plan->count)
 		khv_pmp_add(plan, &khv.guarded, 0);
 	khv_pmp_add(plan, &khv.iopmp, 0);
+	khv_pmp_add(plan, &khv.aliases, 0);
 	khv_pmp_append(plan, &khv.root_pmp);
+	khv_pmp_merge(plan);
 }
 
 bool khv_root_plan_fits(void)
@@ -91,6 +93,7 @@ bool khv_is_shut_off(u64 base, u64 size)
 	 */
 	bool denied = base + size < base ||
 		      khv_partition_overlaps(&khv.guarded, base, size) ||
+		      khv_partition_overlaps(&khv.aliases, base, size) ||
 		      khv_partition_overlaps(&khv.iopmp, base, size);
 
 	khv_lock(&khv.lock);

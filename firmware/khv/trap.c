@@ -131,6 +131,7 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 		mb();
 	if (!self) {
 		khv_root_catch_up();
+		khv_root_doorbell();
 		return false;
 	}
 	if (!khv_serve(self))

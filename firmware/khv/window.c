@@ -238,6 +238,11 @@ bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp,
 	if (!khv_translate(partition, satp, address, &address))
 		return false;
 	offset = address - khv.control;
+	/* Only here: calls name context N for hart N on every machine. */
+	if (offset - KHV_WINDOW_PLIC < KHV_WINDOW_PLIC_SIZE &&
+	    self->runs->traits & KHV_TRAIT_VIRT)
+		offset = KHV_WINDOW_PLIC +
+			 khv_plic_from_virt(offset - KHV_WINDOW_PLIC);
 	if (offset >= KHV_WINDOW_SIZE &&
 	    !khv_mirror_find(self->runs, address, &offset))
 		return false;

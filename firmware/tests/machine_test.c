@@ -217,6 +217,17 @@ TEST(a_guest_of_the_machine_virt_has_no_harts_beyond_its_maximum_and_reboots_war
 	EQUAL(guest->stop_reason, KHV_STOP_REBOOT);
 }
 
+TEST(the_machine_virt_has_an_m_mode_context_before_each_harts_and_no_mask_beyond_them)
+{
+	start(KHV_TRAIT_VIRT, 2);
+	EQUAL(khv_plic_from_virt(PLIC_ENABLE(3) + 4), PLIC_ENABLE(1) + 4);
+	EQUAL(khv_plic_from_virt(PLIC_CLAIM(1)), PLIC_CLAIM(0));
+	EQUAL(khv_plic_from_virt(PLIC_CLAIM(2)), 0);
+	EQUAL(call(self, 0x735049, 0, 1, 1, 0).error, 0);
+	EQUAL(call(self, 0x735049, 0, 1, 2, 0).error, KHV_INVALID_PARAM);
+	EQUAL(call(self, 0x52464e43, 0, 1, 2, 0).error, KHV_INVALID_PARAM);
+}
+
 TEST(a_guest_that_boots_on_its_minimum_gets_a_spare_hart_at_the_second_try)
 {
 	start(KHV_TRAIT_BOOT_ON_MINIMUM, 2);

@@ -60,6 +60,7 @@ void khv_machine_fence(const struct khv_fence *fence)
 {
 	CHECK(fence->kind < KHV_FENCE_KINDS);
 	khv_count(&mock.fences);
+	khv_release(&mock.fenced_size, fence->size);
 }
 
 bool khv_machine_hgatp(u64 *hgatp)

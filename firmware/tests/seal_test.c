@@ -8,7 +8,7 @@
 #define CLAIM 0x200004
 
 /*
- * The root as on a VisionFive 2, at worst: five closed regions and the one that
+ * A root with five closed regions that cannot be merged, and the one that
  * opens the rest.
  */
 static void six_root_entries(void)
@@ -16,7 +16,7 @@ static void six_root_entries(void)
 	for (u64 i = 0; i < 5; i++)
 		khv_pmp_add(&khv.root_pmp,
 			    &(struct khv_partition){
-				    1, { { FIRMWARE + i * 4096, 4096 } } },
+				    1, { { FIRMWARE + i * 8192, 4096 } } },
 			    0);
 	khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX, -1ULL >> 10);
 }

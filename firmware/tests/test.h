@@ -51,7 +51,7 @@ extern struct mock {
 	u64 doorbells, now;
 	u64 ticks, guests_timer, own_timer;
 	u64 kicks[KHV_MAX_HARTS];
-	u64 fences, ipis;
+	u64 fences, fenced_size, ipis;
 	u64 satp;
 	bool plic_line;
 	/* The board's interrupts. */

@@ -31,6 +31,18 @@ pub const RISCV: Archive = Archive {
     architecture: "riscv64",
 };
 
+/// Has newer kernels for the board.
+pub const BACKPORTS: Archive = Archive {
+    suite: "trixie-backports",
+    ..RISCV
+};
+
+/// Has an OpenSBI that knows more boards.
+pub const UNSTABLE: Archive = Archive {
+    suite: "sid",
+    ..RISCV
+};
+
 impl Archive<'_> {
     /// A cached folder with `packages` and all that they depend on unpacked in it. Do not change it.
     pub(crate) fn unpack_with_dependencies(self, packages: &[&str]) -> Result<PathBuf> {
@@ -207,13 +219,18 @@ impl Apt {
         untar(&tarball, tree)
     }
 
-    /// Unpacks the newest upstream source of `package` that the mirror has into `tree`. A mirror
+    /// Unpacks the newest upstream source of `package` whose version `fits` into `tree`. A mirror
     /// may list a version before, or after, it has all of its files.
-    pub fn unpack_newest_source(&self, package: &str, tree: &Path) -> Result<()> {
+    pub(crate) fn unpack_newest_source(
+        &self,
+        package: &str,
+        fits: impl Fn(&str) -> bool,
+        tree: &Path,
+    ) -> Result<()> {
         let listing = self.command("apt-cache", &["madison", package]).capture()?;
         let sources = listing.lines().filter(|line| line.ends_with("Sources"));
         let versions = sources.filter_map(|line| Some(line.split('|').nth(1)?.trim()));
-        let mut versions = Vec::from_iter(versions);
+        let mut versions = Vec::from_iter(versions.filter(|it| fits(it)));
         versions.sort_by_key(|version| {
             Vec::from_iter(version.split(['.', '-']).map(|it| it.parse::<u32>().ok()))
         });

@@ -5,17 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::apt::Archive;
+use crate::apt::BACKPORTS;
 use crate::command::{Run, tool};
 use crate::kernel::Kernel;
 use crate::workspace::{self, Workspace};
 use crate::{cache, files, firmware};
-
-/// Its kernels know boards that the stock one does not.
-const BACKPORTS: Archive = Archive {
-    suite: "trixie-backports",
-    architecture: "riscv64",
-};
 
 /// A board's tree, such as `starfive/jh7110-milkv-mars.dtb`, from the stock kernel or a newer one.
 pub fn debian_tree(name: &str) -> Result<PathBuf> {
@@ -50,8 +44,9 @@ pub fn overlaid(tree: &Path, overlay: &str) -> Result<Vec<u8>> {
     files::read(&dir.path().join("out.dtb"))
 }
 
-/// The PMP entries of the root and of a sealed guest. `firmware/tests/plan` names the ranges' kinds.
-pub fn pmp_entries(ranges: &[(&str, Range<u64>)]) -> Result<[u32; 2]> {
+/// The PMP entries of the root and of a sealed guest on a chip, and the ranges that are guarded.
+/// `firmware/tests/plan` names the kinds of `ranges`.
+pub fn plan(chip: &str, ranges: &[(&str, Range<u64>)]) -> Result<([u64; 2], Vec<Range<u64>>)> {
     let dir = tempfile::tempdir()?;
     let planner = dir.path().join("plan");
     let mut cc = tool("cc");
@@ -66,16 +61,28 @@ pub fn pmp_entries(ranges: &[(&str, Range<u64>)]) -> Result<[u32; 2]> {
         "guest.c",
         "partition.c",
         "seal.c",
+        "socs.c",
         "-o",
     ]);
     cc.arg(&planner).capture()?;
 
     let mut plan = std::process::Command::new(planner);
+    plan.arg(chip);
     for (kind, range) in ranges {
         plan.arg(kind);
         plan.args([range.start, range.end - range.start].map(|it| it.to_string()));
     }
-    let counts = plan.capture()?;
-    let (root, guest) = counts.trim().split_once(' ').context("no counts")?;
-    Ok([root.parse()?, guest.parse()?])
+    let numbers: Vec<u64> = plan
+        .capture()?
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<Result<_, _>>()?;
+    let (counts, guarded) = numbers.as_chunks().0.split_first().context("no counts")?;
+    Ok((
+        *counts,
+        guarded
+            .iter()
+            .map(|&[base, size]| base..base + size)
+            .collect(),
+    ))
 }

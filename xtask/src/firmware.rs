@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::cache::{self, fingerprint};
 use crate::command::{Run, tool};
@@ -56,6 +56,22 @@ pub fn source(tree: Option<&Path>) -> Result<PathBuf> {
     })
 }
 
+/// The source of the firmware that is shipped: the newest in Debian unstable that KHV has patches for.
+pub fn shipped_source() -> Result<PathBuf> {
+    cache::entry("opensbi-source", ("unstable", opensbi::RELEASES), |dir| {
+        let fits = |version: &str| {
+            opensbi::RELEASES.iter().any(|(major, minor)| {
+                version
+                    .strip_prefix(&format!("{major}.{minor}"))
+                    .is_some_and(|it| it.starts_with(['.', '-']))
+            })
+        };
+        apt::UNSTABLE
+            .open()?
+            .unpack_newest_source("opensbi", fits, dir)
+    })
+}
+
 fn compile(tree: &Path, objects: &Path, into: &Path) -> Result<()> {
     files::make_dir(objects)?;
     make(tree)
@@ -87,8 +103,9 @@ pub fn stock() -> Result<PathBuf> {
     Ok(entry.join(IMAGE))
 }
 
-/// An OpenSBI from [`source`], with KHV's patches and files.
-pub fn patched(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
+/// An OpenSBI from [`source`], with KHV's patches and files. Each of a test's `edits` then names a
+/// file, some text in it, and what replaces that.
+pub fn patched(workspace: &Workspace, source: &Path, edits: &[[&str; 3]]) -> Result<PathBuf> {
     let (patches, ours) = (
         workspace::path("firmware/patches"),
         workspace::path("firmware/khv"),
@@ -99,6 +116,7 @@ pub fn patched(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
         fingerprint(&header)?,
         fingerprint(&patches)?,
         fingerprint(&ours)?,
+        edits,
     );
     let entry = cache::entry("firmware", inputs, |dir| {
         let fresh = tempfile::tempdir()?;
@@ -109,9 +127,15 @@ pub fn patched(workspace: &Workspace, source: &Path) -> Result<PathBuf> {
         }
         files::overlay(&ours, &fresh.join("lib/sbi/khv"))?;
         files::copy(&header, &fresh.join("lib/sbi/khv").join(HEADER))?;
+        for [file, old, new] in edits {
+            let text = String::from_utf8(files::read(&fresh.join(file))?)?;
+            ensure!(text.contains(old), "{file} does not have {old:?}");
+            files::write(&fresh.join(file), text.replacen(old, new, 1))?;
+        }
 
         // The last build is kept, so that an edit recompiles only what it touches.
-        let work = workspace.work("firmware");
+        let (major, minor) = opensbi::version(source)?;
+        let work = workspace.work(&format!("firmware-{major}.{minor}"));
         let tree = work.join("opensbi");
         if files::walk(&tree).ok() != Some(files::walk(fresh)?) {
             files::remove_dir(&work)?;

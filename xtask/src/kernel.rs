@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::apt::{self, Archive};
 use crate::cache::{self, fingerprint};
@@ -41,19 +41,74 @@ impl Kernel {
             let kbuild = apt.dependency(&headers, "linux-kbuild-")?;
             apt.unpack(&[&image, &headers, &common], tree)?;
             drop(apt);
-            files::symlink("usr/lib", &tree.join("lib"))?;
-            let kernel = Self::open(tree.to_owned())?;
-            kernel.index_modules(tree)?;
-
-            let headers = tree.join("usr/src").join(headers);
-            let makefile = format!(
-                "include $(dir $(realpath $(lastword $(MAKEFILE_LIST))))../{common}/Makefile\n"
-            );
-            files::write(&headers.join("Makefile"), makefile)?;
-            // With this, the build would want pahole, to describe the module's types.
-            fs::remove_file(headers.join("vmlinux"))?;
+            let kernel = Self::settle(tree, &headers, &common)?;
             unpack_kbuild(&kernel.release, &tree.join("usr/lib").join(kbuild))
         })?)
+    }
+
+    /// The newest kernel of Debian 13's backports of which the mirror has every file, with its headers.
+    pub fn backported() -> Result<Self> {
+        Self::open(cache::entry("kernel", apt::BACKPORTS, |tree| {
+            let host = apt::host_architecture()?;
+            let host = Archive {
+                architecture: &host,
+                ..apt::BACKPORTS
+            };
+            let names = apt::BACKPORTS.open()?.named("linux-binary-")?;
+            let mut versions = Vec::from_iter(
+                names
+                    .iter()
+                    .filter_map(|it| it.strip_prefix("linux-binary-")?.strip_suffix("-riscv64")),
+            );
+            versions.sort_by_key(|it| {
+                Vec::from_iter(it.split(['.', '+']).map(|it| it.parse::<u32>().ok()))
+            });
+            for version in versions.iter().rev() {
+                let own = ["headers", "base", "binary", "modules"]
+                    .map(|it| format!("linux-{it}-{version}-riscv64"));
+                let (common, kbuild) = (
+                    format!("linux-headers-{version}-common"),
+                    format!("linux-kbuild-{version}"),
+                );
+                let all = Vec::from_iter(own.iter().chain([&common]).map(String::as_str));
+                let has_tools = host.open()?.unpack(&[&kbuild], tree).is_ok();
+                if has_tools && apt::BACKPORTS.open()?.unpack(&all, tree).is_ok() {
+                    let image = tree.join(format!("usr/lib/modules/{version}-riscv64/vmlinuz"));
+                    files::copy(
+                        &image,
+                        &tree.join(format!("boot/vmlinux-{version}-riscv64")),
+                    )?;
+                    return Self::settle(tree, &own[0], &common).map(drop);
+                }
+            }
+            bail!("the mirror has none of the kernels {versions:?}")
+        })?)
+    }
+
+    /// Makes unpacked packages usable where they are. The two names are those of the headers' packages.
+    fn settle(tree: &Path, headers: &str, common: &str) -> Result<Self> {
+        files::symlink("usr/lib", &tree.join("lib"))?;
+        let kernel = Self::open(tree.to_owned())?;
+        kernel.index_modules(tree)?;
+
+        let headers = tree.join("usr/src").join(headers);
+        let makefile = format!(
+            "include $(dir $(realpath $(lastword $(MAKEFILE_LIST))))../{common}/Makefile\n"
+        );
+        let output = "KBUILD_OUTPUT := $(dir $(realpath $(lastword $(MAKEFILE_LIST))))\n";
+        let is_apart =
+            String::from_utf8(files::read(&headers.join("Makefile"))?)?.contains("KBUILD_OUTPUT");
+        files::write(
+            &headers.join("Makefile"),
+            if is_apart {
+                output.to_owned() + &makefile
+            } else {
+                makefile
+            },
+        )?;
+        // With this, the build would want pahole, to describe the module's types.
+        fs::remove_file(headers.join("vmlinux"))?;
+        Ok(kernel)
     }
 
     /// The kernel of `xtask/checked.config`, which takes minutes to build the first time.

@@ -8,7 +8,7 @@ pub mod command;
 mod cross;
 pub mod dist;
 pub mod files;
-mod firmware;
+pub mod firmware;
 pub mod image;
 pub mod kernel;
 mod layers;

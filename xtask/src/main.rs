@@ -35,6 +35,7 @@ BOARD:
   --harts N            Harts (4)
   --memory SIZE        Memory (2G). Guests get half, or all but 1G if that is more
   --cpu MODEL          QEMU's CPU, such as sifive-u54 or rv64,h=false (rv64)
+  --interrupts KIND    aplic, imsic or plic; or sifive-u for that machine (aplic)
   --package NAME       Add a Debian package to the root (repeatable)
   --opensbi-src DIR    Build the firmware from another OpenSBI tree
 ";

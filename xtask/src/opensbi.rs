@@ -11,7 +11,8 @@ use crate::{files, workspace};
 /// Major and minor.
 pub type Version = (u32, u32);
 
-const OLDEST: Version = (1, 6);
+/// Those that KHV has patches for.
+pub(crate) const RELEASES: [Version; 3] = [(1, 6), (1, 8), (1, 9)];
 
 /// The version of the OpenSBI in `tree`.
 pub fn version(tree: &Path) -> Result<Version> {
@@ -24,11 +25,12 @@ pub fn version(tree: &Path) -> Result<Version> {
     };
     let (major, minor) = number("MAJOR").zip(number("MINOR")).with_context(wrong)?;
     ensure!(
-        (major, minor) >= OLDEST,
-        "{} is OpenSBI {major}.{minor}\n  KHV needs {}.{} or later",
+        RELEASES.contains(&(major, minor)),
+        "{} is OpenSBI {major}.{minor}\n  KHV has patches for {}",
         tree.display(),
-        OLDEST.0,
-        OLDEST.1
+        RELEASES
+            .map(|(major, minor)| format!("{major}.{minor}"))
+            .join(", ")
     );
     Ok((major, minor))
 }

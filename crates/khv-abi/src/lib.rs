@@ -29,8 +29,16 @@ pub const FEATURE_CALL_COUNT: u64 = 4;
 pub const FEATURE_WIDE_PLIC: u64 = 8;
 /// Guests have [`traits`], a clock, a 16550 in the firmware, and a `HartRecord` for each hart.
 pub const FEATURE_TRAITS: u64 = 16;
+/// The firmware tells the root its `Layout`, fences aliases of memory, and can ring by an IPI.
+pub const FEATURE_LAYOUT: u64 = 32;
 /// The features of a module that does not know the `Features` request.
 pub const FEATURES_UNASKED: u64 = 3;
+
+/// `KHV-POOL`. In the firmware's image, the 64 bits after these give the size of the pool that it
+/// sets aside where its device tree has none.
+pub const POOL_SETTING: u64 = 0x4c4f_4f50_2d56_484b;
+/// That setting as it is built: a quarter of the board's memory.
+pub const POOL_BY_DEFAULT: u64 = 1;
 
 /// Guests are numbered from 1 to this.
 pub const MAX_GUESTS: u32 = 16;

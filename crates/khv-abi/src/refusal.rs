@@ -104,3 +104,9 @@ pub const REFUSED_NOT_PINNED: u64 = 41;
 pub const REFUSED_NOT_BUILT: u64 = 42;
 /// A later module made a guest that still exists. The detail is the version of its records.
 pub const REFUSED_LATER_RECORDS: u64 = 43;
+/// The platform's code has locked PMP entries in a way that leaves KHV no safe use of the rest.
+pub const REFUSED_PMP_LOCKED: u64 = 44;
+/// Linux has not reserved the firmware's control region or pool. The detail is that region's address.
+pub const REFUSED_NOT_RESERVED: u64 = 45;
+/// The device cannot be reset, and may still hold orders of a guest that has run.
+pub const REFUSED_NOT_RESET: u64 = 46;

@@ -20,6 +20,12 @@ pub const SBI_HART_STATE: u32 = 0x12;
 pub const SBI_REQUESTER_RETURN: u32 = 0x13;
 /// Root: `collect_dma_fault()` moves the IOPMP's record of a violation into its guest's counters.
 pub const SBI_COLLECT_DMA_FAULT: u32 = 0x14;
+/// Root: `layout(list, index, part) -> base or size` of a range in one of the `LIST_` lists. `part`
+/// is 0 for the base and 1 for the size. Beyond the list's end, both are 0.
+pub const SBI_LAYOUT: u32 = 0x15;
+/// Root: `ring_by_ipi(hart)` has the doorbell raise this hart's supervisor software interrupt.
+/// A number that is no hart's undoes that.
+pub const SBI_RING_BY_IPI: u32 = 0x16;
 
 /// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
 /// Guest N's own partition is number N, and cluster N's is `MAX_GUESTS + N`.
@@ -65,6 +71,17 @@ pub const SBI_IO_WRITE: u32 = 0x101;
 pub const SBI_WANT_PAGES: u32 = 0x102;
 /// Sealed guest: `own_digest(word) -> 32 bits`, as `guest_digest`.
 pub const SBI_OWN_DIGEST: u32 = 0x103;
+
+/// For `layout`: the control region.
+pub const LIST_CONTROL: u32 = 0;
+/// For `layout`: the pool.
+pub const LIST_POOL: u32 = 1;
+/// For `layout`: the registers that are closed to the root while a sealed guest runs.
+pub const LIST_GUARDED: u32 = 2;
+/// For `layout`: the second views of memory, which are closed to the root for good.
+pub const LIST_ALIASES: u32 = 3;
+/// For `layout`: the register that the firmware writes to ring the doorbell.
+pub const LIST_DOORBELL: u32 = 4;
 
 /// Flag of `guest_limit`: keep the very same harts reserved, not merely as many.
 pub const LIMIT_PINNED: u32 = 1;

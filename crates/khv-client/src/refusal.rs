@@ -28,8 +28,20 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
         REFUSED_ABI_VERSION => (Unsupported,
             &format!("the firmware has ABI version {detail}, and the module has {ABI_VERSION}"),
             "install the firmware and the module from the same release"),
-        REFUSED_NO_POOL => (Unsupported, "the device tree sets no pool of memory aside for guests",
-            "give it a khv,root node with a control region and a pool (docs/boards.md)"),
+        REFUSED_NO_POOL => (Unsupported, "the firmware has no pool of memory for guests",
+            "check the khv,root node in its device tree, or give it a pool with `khv board firmware` \
+             (docs/boards.md)"),
+        REFUSED_NOT_RESERVED => (Unsupported,
+            &format!("the firmware uses the memory at {detail:#x}, and Linux's device tree does not \
+                      reserve it as mapped memory"),
+            "have the boot loader apply the overlay from `khv board overlay`, in place of any other of \
+             KHV's (docs/boards.md)"),
+        REFUSED_PMP_LOCKED => (Unsupported,
+            "the board's own firmware code locks PMP entries that KHV would need to fence guests in",
+            "use an OpenSBI whose platform code locks only ranges that are closed to all (docs/boards.md)"),
+        REFUSED_NOT_RESET => (Busy,
+            "it cannot be reset, so it could still do the DMA that its last guest asked for",
+            "reboot the board"),
         REFUSED_NO_PMP => (Unsupported,
             "the harts have no PMP that KHV can use, so no guest could be fenced in",
             "use a board whose harts have at least 8 PMP entries (docs/boards.md)"),
@@ -109,11 +121,11 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
             "ask for less memory, destroy another of its guests, or make a larger cluster"),
         REFUSED_SEALED => (Sealed, "it is sealed, and only it can end its run",
             "`khv stop` presses its power button; else only a power cycle ends it"),
-        REFUSED_NO_SEALING => (Unsupported, "the board's device tree does not allow sealed guests",
-            "give its khv,root node a khv,guarded property (docs/boards.md)"),
+        REFUSED_NO_SEALING => (Unsupported, "the firmware does not know how to keep the root from resetting this board",
+            "apply the overlay from `khv board overlay` to the firmware's device tree (docs/boards.md)"),
         REFUSED_ROOT_PMP => (Exhausted,
             "the root's harts have too few PMP entries left to be shut out of it",
-            "destroy a sealed guest, or make its unshared memory a power of two, at a base aligned to that"),
+            "destroy a sealed guest, or make its unshared memory a power of two, as --memory 18M does"),
         REFUSED_PAGES_PINNED => (Busy, "a process still has I/O on the memory that is to be sealed",
             "end that process, and try again"),
         REFUSED_DEVICE_OWNED => (Busy, "its registers are in use",
@@ -146,7 +158,7 @@ mod tests {
     #[test]
     fn every_refusal_has_a_remedy_and_a_kind_that_survives_json() {
         let explained = |reason| explain(Refusal { reason, detail: 1 }).unwrap();
-        for reason in 1..=REFUSED_LATER_RECORDS {
+        for reason in 1..=REFUSED_NOT_RESET {
             let error = explained(reason);
             assert!(error.advice().is_some() && error.kind() != Other, "{error}");
             assert_eq!(error.refusal().reason, reason);

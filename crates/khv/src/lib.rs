@@ -14,7 +14,7 @@
 //! # Ok::<(), khv::Error>(())
 //! ```
 
-// Each uses only those before it: board, boot, guest, config, supervise, agent. The hidden ones are
+// Each uses only those before it: board, boot, guest, config, supervise, agent, bringup. The hidden ones are
 // for the command, the tests and the fuzz targets, and change freely.
 #[doc(hidden)]
 pub mod agent;
@@ -22,6 +22,8 @@ pub mod agent;
 pub mod board;
 #[doc(hidden)]
 pub mod boot;
+#[doc(hidden)]
+pub mod bringup;
 #[doc(hidden)]
 pub mod config;
 #[doc(hidden)]

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list, logs,
-    output, reload, run, service, set, stats, top,
+    attach, board, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list,
+    logs, output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -72,6 +72,11 @@ enum Command {
     Top(top::Top),
     /// Check the board's firmware, module and set-up, and say how to fix them
     Doctor(doctor::Doctor),
+    /// Prove on this board that guests are fenced in and served, and time the basic steps
+    Selftest(doctor::Selftest),
+    /// Prepare a board's firmware and device trees
+    #[command(subcommand)]
+    Board(board::Board),
     /// What KHV's systemd units run
     #[command(subcommand)]
     Service(service::Service),
@@ -103,6 +108,8 @@ fn main() -> ExitCode {
         Command::Balloon(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Doctor(command) => command.run(),
+        Command::Selftest(command) => command.run(),
+        Command::Board(command) => command.run(),
         Command::Service(command) => command.run(),
     };
     outcome

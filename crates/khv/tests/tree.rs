@@ -43,6 +43,7 @@ fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
         path: "/soc/pwm@201000/".into(),
         registers: Vec::from_iter(Some(0x20_1000..0x20_2000)),
         source: 20,
+        clocks: vec![24_000_000],
         properties: [
             ("odd".into(), vec![1, 2, 3]),
             ("text".into(), b"a\x011\0\x00002\0".into()),

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
  * Prints how many PMP entries the firmware plans for a board: the root's, while
- * a sealed guest with a device runs, and that guest's own. The arguments are
+ * a sealed guest with a device runs, and that guest's own. The guarded ranges follow. The arguments are
  * "KIND BASE SIZE", any number of times, with the kinds closed (by OpenSBI),
- * guarded, memory and device.
+ * guarded, memory and device. The first is the chip's compatible string.
  */
 
 #include <stdio.h>
@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "khv.h"
+#include "socs.h"
 
 int main(int count, char **words)
 {
@@ -19,7 +20,13 @@ int main(int count, char **words)
 	struct khv_pmp root, own;
 
 	guest->partition = &khv.partitions[0];
-	for (int i = 1; i + 2 < count; i += 3) {
+	for (const struct khv_soc *soc = khv_socs; soc->compatible; soc++) {
+		if (!strcmp(soc->compatible, words[1])) {
+			khv.guarded = soc->guarded;
+			khv.aliases = soc->aliases;
+		}
+	}
+	for (int i = 2; i + 2 < count; i += 3) {
 		struct khv_partition *to = &guest->devices;
 
 		if (!strcmp(words[i], "closed"))
@@ -40,5 +47,7 @@ int main(int count, char **words)
 	khv_root_plan(&root, true);
 	khv_guest_plan(guest, &own);
 	printf("%u %u\n", root.count, own.count);
+	for (u32 i = 0; i < khv.guarded.count; i++)
+		printf("%lu %lu\n", khv.guarded.ranges[i].base, khv.guarded.ranges[i].size);
 	return 0;
 }

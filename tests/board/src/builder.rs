@@ -67,6 +67,29 @@ impl Builder {
         self
     }
 
+    /// Replaces some text in a file of the firmware's tree, to imitate a platform or take out a guard.
+    pub fn edit_firmware(
+        mut self,
+        file: &'static str,
+        old: &'static str,
+        new: &'static str,
+    ) -> Self {
+        self.0.firmware_edits.push([file, old, new]);
+        self
+    }
+
+    /// Leaves KHV's nodes out of the device tree. The board's `layout` is then not the firmware's.
+    pub fn plain_tree(mut self) -> Self {
+        self.0.plain_tree = true;
+        self
+    }
+
+    /// Boots the root on the newest kernel of Debian 13's backports.
+    pub fn backported_kernel(mut self) -> Self {
+        self.0.backported_kernel = true;
+        self
+    }
+
     /// Leaves `/opt/khv/khv.ko` unloaded.
     pub fn without_module(mut self) -> Self {
         self.0.load_module = false;

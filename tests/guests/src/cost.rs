@@ -126,3 +126,52 @@ pub fn uart(machine: &Machine, repeats: usize) {
     (0..repeats).for_each(|_| marked(|| machine::send(uart, b'a')));
     (0..repeats).for_each(|_| marked(|| machine::put(uart, b'b')));
 }
+
+/// Asserts that each register gets the time and that no other changes. Then it takes one illegal
+/// instruction of another kind.
+pub fn read_time_into_every_register() {
+    let (mut seen, before) = ([[0usize; 32]; 32], time());
+    // SAFETY: every register is put back from the first row, and sscratch is ours.
+    unsafe {
+        asm!(
+            r".macro each_register what
+              .irp m, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
+              \what \m
+              .endr
+              .endm
+              .macro keep m
+              sd x\m, 8 * \m(x31)
+              .endm
+              .macro number m
+              li x\m, \m
+              .endm
+              .macro restore m
+              ld x\m, 8 * \m(x31)
+              .endm
+              each_register keep
+              csrw sscratch, x31
+              .irp n, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
+              addi x31, x31, 256
+              each_register number
+              rdtime x\n
+              each_register keep
+              .endr
+              csrr x31, sscratch
+              each_register restore",
+            in("x31") &raw mut seen,
+        );
+    }
+    let now = before..=time();
+    for (target, register) in (1..31).flat_map(|row| (1..31).map(move |it| (row, it))) {
+        let value = seen[target][register];
+        assert!(
+            if register == target {
+                now.contains(&value)
+            } else {
+                value == register
+            },
+            "x{target}, x{register}"
+        );
+    }
+    assert_eq!(attempt!("csrr {v}, mscratch", v = out(reg) _), Err(2));
+}

@@ -42,7 +42,7 @@ pub fn flood(machine: &Machine, count: usize) {
 
 /// Sends back in capitals what comes through the UART, up to a line's end.
 pub fn echo(machine: &Machine) {
-    let ((uart, source), window) = (find(machine, "ns16550a"), Window::At(machine.window));
+    let ((uart, source), window) = (find(machine, "ns16550a"), Window::Calls);
     window.listen(source);
     put(uart + 1, 1u8);
     loop {

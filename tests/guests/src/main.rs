@@ -46,6 +46,7 @@ fn run(machine: &Machine, scenario: &str) {
         "tick" => tick(machine),
         "compute" => cost::compute(machine, next()),
         "enter-firmware" => cost::enter_firmware(next(), next()),
+        "times" => cost::read_time_into_every_register(),
         "last-source" => devices::last_source(machine),
         "touch" => numbers.for_each(isolation::touch),
         "calls" => isolation::calls(machine),

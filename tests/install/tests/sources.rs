@@ -2,10 +2,9 @@
 
 use khv_board_tests::Board;
 use khv_install_tests::sh;
-use xtask::apt::Archive;
 use xtask::dist::{Architecture, Dist};
 use xtask::kernel::Kernel;
-use xtask::{files, opensbi};
+use xtask::{files, firmware, opensbi};
 
 #[test]
 fn a_folder_that_is_not_opensbi_or_is_too_old_is_refused_by_name() {
@@ -14,27 +13,20 @@ fn a_folder_that_is_not_opensbi_or_is_too_old_is_refused_by_name() {
     assert!(refusal().contains("is not OpenSBI's source"));
     let header = "#define OPENSBI_VERSION_MAJOR 1\n#define OPENSBI_VERSION_MINOR 5\n";
     files::write(&tree.path().join("include/sbi/sbi_version.h"), header).unwrap();
-    assert!(refusal().contains("is OpenSBI 1.5\n  KHV needs 1.6 or later"));
+    assert!(refusal().contains("is OpenSBI 1.5\n  KHV has patches for 1.6, 1.8, 1.9"));
 }
 
 #[test]
 #[ignore = "a soak"]
 fn soak_the_opensbi_of_debian_unstable_is_packaged_and_runs_a_guest() {
-    let tree = tempfile::tempdir().unwrap();
-    let sid = Archive {
-        suite: "sid",
-        architecture: "riscv64",
-    };
-    (sid.open().unwrap())
-        .unpack_newest_source("opensbi", tree.path())
-        .unwrap();
-    let (major, minor) = opensbi::version(tree.path()).unwrap();
+    let tree = firmware::shipped_source().unwrap();
+    let (major, minor) = opensbi::version(&tree).unwrap();
     assert!((major, minor) > (1, 6));
 
     let out = tempfile::tempdir().unwrap();
     let dist = Dist {
         architectures: vec![Architecture::Riscv64],
-        opensbi: Some(tree.path().into()),
+        opensbi: Some(tree.clone()),
         kernel_headers: Some(Kernel::riscv().unwrap().headers()),
         quick: true,
         ..Dist::default()
@@ -49,7 +41,7 @@ fn soak_the_opensbi_of_debian_unstable_is_packaged_and_runs_a_guest() {
     );
 
     // With Smepmp, which later versions of OpenSBI set up in another way.
-    let builder = Board::builder().opensbi(tree.path()).cpu("rv64,smepmp=on");
+    let builder = Board::builder().opensbi(&tree).cpu("rv64,smepmp=on");
     let board = builder.without_module().boot();
     let banner = format!("OpenSBI v{major}.{minor}");
     assert!(board.serial_log().contains(&banner));

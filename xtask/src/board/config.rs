@@ -9,7 +9,7 @@ pub enum Interrupts {
     Aplic,
     /// The same, delivering through IMSICs.
     AplicImsic,
-    /// A PLIC, which software cannot raise: the board has no doorbell.
+    /// A PLIC, which software cannot raise, so the doorbell is an IPI.
     Plic,
     /// The PLIC of QEMU's `sifive_u`, which then is the machine. That has no disks, so the root has
     /// only busybox, KHV, and the sample guest without `rootfs.img`.
@@ -33,6 +33,12 @@ pub struct Config {
     pub checked_kernel: bool,
     /// An OpenSBI tree to build KHV into, instead of Debian 13's. By default `$KHV_OPENSBI_SRC`.
     pub opensbi: Option<PathBuf>,
+    /// Changes to that tree, once KHV is in it: a file, some text in it, and what replaces that.
+    pub firmware_edits: Vec<[&'static str; 3]>,
+    /// Leave KHV's nodes out of the device tree, so that the firmware finds room for itself.
+    pub plain_tree: bool,
+    /// Boot the root on the newest kernel of Debian 13's backports.
+    pub backported_kernel: bool,
     /// Load `/opt/khv/khv.ko` at boot.
     pub load_module: bool,
     /// More Debian packages for the root. Each set makes a disk of its own in the cache.
@@ -59,6 +65,9 @@ impl Default for Config {
             stock_firmware: false,
             checked_kernel: false,
             opensbi: std::env::var_os("KHV_OPENSBI_SRC").map(PathBuf::from),
+            firmware_edits: Vec::new(),
+            plain_tree: false,
+            backported_kernel: false,
             load_module: true,
             packages: Vec::new(),
             qemu_args: Vec::new(),

@@ -83,13 +83,8 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
         Interrupts::SifiveU => 0x1006_0000,
         _ => 0x10_0000,
     };
-    let source = format!(
-        r#"{qemu}
-        / {{
-            chosen {{
-                linux,initrd-start = <{initrd_start}>;
-                linux,initrd-end = <{initrd_end}>;
-            }};
+    let ours = format!(
+        r#"
             reserved-memory {{
                 #address-cells = <2>;
                 #size-cells = <2>;
@@ -103,8 +98,19 @@ pub fn extend(blob: &Path, config: &Config, layout: &Layout, initrd_size: u64) -
                 memory-region = <&khv_control>, <&khv_pool>;
                 {doorbell}
             }};
+        "#
+    );
+    let ours = if config.plain_tree { "" } else { &ours };
+    let source = format!(
+        "{qemu}
+        / {{
+            chosen {{
+                linux,initrd-start = <{initrd_start}>;
+                linux,initrd-end = <{initrd_end}>;
+            }};
+            {ours}
         }};
-        {extra}"#
+        {extra}"
     );
     let path = blob.with_extension("dts");
     files::write(&path, source)?;

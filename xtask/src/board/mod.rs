@@ -50,12 +50,16 @@ impl Config {
             return debian::parts(&workspace, work, &packages);
         }
         let stock = Kernel::riscv()?;
-        let checked = (self.checked_kernel.then(|| Kernel::checked(&workspace))).transpose()?;
-        let kernel = checked.as_ref().unwrap_or(&stock);
+        let other = match self.backported_kernel {
+            true => Some(Kernel::backported()?),
+            false => (self.checked_kernel.then(|| Kernel::checked(&workspace))).transpose()?,
+        };
+        let kernel = other.as_ref().unwrap_or(&stock);
         let firmware = if self.stock_firmware {
             firmware::stock()?
         } else {
-            firmware::patched(&workspace, &firmware::source(self.opensbi.as_deref())?)?
+            let source = firmware::source(self.opensbi.as_deref())?;
+            firmware::patched(&workspace, &source, &self.firmware_edits)?
         };
         let loose = [
             kernel.khv_module(&workspace)?,
@@ -70,6 +74,8 @@ impl Config {
                 &["macb"],
                 vec![kernel.image(), sample.with_file_name("initrd.img")],
             ),
+            // Later kernels have that checksum built in.
+            _ if self.backported_kernel => (&["virtio_blk", "ext4"], Vec::new()),
             _ => (&["virtio_blk", "ext4", "crc32c_generic"], Vec::new()),
         };
         let payload = [

@@ -11,12 +11,15 @@ use crate::workspace::{self, Workspace};
 use crate::{cross, files, firmware, opensbi};
 
 pub fn package(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBuf> {
-    let source = firmware::source(dist.opensbi.as_deref())?;
+    let source = match dist.opensbi.as_deref() {
+        None => firmware::shipped_source()?,
+        tree => firmware::source(tree)?,
+    };
     let mut deb = Deb::new("khv-firmware", "all")?;
     let (major, minor) = opensbi::version(&source)?;
     deb.words.push(("@OPENSBI@", format!("{major}.{minor}")));
 
-    let image = firmware::patched(workspace, &source)?;
+    let image = firmware::patched(workspace, &source, &[])?;
     for name in ["fw_dynamic.bin", "fw_dynamic.elf"] {
         let built = files::read(&image.with_file_name(name))?;
         files::write(&deb.path("usr/lib/khv").join(name), built)?;

@@ -10,7 +10,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub struct Dist {
     /// The programs are built for each. Firmware, module and sample guest come with riscv64.
     pub architectures: Vec<Architecture>,
-    /// An OpenSBI tree to use instead of Debian 13's.
+    /// An OpenSBI tree to use instead of Debian unstable's.
     pub opensbi: Option<PathBuf>,
     /// The headers of a kernel to build the module for, instead of Debian 13's.
     pub kernel_headers: Option<PathBuf>,

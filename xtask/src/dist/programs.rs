@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::deb::{self, Deb};
 use super::{Architecture, Dist, VERSION};
@@ -64,6 +64,12 @@ pub fn package(
     }
     if architecture == Architecture::Riscv64 {
         files::copy(&u_boot::image()?, &usr.join("lib/khv/u-boot.bin"))?;
+        let guests = cross::test_guests(workspace)?;
+        let selftest = guests.iter().find(|it| it.ends_with("selftest"));
+        files::copy(
+            selftest.context("there is no guest for khv selftest")?,
+            &usr.join("lib/khv/selftest"),
+        )?;
         u_boot::add_source_notice(&usr.join("share/doc/khv/u-boot"))?;
     }
     let changelog = usr.join("share/doc/khv/CHANGELOG.md");

@@ -13,10 +13,10 @@ pub mod test;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use lexopt::{Parser, ValueExt};
 
-use crate::board::{Config, Stream};
+use crate::board::{Config, Interrupts, Stream};
 use crate::command::say;
 
 /// Applies `--option`, if it is one of those that describe the board.
@@ -31,6 +31,15 @@ fn board_option(config: &mut Config, option: &str, args: &mut Parser) -> Result<
         }
         "memory" => config.memory = khv_units::parse_size(&value()?).context("--memory")?,
         "cpu" => config.cpu = value()?,
+        "interrupts" => {
+            config.interrupts = match value()?.as_str() {
+                "aplic" => Interrupts::Aplic,
+                "imsic" => Interrupts::AplicImsic,
+                "plic" => Interrupts::Plic,
+                "sifive-u" => Interrupts::SifiveU,
+                other => bail!("--interrupts takes aplic, imsic, plic or sifive-u, not {other:?}"),
+            }
+        }
         "opensbi-src" => config.opensbi = Some(value()?.into()),
         "package" => config.packages.push(value()?),
         _ => return Err(lexopt::Arg::Long(option).unexpected().into()),

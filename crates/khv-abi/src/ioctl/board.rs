@@ -303,3 +303,48 @@ pub struct AddDevice {
     /// out to pages.
     pub ranges: [Range; DEVICE_RANGES],
 }
+
+/// `/dev/khv`: tells where the firmware has what. It works even if Linux has not reserved that memory.
+/// Each list ends at its first empty range.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// Out: the control region.
+    pub control: Range,
+    /// Out: the pool.
+    pub pool: [Range; MAX_RANGES],
+    /// Out, with `FEATURE_LAYOUT`: what is closed to the root while a sealed guest runs.
+    pub guarded: [Range; MAX_RANGES],
+    /// Out, with `FEATURE_LAYOUT`: the second views of memory, which are closed to the root.
+    pub aliases: [Range; MAX_RANGES],
+}
+
+/// `/dev/khv`: loads from a physical address on the calling CPU, and tells only whether that faults.
+/// It needs `CAP_SYS_RAWIO`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Touch {
+    /// Out.
+    pub refusal: Refusal,
+    /// A multiple of 4.
+    pub address: u64,
+    /// Out: 1 if the load faulted.
+    pub faulted: u64,
+}
+
+/// Most clocks that a guest's device can have.
+pub const DEVICE_CLOCKS: usize = 16;
+
+/// `/dev/khv`: tells how fast a device's clocks run.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Clocks {
+    /// Out.
+    pub refusal: Refusal,
+    /// As in [`AddDevice`].
+    pub name: [u8; DEVICE_NAME_SIZE],
+    /// Out: how many it has.
+    pub count: u64,
+    /// Out: in hertz, in the order of its node's `clocks`.
+    pub rates: [u64; DEVICE_CLOCKS],
+}

@@ -44,6 +44,12 @@ pub const IOCTL_CLUSTERS: u32 = 0xC300_BB0D;
 pub const IOCTL_ADD_DEVICE: u32 = 0xC0C0_BB0E;
 /// The number for [`Features`].
 pub const IOCTL_FEATURES: u32 = 0xC008_BB0F;
+/// The number for [`Layout`].
+pub const IOCTL_LAYOUT: u32 = 0xC190_BB10;
+/// The number for [`Touch`].
+pub const IOCTL_TOUCH: u32 = 0xC020_BB11;
+/// The number for [`Clocks`].
+pub const IOCTL_CLOCKS: u32 = 0xC0D8_BB12;
 /// The number for [`Status`].
 pub const IOCTL_STATUS: u32 = 0xD278_BB20;
 /// The number for [`Attach`].
@@ -91,6 +97,9 @@ macro_rules! requests {
 requests! {
     Info = IOCTL_INFO: Plain,
     Features = IOCTL_FEATURES: Plain,
+    Layout = IOCTL_LAYOUT: Plain,
+    Touch = IOCTL_TOUCH: Plain,
+    Clocks = IOCTL_CLOCKS: Plain,
     Harts = IOCTL_HARTS: Plain,
     SetPool = IOCTL_SET_POOL: Plain,
     Create = IOCTL_CREATE: Plain,
@@ -131,7 +140,7 @@ macro_rules! refusable {
 
 refusable! {
     SetPool Create Commit ReadNote Prepare Start Stop Destroy Resize Attach CreateCluster
-    DestroyCluster AddDevice Usage Allow MovePages
+    DestroyCluster AddDevice Usage Allow MovePages Touch Clocks
 }
 
 /// Makes an ioctl. The module writes `request` back whether or not it succeeds.

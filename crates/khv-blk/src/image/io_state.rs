@@ -39,12 +39,16 @@ impl IoState {
     }
 }
 
+/// Where devices do not snoop the caches, Linux discards a buffer's cache blocks around its DMA. So
+/// a buffer must share none with other data, though NVMe takes any multiple of 4.
+const CACHE_BLOCK: usize = if cfg!(target_arch = "x86_64") { 1 } else { 128 };
+
 /// The alignment of offsets and of addresses that direct I/O needs.
 fn direct_alignment(file: &File) -> (usize, usize) {
     match sys::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
         Ok(stat) if stat.stx_dio_offset_align > 1 && stat.stx_dio_mem_align > 0 => (
             stat.stx_dio_offset_align as usize,
-            stat.stx_dio_mem_align as usize,
+            (stat.stx_dio_mem_align as usize).max(CACHE_BLOCK),
         ),
         // Before Linux 6.1, and on some file systems. No common storage needs more than 4 KiB.
         _ => {

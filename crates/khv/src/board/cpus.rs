@@ -10,9 +10,7 @@ use khv_client::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::harts;
-
-/// Where Linux shows its device tree.
-pub(crate) const ROOT_TREE: &str = "/sys/firmware/devicetree/base";
+use super::tree::{number, strings};
 
 const BLOCK_SIZES: [(&str, &str); 3] = [
     ("zicbom", "riscv,cbom-block-size"),
@@ -109,10 +107,33 @@ impl Cpus {
         self.extensions.iter().any(|it| it == extension)
     }
 
-    /// What is left for a VM guest: no nesting, and no interrupt from its counters.
+    /// What is left for a VM guest. Most supervisor extensions and some others need the hypervisor's
+    /// help, so one that is not known to work is left out.
     pub(crate) fn in_vm(mut self) -> Self {
-        self.extensions
-            .retain(|name| !(name == "h" || name.starts_with("sh") || name == "sscofpmf"));
+        const SUPERVISOR: [&str; 14] = [
+            "ssccptr",
+            "sscounterenw",
+            "ssnpm",
+            "sstc",
+            "sstvala",
+            "sstvecd",
+            "ssu64xl",
+            "svade",
+            "svadu",
+            "svbare",
+            "svinval",
+            "svnapot",
+            "svpbmt",
+            "svvptc",
+        ];
+        // The entropy source, which `zk` includes, landing pads, shadow stacks and the jump table.
+        const TRAPPING: [&str; 5] = ["zk", "zkr", "zicfilp", "zicfiss", "zcmt"];
+
+        self.extensions.retain(|name| match name.as_bytes() {
+            [b's', ..] => SUPERVISOR.contains(&name.as_str()),
+            [b'h'] | [b'x', ..] => false,
+            _ => !TRAPPING.contains(&name.as_str()),
+        });
         self
     }
 
@@ -153,20 +174,4 @@ fn split_isa(isa: &str) -> Vec<String> {
         }
     }
     extensions
-}
-
-pub(crate) fn strings(node: &Path, property: &str) -> Vec<String> {
-    let bytes = fs::read(node.join(property)).unwrap_or_default();
-    String::from_utf8_lossy(&bytes)
-        .split_terminator('\0')
-        .map(String::from)
-        .collect()
-}
-
-/// A property of one cell, or of two whose value fits in one.
-pub(crate) fn number(node: &Path, property: &str) -> Option<u32> {
-    match fs::read(node.join(property)).ok()?[..] {
-        [a, b, c, d] | [0, 0, 0, 0, a, b, c, d] => Some(u32::from_be_bytes([a, b, c, d])),
-        _ => None,
-    }
 }

@@ -10,9 +10,11 @@ use khv_client::{BoardNode, Error, ErrorKind, Result};
 use khv_units::Size;
 use serde::Serialize;
 
-use super::cpus::{Cpus, ROOT_TREE};
+use super::cpus::Cpus;
 use super::handle::Board;
 use super::harts;
+use super::layout::check_resets;
+use super::tree::ROOT_TREE;
 
 /// How a part fares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -22,7 +24,7 @@ pub enum Verdict {
     Ok,
     /// Guests run, with less than they could have.
     Warning,
-    /// No guest can run.
+    /// No guest can run, or none should.
     Failed,
 }
 
@@ -39,24 +41,29 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
+impl Finding {
+    /// What was found, or else an error with the verdict `bad`.
+    pub fn new(part: &'static str, found: Result<String>, bad: Verdict) -> Self {
+        let (verdict, text, remedy) = match found {
+            Ok(text) => (Verdict::Ok, text, None),
+            Err(error) => (bad, error.message(), error.advice()),
+        };
+        Self {
+            part,
+            verdict,
+            text,
+            remedy,
+        }
+    }
+}
+
 /// What was found, or a warning.
 type Found = Result<String>;
 
 /// Examines each part, up to the first that hides the rest.
 pub fn examine() -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut add = |part, found: Found, bad| {
-        let (verdict, text, remedy) = match found {
-            Ok(text) => (Verdict::Ok, text, None),
-            Err(error) => (bad, error.message(), error.advice()),
-        };
-        findings.push(Finding {
-            part,
-            verdict,
-            text,
-            remedy,
-        });
-    };
+    let mut add = |part, found, bad| findings.push(Finding::new(part, found, bad));
     if let Err((part, error)) = examine_parts(|part, found| add(part, found, Verdict::Warning)) {
         add(part, Err(error), Verdict::Failed);
     }
@@ -70,7 +77,7 @@ fn examine_parts(mut add: impl FnMut(&'static str, Found)) -> Result<(), (&'stat
     let board = Board::open().map_err(|error| match error.refusal().reason {
         REFUSED_NO_FIRMWARE => ("firmware", error),
         REFUSED_ABI_VERSION | 0 => ("ABI", error),
-        REFUSED_NO_PMP => ("PMP", error),
+        REFUSED_NO_PMP | REFUSED_PMP_LOCKED => ("PMP", error),
         _ => ("pool", error),
     })?;
     add("firmware", Ok("has the KHV extension".into()));
@@ -92,7 +99,7 @@ fn examine_parts(mut add: impl FnMut(&'static str, Found)) -> Result<(), (&'stat
                 ErrorKind::Unsupported,
                 "none, so the module polls, and I/O is slower",
             )
-            .remedy("name one in the device tree's khv,root node (docs/boards.md)")),
+            .remedy("upgrade the firmware (docs/install.md)")),
             _ => Ok("an interrupt".into()),
         },
     );
@@ -102,6 +109,10 @@ fn examine_parts(mut add: impl FnMut(&'static str, Found)) -> Result<(), (&'stat
         Ok(lendable(&board).map_err(|error| ("harts", error))?),
     );
     add("clusters", clusters(&board));
+    add(
+        "sealing",
+        check_resets(&board).map(|()| "every reset in the device tree is guarded".into()),
+    );
     Ok(())
 }
 

@@ -6,8 +6,11 @@ pub mod doctor;
 mod handle;
 pub mod harts;
 mod holders;
+pub mod layout;
 mod lock;
 pub mod owned;
+pub mod resets;
+pub mod tree;
 
 pub use census::{Cluster, Range};
 pub use handle::Board;

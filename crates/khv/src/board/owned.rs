@@ -5,12 +5,13 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use khv_abi::ioctl::{AddDevice, DEVICE_NEEDS_FENCE};
+use khv_abi::ioctl::{AddDevice, Clocks, DEVICE_NAME_SIZE, DEVICE_NEEDS_FENCE, Status};
+use khv_abi::refusal::{NO_FENCE_FOUND, REFUSED_NO_FENCE, Refusal};
 use khv_client::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::cpus::{ROOT_TREE, number, strings};
 use super::handle::Board;
+use super::tree::{ROOT_TREE, number, parent, registers, strings, windows};
 
 const PAGE: u64 = 4096;
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
@@ -33,7 +34,6 @@ const NOT_COPIED: &[&str] = &[
     "interrupt",
     "phandle",
     "clocks",
-    "clock-names",
     "assigned-clock",
     "reset",
     "pinctrl",
@@ -57,29 +57,15 @@ pub struct Owned {
     pub source: u32,
     /// The node's other properties.
     pub properties: BTreeMap<String, Vec<u8>>,
+    /// Its clocks' rates, in hertz.
+    #[serde(default)]
+    pub clocks: Vec<u64>,
 }
 
 /// The pages that a node's registers lie in.
 fn pages(node: &Path) -> Vec<Range<u64>> {
     let pages = |it: Range<u64>| it.start / PAGE..it.end.div_ceil(PAGE);
     registers(node).into_iter().map(pages).collect()
-}
-
-/// A node's registers, in its parent's addresses.
-fn registers(node: &Path) -> Vec<Range<u64>> {
-    let cells = |name, default| number(&node.join(".."), name).unwrap_or(default) as usize;
-    let (address, size) = (4 * cells("#address-cells", 2), 4 * cells("#size-cells", 1));
-    let value = |bytes: &[u8]| {
-        bytes
-            .iter()
-            .fold(0, |sum: u64, &byte| sum << 8 | u64::from(byte))
-    };
-    let reg = fs::read(node.join("reg")).unwrap_or_default();
-    let entries = reg.chunks_exact((address + size).max(1));
-    entries
-        .map(|entry| (value(&entry[..address]), value(&entry[address..])))
-        .map(|(base, size)| base..base.saturating_add(size))
-        .collect()
 }
 
 /// Refuses a node that is not there, or that PMP could not fence in.
@@ -194,17 +180,76 @@ pub(crate) struct Device {
     path: String,
     bus_name: String,
     may_do_dma: bool,
+    /// Its node, or that of its PCI host bridge.
+    node: PathBuf,
+    clocks: Vec<u64>,
     properties: BTreeMap<String, Vec<u8>>,
 }
 
 impl Device {
     /// Finds it by its path in the root's tree, or by its PCI address.
-    pub fn find(path: &str) -> Result<Self> {
+    pub fn find(board: &Board, path: &str) -> Result<Self> {
         let found = match path.starts_with('/') {
             true => Self::node(path),
             false => Self::function(path),
         };
-        found.context(|| format!("the device {path}"))
+        let mut found = found.context(|| format!("the device {path}"))?;
+        let says = |node: &Path, name| node.join(name).exists();
+        let nearest = found
+            .buses()
+            .find(|it| says(it, "dma-noncoherent") || says(it, "dma-coherent"));
+        if nearest.is_some_and(|it| says(it, "dma-noncoherent")) {
+            found
+                .properties
+                .insert("dma-noncoherent".into(), Vec::new());
+        }
+        if path.starts_with('/') && says(&found.node, "clocks") {
+            let clocks = board.ask(Clocks {
+                name: found.name(),
+                ..Default::default()
+            });
+            let clocks = clocks.context(|| format!("the clocks of the device {path}"))?;
+            found.clocks = clocks
+                .rates
+                .into_iter()
+                .take(clocks.count as usize)
+                .collect();
+        }
+        Ok(found)
+    }
+
+    fn name(&self) -> [u8; DEVICE_NAME_SIZE] {
+        std::array::from_fn(|at| self.bus_name.as_bytes().get(at).copied().unwrap_or(0))
+    }
+
+    /// Its node, and then each above that.
+    fn buses(&self) -> impl Iterator<Item = &Path> {
+        std::iter::successors(Some(&*self.node), |it| parent(it))
+    }
+
+    /// Refuses memory that the device does not find at the addresses which its guest will give it.
+    fn check_reach(&self, memory: Range<u64>) -> Result<()> {
+        for bus in self.buses().filter(|_| self.may_do_dma) {
+            let windows = windows(bus, "dma-ranges");
+            let same = windows.iter().filter(|[own, outer, _]| own == outer);
+            let same = Vec::from_iter(same.map(|&[base, _, size]| base..base.saturating_add(size)));
+            if !windows.is_empty()
+                && !same
+                    .iter()
+                    .any(|it| it.start <= memory.start && memory.end <= it.end)
+            {
+                let problem = format!(
+                    "its bus has the guest's memory, {memory:#x?}, at other addresses or not at all"
+                );
+                return Err(Error::invalid(problem).remedy(match same.first() {
+                    Some(first) => {
+                        format!("give the guest memory in {first:#x?}, with --memory-base")
+                    }
+                    None => "pick a device on another bus".into(),
+                }));
+            }
+        }
+        Ok(())
     }
 
     /// What a guest would own, if the next of its sources were `source`, without asking the module.
@@ -233,6 +278,7 @@ impl Device {
             registers,
             source: if interrupts { *source - 1 } else { 0 },
             properties: self.properties,
+            clocks: self.clocks,
         }
     }
 
@@ -244,6 +290,8 @@ impl Device {
             bus_name: bus_name(&node)?,
             may_do_dma: !strings(&node, "compatible").iter().any(harmless),
             properties: properties(&node)?,
+            node,
+            clocks: Vec::new(),
         })
     }
 
@@ -259,6 +307,10 @@ impl Device {
             path: address.into(),
             bus_name: address.into(),
             may_do_dma: true,
+            node: (folder.canonicalize()?.ancestors())
+                .find_map(|it| it.join("of_node").canonicalize().ok())
+                .unwrap_or(ROOT_TREE.into()),
+            clocks: Vec::new(),
             properties: [("compatible".into(), compatible.into_bytes())].into(),
         })
     }
@@ -285,17 +337,31 @@ impl Owned {
 
 impl Board {
     /// Takes a device from the root for a guest that is being created on this file.
-    pub(crate) fn pass_through(&self, guest: u32, device: Device, trusted: bool) -> Result<Owned> {
-        let mut request = AddDevice {
+    pub(crate) fn pass_through(
+        &self,
+        guest: u32,
+        status: &Status,
+        device: Device,
+        trusted: bool,
+    ) -> Result<Owned> {
+        let is_vm = status.cluster != 0;
+        let request = AddDevice {
             guest,
-            flags: DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && !trusted),
+            flags: DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && (is_vm || !trusted)),
+            name: device.name(),
             ..Default::default()
         };
-        (request.name.iter_mut())
-            .zip(device.bus_name.bytes())
-            .for_each(|(to, byte)| *to = byte);
-        let request = self
-            .ask(request)
+        let unfenced = Refusal {
+            reason: REFUSED_NO_FENCE,
+            detail: NO_FENCE_FOUND,
+        };
+        let request = device
+            .check_reach(status.memory_base..status.memory_base + status.memory_size)
+            .and_then(|()| self.ask(request))
+            .map_err(|error| match is_vm && error.refusal() == unfenced {
+                true => error.remedy("give it to a --trusted bare-metal guest: it would take a VM guest's addresses for the firmware's and the root's"),
+                false => error,
+            })
             .context(|| format!("the device {}", device.path))?;
         let ranges = request.ranges.iter().filter(|range| range.size != 0);
         Ok(Owned {
@@ -303,6 +369,7 @@ impl Board {
             registers: ranges.map(|it| it.base..it.base + it.size).collect(),
             source: request.source as u32,
             properties: device.properties,
+            clocks: device.clocks,
         })
     }
 }

@@ -29,7 +29,7 @@ impl Machine<'_> {
         define("PLIC_SOURCES", self.sources.to_string());
         define(
             "PLIC_CONTEXT(hart)",
-            if self.map.is_virt {
+            if self.map.has_m_contexts {
                 "(2 * (hart) + 1)"
             } else {
                 "(hart)"

@@ -20,8 +20,10 @@ pub type Place = (u64, u32);
 #[derive(Clone, Debug)]
 pub struct Map {
     pub(super) plic: Range<u64>,
-    /// The guest has `virt`'s addresses, and its PLIC has an M-mode context before each hart's own.
+    /// The guest has `virt`'s addresses.
     pub(super) is_virt: bool,
+    /// The PLIC has an M-mode context before each hart's own.
+    pub(super) has_m_contexts: bool,
     pub(super) spare_harts: u64,
     pub(super) console: Option<Place>,
     /// The goldfish clock.
@@ -59,6 +61,7 @@ impl Map {
                     WINDOW_PLIC_SIZE.into()
                 },
             is_virt,
+            has_m_contexts: traits & TRAIT_VIRT != 0,
             spare_harts: window + u64::from(WINDOW_SPARE_HARTS),
             console: (traits & TRAIT_CONSOLE != 0).then_some(console),
             clock: Some((address(VIRT_CLOCK, WINDOW_CLOCK), source(SOURCE_CLOCK))),

@@ -10,7 +10,7 @@ const LONGEST_NAME: usize = 31;
 
 /// A number in a property.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Cell {
+pub(crate) enum Cell {
     Number(u32),
     /// The phandle of a node that has a label.
     Link(u32),
@@ -32,7 +32,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn new(name: impl Into<String>) -> Self {
+    pub(crate) fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
             ..Self::default()
@@ -40,37 +40,37 @@ impl Node {
     }
 
     /// A device whose registers or memory are the `size` bytes at `base`.
-    pub(super) fn at(name: &str, base: u64, size: u64) -> Self {
+    pub(crate) fn at(name: &str, base: u64, size: u64) -> Self {
         Self::new(format!("{name}@{base:x}")).addresses("reg", [base, size])
     }
 
-    pub(super) fn labelled(mut self, label: impl Into<String>, phandle: u32) -> Self {
+    pub(crate) fn labelled(mut self, label: impl Into<String>, phandle: u32) -> Self {
         self.label = Some((label.into(), phandle));
         self
     }
 
-    pub(super) fn cells(mut self, name: &str, cells: impl IntoIterator<Item = Cell>) -> Self {
+    pub(crate) fn cells(mut self, name: &str, cells: impl IntoIterator<Item = Cell>) -> Self {
         self.properties
             .push((name.into(), Value::Cells(cells.into_iter().collect())));
         self
     }
 
-    pub(super) fn bytes(mut self, name: &str, bytes: &[u8]) -> Self {
+    pub(crate) fn bytes(mut self, name: &str, bytes: &[u8]) -> Self {
         self.properties
             .push((name.into(), Value::Bytes(bytes.into())));
         self
     }
 
-    pub(super) fn flag(self, name: &str) -> Self {
+    pub(crate) fn flag(self, name: &str) -> Self {
         self.bytes(name, &[])
     }
 
-    pub(super) fn number(self, name: &str, number: u32) -> Self {
+    pub(crate) fn number(self, name: &str, number: u32) -> Self {
         self.cells(name, [Cell::Number(number)])
     }
 
     /// Numbers of two cells each.
-    pub(super) fn addresses(self, name: &str, numbers: impl IntoIterator<Item = u64>) -> Self {
+    pub(crate) fn addresses(self, name: &str, numbers: impl IntoIterator<Item = u64>) -> Self {
         let halves = numbers
             .into_iter()
             .flat_map(|it| [(it >> 32) as u32, it as u32]);
@@ -78,12 +78,12 @@ impl Node {
     }
 
     /// A string, or several with a NUL between them.
-    pub(super) fn text(self, name: &str, text: &str) -> Self {
+    pub(crate) fn text(self, name: &str, text: &str) -> Self {
         self.bytes(name, &[text.as_bytes(), &[0]].concat())
     }
 
     /// Applies `add` for each of `items`, which may be an `Option`.
-    pub(super) fn each<T>(
+    pub(crate) fn each<T>(
         self,
         items: impl IntoIterator<Item = T>,
         add: impl FnMut(Self, T) -> Self,
@@ -91,7 +91,7 @@ impl Node {
         items.into_iter().fold(self, add)
     }
 
-    pub(super) fn with(mut self, children: impl IntoIterator<Item = Node>) -> Self {
+    pub(crate) fn with(mut self, children: impl IntoIterator<Item = Node>) -> Self {
         self.children.extend(children);
         self
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use khv_abi::MAX_SLOTS;
+use khv_abi::ioctl::DEVICE_CLOCKS;
 use khv_abi::virt::{VIRT_FINISHER, VIRT_PASS, VIRT_RESET};
 use khv_abi::window::SOURCE_POWER_BUTTON;
 
@@ -18,6 +19,8 @@ const PLIC_PHANDLE: u32 = 1;
 const HART_PHANDLES: u32 = 2;
 const SHARED_PHANDLE: u32 = 0x100;
 const FINISHER_PHANDLE: u32 = 0x101;
+/// Each owned device has room for its clocks from here on.
+const CLOCK_PHANDLES: u32 = 0x1000;
 const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
 /// What OpenSBI puts in place of a PLIC's M-mode contexts.
 const NO_INTERRUPT: u32 = u32::MAX;
@@ -73,7 +76,7 @@ impl Machine<'_> {
             // khv-hartd reads this register, to know when it is worth asking for a hart.
             .with([Node::at("spare-harts", self.map.spare_harts, 4)
                 .text("compatible", "khv,spare-harts")])
-            .with(self.owned.iter().map(owned))
+            .with((0..).zip(self.owned).flat_map(owned))
             .with(
                 self.map
                     .clock
@@ -183,7 +186,7 @@ impl Machine<'_> {
     }
 
     fn plic(&self) -> Node {
-        let (name, interrupts): (_, &[u32]) = match self.map.is_virt {
+        let (name, interrupts): (_, &[u32]) = match self.map.has_m_contexts {
             true => ("plic", &[NO_INTERRUPT, SUPERVISOR_EXTERNAL_INTERRUPT]),
             false => ("interrupt-controller", &[SUPERVISOR_EXTERNAL_INTERRUPT]),
         };
@@ -224,7 +227,7 @@ impl Machine<'_> {
     }
 }
 
-fn bus(name: &str) -> Node {
+pub(crate) fn bus(name: &str) -> Node {
     Node::new(name)
         .number("#address-cells", 2)
         .number("#size-cells", 2)
@@ -246,9 +249,25 @@ fn uart(place: Place) -> Node {
     device("serial", place, "ns16550a").number("clock-frequency", UART_CLOCK)
 }
 
-fn owned(device: &Owned) -> Node {
+/// The device's node, after one for each of its clocks, which the root keeps running as they are.
+fn owned((index, device): (u32, &Owned)) -> Vec<Node> {
+    let first = CLOCK_PHANDLES + index * DEVICE_CLOCKS as u32;
+    let phandles = first..first + device.clocks.len() as u32;
+    let clocks = phandles
+        .clone()
+        .zip(&device.clocks)
+        .map(|(phandle, &rate)| {
+            Node::new(format!("clock-{index}-{}", phandle - first))
+                .labelled(format!("clock{index}_{}", phandle - first), phandle)
+                .text("compatible", "fixed-clock")
+                .number("#clock-cells", 0)
+                .number("clock-frequency", rate.try_into().unwrap_or(u32::MAX))
+        });
     let registers = device.registers.iter();
-    Node::new(device.node_name())
+    let node = Node::new(device.node_name())
+        .each((!phandles.is_empty()).then_some(phandles), |node, all| {
+            node.cells("clocks", all.map(Link))
+        })
         .each(&device.properties, |node, (name, value)| {
             node.bytes(name, value)
         })
@@ -256,7 +275,8 @@ fn owned(device: &Owned) -> Node {
             "reg",
             registers.flat_map(|it| [it.start, it.end - it.start]),
         )
-        .each(Some(device.source).filter(|&it| it != 0), interrupting)
+        .each(Some(device.source).filter(|&it| it != 0), interrupting);
+    clocks.chain([node]).collect()
 }
 
 fn finisher() -> Node {

@@ -1,6 +1,7 @@
 //! Each subcommand's arguments and output. The work is the library's.
 
 pub mod attach;
+pub mod board;
 pub mod check;
 pub mod cluster;
 pub mod console;

@@ -63,7 +63,7 @@ pub fn check(
             found.extend(
                 spec.devices
                     .iter()
-                    .filter_map(|it| owned::Device::find(it).err()),
+                    .filter_map(|it| owned::Device::find(board?, it).err()),
             );
             found.extend(room.check(spec));
         }

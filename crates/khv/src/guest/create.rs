@@ -18,6 +18,7 @@ use super::digest::Measure;
 use super::handle::Guest;
 use super::record::Record;
 use super::spec::Spec;
+use crate::board::layout::check_resets;
 use crate::board::owned::Device;
 use crate::board::{Board, Lock, harts};
 
@@ -42,7 +43,7 @@ impl Board {
             memory_base: spec.memory_base.or(wanted_base),
             ..spec.clone()
         };
-        let devices = spec.devices.iter().map(|name| Device::find(name));
+        let devices = spec.devices.iter().map(|name| Device::find(self, name));
         let devices = devices.collect::<Result<Vec<_>>>()?;
         let mut record = Record::new(self, &spec)?;
         let traits = spec
@@ -69,12 +70,15 @@ impl Board {
                 .remedy("mount devtmpfs on /dev")
             })?;
         let lock = Lock::exclusive(guest.file())?;
+        let status = guest.status()?;
+        if status.sealed != 0 {
+            check_resets(self)?;
+        }
         for device in devices {
-            let owned = self.pass_through(guest.number(), device, spec.trusted)?;
+            let owned = self.pass_through(guest.number(), &status, device, spec.trusted)?;
             record.owned.push(owned);
         }
         record.loaded = Some(images.load(guest.file(), created.memory_base)?);
-        let status = guest.status()?;
         record.map(self, guest.number(), &status)?;
         if let Some(wanted) = spec.boot.digest.as_ref().filter(|_| !spec.seal_off) {
             Measure::new(self, guest.file(), &status, &record)?

@@ -168,7 +168,9 @@ impl Board {
         };
         let (mut record, mut source) = (Record::new(self, spec)?, SOURCE_DEVICES);
         for path in &spec.devices {
-            record.owned.push(Device::find(path)?.foresee(&mut source));
+            record
+                .owned
+                .push(Device::find(self, path)?.foresee(&mut source));
         }
         let memory = File::from(
             memfd_create(c"khv-digest", MFdFlags::MFD_CLOEXEC).doing("make room for the images")?,

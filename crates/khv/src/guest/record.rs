@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::spec::{Policy, Spec};
 use crate::board::Board;
-use crate::board::cpus::{Cpus, ROOT_TREE};
+use crate::board::cpus::Cpus;
 use crate::board::owned::Owned;
+use crate::board::tree::ROOT_TREE;
 use crate::boot::Boot;
 use crate::boot::image::Loaded;
 

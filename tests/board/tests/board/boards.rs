@@ -34,6 +34,22 @@ fn assert_serves(board: &Board) {
     );
 }
 
+/// Gives its report.
+fn assert_passes_selftest(board: &Board) -> String {
+    let report = board.sh("khv selftest --dir .");
+    for part in [
+        "fence     root",
+        "hand-over",
+        "seal      none",
+        "disk",
+        "doorbell  it rang",
+        "latency",
+    ] {
+        assert!(report.contains(&format!("ok       {part}")), "{report}");
+    }
+    report
+}
+
 /// A probe is served, is fenced in, and gets clean harts, which the root then has back.
 fn assert_works(board: &Board) {
     assert_serves(board);
@@ -46,10 +62,51 @@ fn assert_works(board: &Board) {
 }
 
 #[test]
-fn a_board_with_a_plain_plic_and_no_doorbell_is_polled() {
+fn on_a_plain_plic_the_doorbell_is_an_ipi_that_follows_the_roots_harts() {
     let board = plain_plic().boot();
+    board.sh("! pidof khv-doorbell");
+    assert_passes_selftest(&board);
+
+    // The doorbell's CPU goes offline under a guest that does I/O.
+    board.sh("truncate -s 1M disk.img");
+    board.create_probe(1, "", "disk,200,0");
+    board.serve(1, "khv-blk --disk disk.img --poll off");
+    board.sh("khv start 1; cd /sys/devices/system/cpu
+              for cpu in 0 1 0 1; do echo 0 >cpu$cpu/online; echo 1 >cpu$cpu/online; done
+              khv wait 1; khv destroy 1; rmmod khv; insmod /opt/khv/khv.ko");
+    assert_works(&board);
+}
+
+#[test]
+fn firmware_that_cannot_tell_its_layout_or_ring_by_an_ipi_is_polled() {
+    let board = plain_plic()
+        .edit_firmware("lib/sbi/khv/root_calls.c", "KHV_FIRMWARE_FEATURES", "0")
+        .boot();
     board.sh("pidof khv-doorbell");
     assert_works(&board);
+    assert_eq!(board.probe("--sealed", "off"), "");
+}
+
+#[test]
+fn the_shipped_firmware_passes_the_selftest_and_takes_its_memory_from_a_plain_tree() {
+    let source = xtask::firmware::shipped_source().unwrap();
+    let board = imsics_smepmp_and_vectors()
+        .opensbi(&source)
+        .plain_tree()
+        .boot();
+    assert!(board.serial_log().contains("smepmp") && !board.serial_log().contains("OpenSBI v1.6"));
+    let report = assert_passes_selftest(&board);
+    assert!(report.contains("512 MiB, with 512 MiB free"), "{report}");
+    board.sh("! pidof khv-doorbell; ls -d /proc/device-tree/reserved-memory/khv-pool@*");
+    assert_works(&board);
+}
+
+#[test]
+fn the_module_builds_and_runs_on_the_newest_backported_kernel() {
+    let board = plain_plic().backported_kernel().boot();
+    assert!(!board.sh("uname -r").starts_with("6.12."));
+    assert_passes_selftest(&board);
+    assert_serves(&board.with_guests(Kind::Vm, "64M"));
 }
 
 #[test]
@@ -60,7 +117,7 @@ fn a_board_with_imsics_smepmp_and_vectors_works() {
 }
 
 #[test]
-fn vm_guests_work_without_sstc_and_without_a_doorbell() {
+fn vm_guests_work_without_sstc_on_a_plain_plic() {
     assert_serves(&vm_guests_without_sstc());
 }
 
@@ -83,7 +140,12 @@ fn a_sifive_u54_works() {
 #[test]
 fn sifive_u_works_and_its_hart_without_s_mode_is_refused() {
     let board = sifive_u().boot();
-    board.sh("pidof khv-doorbell");
+    assert_passes_selftest(&board);
+    // Its harts have no time CSR. The firmware's short path for that counts nothing.
+    board.create_probe(1, "", "times");
+    board.sh("khv start 1; khv wait 1");
+    assert_eq!(board.total(1, "emulations"), 1);
+    board.sh("khv destroy 1");
     let create = "khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe --hart-ids 0";
     board.assert_refused(create, &["hart 0", "S-mode"]);
     assert_works(&board);
@@ -112,7 +174,7 @@ fn soak_linux_on_two_harts_reads_its_disk_under_every_other_interrupt_controller
 
 #[test]
 #[ignore = "a soak"]
-fn soak_linux_runs_as_a_vm_guest_without_sstc_and_without_a_doorbell() {
+fn soak_linux_runs_as_a_vm_guest_without_sstc_on_a_plain_plic() {
     let board = vm_guests_without_sstc();
     let guest = board.guest(1).harts(2).daemon("khv-rng");
     let script =

@@ -3,17 +3,25 @@
 use khv_board_tests::{Board, Kind, test_both_kinds};
 
 const EDU: &str = "--device 0000:00:08.0";
-const FUNCTION: &str = "/sys/bus/pci/devices/0000:00:08.0";
+const OTHER: &str = "--device 0000:00:0c.0";
+const FUNCTION: &str = "/sys/bus/pci/devices/0000:00:0c.0";
 const MARK: &[u8] = b"kramkram";
 
 test_both_kinds! {
     dma_reaches_the_guests_memory_and_is_blocked_and_reported_elsewhere,
 }
 
-/// In slot 8, the device has an interrupt line to itself.
+/// In slots 8, 12 and 16, a device has an interrupt line that the root does not use. `edu` has no
+/// reset, so each serves only one guest.
 fn board() -> Board {
     let edu = "edu,addr=8,dma_mask=0xffffffffffff";
     (Board::builder().qemu_args(&["-machine", "iommu-sys=on", "-device", edu]))
+        .qemu_args(&[
+            "-device",
+            &edu.replace("=8", "=c"),
+            "-device",
+            "nvme,serial=1,addr=10",
+        ])
         .qemu_args(&[
             "-device",
             "e1000,addr=9,romfile=",
@@ -21,8 +29,8 @@ fn board() -> Board {
             "pvpanic-pci,addr=a",
         ])
         // Linux would wait for a driver of the IOMMU, which it lacks.
-        .append("deferred_probe_timeout=0")
-        .shared()
+        .append("deferred_probe_timeout=0 iomem=relaxed")
+        .boot()
 }
 
 /// Has the root drive the device, to copy a word of physical memory.
@@ -71,19 +79,25 @@ fn dma_reaches_the_guests_memory_and_is_blocked_and_reported_elsewhere(kind: Kin
     board.sh("dmesg | grep -q 'khv: blocked DMA to 0x.* by a device of guest 1'");
     assert_eq!(board.total(2, "dma_faults"), 0);
 
-    // Once more, and this time the fence goes while a write is still to come.
+    // The other device's guest goes while a write is still to come, and then the root enables it.
     board.sh("khv destroy 1");
-    board.create_probe(1, EDU, &format!("dma-and-leave,{unused:#x}"));
-    board.finish_probe(1);
-    board.wait_until(&format!(
-        "printf '\\2' | dd of={FUNCTION}/config bs=1 seek=4 2>/dev/null
-         [ $(($(devmem $(($(cut -d' ' -f1 {FUNCTION}/resource | head -1) + 0x98)) 32) & 1)) = 0 ]"
-    ));
-    assert!(!words().contains(&MARK.to_vec()));
-
     let scratch = pool.start + (8 << 20);
     copy_in_the_root(&board, neighbour, scratch);
     assert_eq!(board.read_memory(scratch, 8), before[0]);
+    board.create_probe(1, OTHER, &format!("dma-and-leave,{unused:#x}"));
+    board.finish_probe(1);
+    board.wait_until(&format!(
+        "printf '\\6' | dd of={FUNCTION}/config bs=1 seek=4 2>/dev/null
+         [ $(($(devmem $(($(cut -d' ' -f1 {FUNCTION}/resource | head -1) + 0x98)) 32) & 1)) = 0 ]"
+    ));
+    assert!(!words().contains(&MARK.to_vec()));
+    copy_in_the_root(&board, neighbour, scratch + 8);
+    assert_eq!(board.read_memory(scratch + 8, 8), [0; 8]);
+    let again = format!("khv create 1 --memory 16M --kernel /usr/share/khv/tests/probe {OTHER}");
+    board.assert_refused(&again, &["cannot be reset"]);
+
+    // One that has a reset can be given again.
+    (0..2).for_each(|_| _ = board.probe("--device 0000:00:10.0", "off"));
     board.assert_no_kernel_warning();
 }
 

@@ -27,6 +27,7 @@ mod module;
 mod net;
 mod network;
 mod overlays;
+mod platforms;
 mod pressure;
 mod random_steps;
 mod reports;
