@@ -46,7 +46,8 @@ static bool is_reserved(struct khv_range wanted)
 		of_find_node_by_path("/reserved-memory");
 	bool found = false;
 
-	for_each_available_child_of_node_scoped(all, node) {
+	for_each_available_child_of_node_scoped(all, node)
+	{
 		struct khv_range range = range_of(node);
 
 		found |= range.base <= wanted.base &&
@@ -80,12 +81,25 @@ struct khv_refusal khv_layout_init(struct device_node *node)
 	if (!layout->control.size || !layout->pool[0].size)
 		return (struct khv_refusal){ KHV_REFUSED_NO_POOL };
 	for (int i = -1; i < KHV_MAX_RANGES; i++) {
-		struct khv_range range = i < 0 ? layout->control : layout->pool[i];
+		struct khv_range range =
+			i < 0 ? layout->control : layout->pool[i];
 
 		if (range.size && !is_reserved(range))
-			return (struct khv_refusal){ KHV_REFUSED_NOT_RESERVED, range.base };
+			return (struct khv_refusal){ KHV_REFUSED_NOT_RESERVED,
+						     range.base };
 	}
 	return (struct khv_refusal){};
+}
+
+/* Linux exports its function for a load, but not that for a store. */
+static int store_nofault(void __iomem *word)
+{
+	u32 zero = 0;
+
+	__put_kernel_nofault((__force u32 *)word, &zero, u32, fault);
+	return 0;
+fault:
+	return -EFAULT;
 }
 
 /* For `khv selftest`. /dev/mem would not map what it has to try. */
@@ -100,7 +114,11 @@ int khv_touch(struct khv_touch *request)
 	if (!word)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
 				  request->address);
-	request->faulted = !!get_kernel_nofault(value, (__force u32 *)word);
+	if (request->store)
+		request->faulted = !!store_nofault(word);
+	else
+		request->faulted =
+			!!get_kernel_nofault(value, (__force u32 *)word);
 	iounmap(word);
 	return 0;
 }

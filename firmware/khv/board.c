@@ -54,6 +54,23 @@ static void probe_iopmp(const void *fdt)
 		khv.iopmp.count = 0;
 }
 
+/*
+ * Through an alias that stays open, the root could rewrite the firmware. And a
+ * hart that fails to load a plan later on has to hang, so try the ranges now.
+ */
+static bool can_keep_seals(void)
+{
+	struct khv_pmp plan = { 0 };
+	bool works;
+
+	khv_pmp_add(&plan, &khv.aliases, 0);
+	khv_pmp_add(&plan, &khv.guarded, KHV_PMP_R);
+	works = (!khv.aliases.count || khv_root_plan_fits()) &&
+		khv_pmp_load(&plan);
+	plan.count = 0;
+	return khv_pmp_load(&plan) && works;
+}
+
 static void probe(struct sbi_scratch *scratch)
 {
 	for (u32 id = 0; id < KHV_MAX_HARTS; id++) {
@@ -81,8 +98,7 @@ static void probe(struct sbi_scratch *scratch)
 	if (khv.problem)
 		return;
 
-	/* Through an alias that stays open, the root could rewrite the firmware. */
-	if (khv.aliases.count && !khv_root_plan_fits()) {
+	if (khv.can_seal && !can_keep_seals()) {
 		khv.can_seal	  = false;
 		khv.aliases.count = khv.guarded.count = 0;
 	}

@@ -23,8 +23,9 @@
 #define KHV_ALREADY_AVAILABLE -6
 
 /* What this firmware answers to KHV_SBI_FEATURES. */
-#define KHV_FIRMWARE_FEATURES \
-	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS | KHV_FEATURE_LAYOUT)
+#define KHV_FIRMWARE_FEATURES                                                  \
+	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS | \
+	 KHV_FEATURE_LAYOUT)
 
 struct khv_result {
 	long error;
@@ -56,7 +57,7 @@ struct khv_hart {
 	u32 place; /* KHV_HART_* */
 	u32 events;
 	u32 plic_line;
-	u32 rung; /* the doorbell waits for it, as a hart of the root */
+	u32 rung;     /* the doorbell waits for it, as a hart of the root */
 	u32 index;    /* the guest's number for this hart */
 	bool entered; /* it is in the guest; only the hart itself uses this */
 	/* Its machine timer serves the clock's alarm. Only it uses these two. */
@@ -151,6 +152,11 @@ struct khv_state {
 	u64 pmp_grain;
 	u64 flush_limit; /* the most bytes to fence page by page */
 	struct khv_partition pool;
+	/*
+	 * We chose those two, and the root has not asked where. A module that
+	 * never asks would take other memory for them.
+	 */
+	bool is_news;
 	/* The tree says what to guard, and the root is confined. */
 	bool can_seal;
 	/* Registers that could undo a seal, such as the reset's. */

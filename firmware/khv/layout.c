@@ -56,7 +56,10 @@ static bool read_regions(const void *fdt, const fdt32_t *cells, int size)
 	return !khv_partition_overlaps(&khv.pool, control.base, control.size);
 }
 
-/* Adds a property's ranges to a list, but for those that it has already. */
+/*
+ * Adds a property's ranges to a list, but for those that it has already. A
+ * guarded range stays readable, so it must not be one that OpenSBI closes.
+ */
 static bool read_ranges(const void *fdt, int node, const char *name,
 			struct khv_partition *list)
 {
@@ -64,12 +67,15 @@ static bool read_ranges(const void *fdt, int node, const char *name,
 	const fdt32_t *cells = fdt_getprop(fdt, node, name, &size);
 
 	for (; cells && size >= 16; size -= 16, cells += 4) {
-		struct khv_range range = { read_u64(cells), read_u64(cells + 2) };
+		struct khv_range range = { read_u64(cells),
+					   read_u64(cells + 2) };
 
-		if (khv_partition_contains(list, range.base, range.size))
+		if (khv_partition_contains(list, range.base, range.size) ||
+		    (list == &khv.guarded &&
+		     !khv_machine_is_roots(range.base, range.size)))
 			continue;
 		if (list->count == KHV_MAX_RANGES || !range.size ||
-		    (range.base | range.size) % PAGE_SIZE)
+		    (range.base | range.size) % khv.pmp_grain)
 			return false;
 		list->ranges[list->count++] = range;
 	}
@@ -81,7 +87,8 @@ static void read_reg(const void *fdt, int node, struct khv_range *list,
 		     u32 *count, u32 room)
 {
 	int parent = fdt_parent_offset(fdt, node), size = 0;
-	int entry = 4 * (fdt_address_cells(fdt, parent) + fdt_size_cells(fdt, parent));
+	int entry = 4 * (fdt_address_cells(fdt, parent) +
+			 fdt_size_cells(fdt, parent));
 
 	fdt_getprop(fdt, node, "reg", &size);
 	for (int i = 0; entry > 0 && i < size / entry; i++, ++*count) {
@@ -117,23 +124,29 @@ static bool carve(void *fdt, const struct khv_soc *soc)
 {
 	/* Too large for a stack. */
 	static struct khv_range taken[MOST_TAKEN];
-	u64 initrd = chosen_address(fdt, "linux,initrd-start");
+	u64 initrd		    = chosen_address(fdt, "linux,initrd-start");
 	struct khv_partition memory = { 0 };
 	struct khv_range both, *pool = &khv.pool.ranges[0];
 	u32 count = 2;
-	int node = -1;
+	int node  = -1;
 
 	if (!setting[1] || fdt_open_into(fdt, fdt, fdt_totalsize(fdt) + 256))
 		return false;
 	taken[0] = (struct khv_range){ (u64)fdt, fdt_totalsize(fdt) };
-	taken[1] = (struct khv_range){ initrd, chosen_address(fdt, "linux,initrd-end") - initrd };
-	for (int i = 0; i < fdt_num_mem_rsv(fdt) && count < MOST_TAKEN; i++, count++)
+	taken[1] = (struct khv_range){
+		initrd, chosen_address(fdt, "linux,initrd-end") - initrd
+	};
+	for (int i = 0; i < fdt_num_mem_rsv(fdt) && count < MOST_TAKEN;
+	     i++, count++)
 		fdt_get_mem_rsv(fdt, i, &taken[count].base, &taken[count].size);
-	while ((node = fdt_node_offset_by_prop_value(fdt, node, "device_type", "memory", 7)) >= 0)
-		read_reg(fdt, node, memory.ranges, &memory.count, KHV_MAX_RANGES);
+	while ((node = fdt_node_offset_by_prop_value(fdt, node, "device_type",
+						     "memory", 7)) >= 0)
+		read_reg(fdt, node, memory.ranges, &memory.count,
+			 KHV_MAX_RANGES);
 	memory.count = MIN(memory.count, KHV_MAX_RANGES);
 	/* OpenSBI has put its own memory there. */
-	fdt_for_each_subnode(node, fdt, fdt_path_offset(fdt, "/reserved-memory"))
+	fdt_for_each_subnode(node, fdt,
+			     fdt_path_offset(fdt, "/reserved-memory"))
 		read_reg(fdt, node, taken, &count, MOST_TAKEN);
 	if (count >= MOST_TAKEN)
 		return false;
@@ -141,9 +154,11 @@ static bool carve(void *fdt, const struct khv_soc *soc)
 	both = khv_carve(soc, &memory, taken, count, setting[1]);
 	if (!both.size || !khv_machine_is_roots(both.base, both.size))
 		return false;
-	khv.control = both.base;
+	khv.control    = both.base;
+	khv.is_news    = true;
 	khv.pool.count = 1;
-	*pool = (struct khv_range){ both.base + KHV_CONTROL_SIZE, both.size - KHV_CONTROL_SIZE };
+	*pool	       = (struct khv_range){ both.base + KHV_CONTROL_SIZE,
+					     both.size - KHV_CONTROL_SIZE };
 	return reserve(fdt, "khv-pool", pool->base, pool->size) &&
 	       reserve(fdt, "khv-control", khv.control, KHV_CONTROL_SIZE);
 }
@@ -156,12 +171,14 @@ bool khv_layout_probe(void *fdt)
 
 	if (cells && size == 12) {
 		khv.doorbell_address = read_u64(cells);
-		khv.doorbell_value = fdt32_to_cpu(cells[2]);
+		khv.doorbell_value   = fdt32_to_cpu(cells[2]);
 	}
-	while (soc->compatible && fdt_node_check_compatible(fdt, 0, soc->compatible))
+	while (soc->compatible &&
+	       fdt_node_check_compatible(fdt, 0, soc->compatible))
 		soc++;
 	/* A node with no such list keeps the root's SBI whole. */
-	khv.can_seal = node < 0 ? soc->guarded.count : !!fdt_getprop(fdt, node, "khv,guarded", NULL);
+	khv.can_seal = node < 0 ? soc->seals
+				: !!fdt_getprop(fdt, node, "khv,guarded", NULL);
 	if (khv.can_seal) {
 		khv.guarded = soc->guarded;
 		khv.aliases = soc->aliases;

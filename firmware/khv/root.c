@@ -80,6 +80,7 @@ bool khv_root_probe(struct sbi_scratch *scratch)
 				      address & address_bits);
 		}
 	}
+	khv_pmp_merge(&khv.root_pmp);
 	/*
 	 * A hart that we do not keep track of could not be shut out, so then no
 	 * seal fits.

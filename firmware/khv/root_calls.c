@@ -19,6 +19,8 @@ static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 {
 	struct khv_pmp plan = { 0 };
 
+	if (khv_peek(&khv.is_news))
+		return KHV_REFUSED_NO_POOL;
 	if (!size || (base | size) % KHV_MEMORY_GRAIN ||
 	    !khv_partition_contains(&khv.pool, base, size))
 		return KHV_REFUSED_RANGE;
@@ -157,11 +159,13 @@ static u64 inject(const u64 *args)
 static u64 layout(u64 list, u64 index, bool size)
 {
 	const struct khv_partition lists[] = {
-		[KHV_LIST_CONTROL] = { 1, { { khv.control, KHV_CONTROL_SIZE } } },
-		[KHV_LIST_POOL] = khv.pool,
-		[KHV_LIST_GUARDED] = khv.guarded,
-		[KHV_LIST_ALIASES] = khv.aliases,
-		[KHV_LIST_DOORBELL] = { !!khv.doorbell_address, { { khv.doorbell_address, 4 } } },
+		[KHV_LIST_CONTROL]  = { 1,
+					{ { khv.control, KHV_CONTROL_SIZE } } },
+		[KHV_LIST_POOL]	    = khv.pool,
+		[KHV_LIST_GUARDED]  = khv.guarded,
+		[KHV_LIST_ALIASES]  = khv.aliases,
+		[KHV_LIST_DOORBELL] = { !!khv.doorbell_address,
+					{ { khv.doorbell_address, 4 } } },
 	};
 
 	if (list > KHV_LIST_DOORBELL || index >= lists[list].count)
@@ -203,11 +207,13 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 		break;
 	case KHV_SBI_LAYOUT:
 		value = layout(args[0], args[1], args[2]);
+		khv_release(&khv.is_news, false);
 		break;
 	case KHV_SBI_RING_BY_IPI:
 		/* The module looks at every guest afterwards. */
-		khv_release(&khv.doorbell_hart,
-			    args[0] < KHV_MAX_HARTS ? &khv.harts[args[0]] : NULL);
+		khv_release(&khv.doorbell_hart, args[0] < KHV_MAX_HARTS
+							? &khv.harts[args[0]]
+							: NULL);
 		break;
 	case KHV_SBI_GUEST_INJECT:
 		if (!refusal)

@@ -23,22 +23,31 @@ static struct khv_range private_range(const struct khv_guest *guest)
  */
 void khv_root_plan(struct khv_pmp *plan, bool worst_case)
 {
+	bool is_any_shut;
+
 	plan->count = 0;
 	khv_for_each_guest(guest) {
-		if (guest->shut || (worst_case && guest->private_size)) {
-			khv_pmp_add(plan,
-				    &(struct khv_partition){
-					    1, { private_range(guest) } },
-				    0);
-			khv_pmp_add(plan, &guest->devices, 0);
-		}
+		struct khv_pmp own;
+
+		if (!guest->shut && !(worst_case && guest->private_size))
+			continue;
+		/* Each by itself, so that some never need more than all. */
+		own.count = 0;
+		khv_pmp_add(
+			&own,
+			&(struct khv_partition){ 1, { private_range(guest) } },
+			0);
+		khv_pmp_add(&own, &guest->devices, 0);
+		khv_pmp_merge(&own);
+		khv_pmp_append(plan, &own);
 	}
-	if (plan->count)
-		khv_pmp_add(plan, &khv.guarded, 0);
+	is_any_shut = plan->count;
 	khv_pmp_add(plan, &khv.iopmp, 0);
 	khv_pmp_add(plan, &khv.aliases, 0);
+	/* No read resets a board, and Linux polls GPIOs such as a card's. */
+	if (is_any_shut)
+		khv_pmp_add(plan, &khv.guarded, KHV_PMP_R);
 	khv_pmp_append(plan, &khv.root_pmp);
-	khv_pmp_merge(plan);
 }
 
 bool khv_root_plan_fits(void)

@@ -8,11 +8,15 @@
 
 struct khv_soc {
 	const char *compatible;
-	/* The registers that reset the board. With none, nothing is sealed. */
+	/* Whether guests can be sealed with no word of that in the tree. */
+	bool seals;
+	/* The registers that reset the board. */
 	struct khv_partition guarded;
 	struct khv_partition aliases;
 	/* The boot loader loads files below this. */
 	u64 loader_end;
+	/* If not 0: devices find memory at the harts' addresses only below this. */
+	u64 dma_end;
 };
 
 /* It ends with one that has no name, for every other chip. */

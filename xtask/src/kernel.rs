@@ -241,6 +241,8 @@ fn compile_with(
         .args(["ARCH=riscv", "CROSS_COMPILE=riscv64-linux-gnu-"])
         // Debian's headers ask for the very version of gcc that built their kernel.
         .args(["CC=riscv64-linux-gnu-gcc", "modules"])
+        // Debian 12's lacks that option, and the kernel's Makefile knows an older one.
+        .arg("CONFIG_CC_HAS_MIN_FUNCTION_ALIGNMENT=")
         .args(options)
         .capture()?;
     tool("riscv64-linux-gnu-strip")

@@ -76,7 +76,7 @@ pub const SBI_OWN_DIGEST: u32 = 0x103;
 pub const LIST_CONTROL: u32 = 0;
 /// For `layout`: the pool.
 pub const LIST_POOL: u32 = 1;
-/// For `layout`: the registers that are closed to the root while a sealed guest runs.
+/// For `layout`: the registers that the root cannot write while a sealed guest runs.
 pub const LIST_GUARDED: u32 = 2;
 /// For `layout`: the second views of memory, which are closed to the root for good.
 pub const LIST_ALIASES: u32 = 3;

@@ -35,12 +35,16 @@ int main(int count, char **words)
 			to = &khv.guarded;
 		else if (!strcmp(words[i], "memory"))
 			to = guest->partition;
+		if (khv_partition_contains(to, strtoull(words[i + 1], NULL, 0),
+					   strtoull(words[i + 2], NULL, 0)))
+			continue;
 		if (to->count == KHV_MAX_RANGES)
 			return 1;
 		to->ranges[to->count].base   = strtoull(words[i + 1], NULL, 0);
 		to->ranges[to->count++].size = strtoull(words[i + 2], NULL, 0);
 	}
 	khv_pmp_add(&khv.root_pmp, &closed, 0);
+	khv_pmp_merge(&khv.root_pmp);
 	khv_pmp_entry(&khv.root_pmp, 0x18 | KHV_PMP_RWX, -1ULL);
 	guest->private_size =
 		guest->partition->ranges[0].size - KHV_MEMORY_GRAIN;
@@ -48,6 +52,7 @@ int main(int count, char **words)
 	khv_guest_plan(guest, &own);
 	printf("%u %u\n", root.count, own.count);
 	for (u32 i = 0; i < khv.guarded.count; i++)
-		printf("%lu %lu\n", khv.guarded.ranges[i].base, khv.guarded.ranges[i].size);
+		printf("%lu %lu\n", khv.guarded.ranges[i].base,
+		       khv.guarded.ranges[i].size);
 	return 0;
 }

@@ -313,13 +313,13 @@ pub struct Layout {
     pub control: Range,
     /// Out: the pool.
     pub pool: [Range; MAX_RANGES],
-    /// Out, with `FEATURE_LAYOUT`: what is closed to the root while a sealed guest runs.
+    /// Out, with `FEATURE_LAYOUT`: what the root cannot write while a sealed guest runs.
     pub guarded: [Range; MAX_RANGES],
     /// Out, with `FEATURE_LAYOUT`: the second views of memory, which are closed to the root.
     pub aliases: [Range; MAX_RANGES],
 }
 
-/// `/dev/khv`: loads from a physical address on the calling CPU, and tells only whether that faults.
+/// `/dev/khv`: accesses a physical address on the calling CPU, and tells only whether that faults.
 /// It needs `CAP_SYS_RAWIO`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -328,8 +328,10 @@ pub struct Touch {
     pub refusal: Refusal,
     /// A multiple of 4.
     pub address: u64,
-    /// Out: 1 if the load faulted.
-    pub faulted: u64,
+    /// 1 to store a zero there, and 0 to load.
+    pub store: u32,
+    /// Out: 1 if the access faulted.
+    pub faulted: u32,
 }
 
 /// Most clocks that a guest's device can have.

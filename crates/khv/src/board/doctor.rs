@@ -12,9 +12,9 @@ use serde::Serialize;
 
 use super::cpus::Cpus;
 use super::handle::Board;
-use super::harts;
 use super::layout::check_resets;
 use super::tree::ROOT_TREE;
+use super::{harts, resets};
 
 /// How a part fares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -109,10 +109,7 @@ fn examine_parts(mut add: impl FnMut(&'static str, Found)) -> Result<(), (&'stat
         Ok(lendable(&board).map_err(|error| ("harts", error))?),
     );
     add("clusters", clusters(&board));
-    add(
-        "sealing",
-        check_resets(&board).map(|()| "every reset in the device tree is guarded".into()),
-    );
+    add("sealing", sealing(&board));
     Ok(())
 }
 
@@ -173,6 +170,20 @@ fn clusters(board: &Board) -> Found {
     };
     let fine = Ok("the harts have H, and the hypervisor is installed".into());
     khv_client::explain(Refusal { reason, detail: 0 }).map_or(fine, Err)
+}
+
+fn sealing(board: &Board) -> Found {
+    check_resets(board)?;
+    match &resets::unguardable(Path::new(ROOT_TREE)).join(", ")[..] {
+        "" => Ok("every reset in the device tree is guarded".into()),
+        open => {
+            let problem = format!(
+                "the board's resets are guarded, but the root can stop its harts through {open}"
+            );
+            Err(Error::new(ErrorKind::Unsupported, problem)
+                .remedy("rely on a seal against a root that fails, not one that is hostile (docs/boards.md)"))
+        }
+    }
 }
 
 fn daemons() -> Found {

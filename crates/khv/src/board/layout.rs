@@ -1,10 +1,11 @@
 //! Where the firmware has what.
 
+use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
 use khv_abi::{FEATURE_LAYOUT, ioctl};
-use khv_client::{BoardNode, Result};
+use khv_client::{BoardNode, Error, ErrorKind, Result};
 
 use super::resets;
 use super::tree::{ROOT_TREE, entries, nodes, strings};
@@ -16,9 +17,9 @@ pub struct Layout {
     pub control: Range<u64>,
     /// The pool.
     pub pool: Vec<Range<u64>>,
-    /// What is closed to the root while a sealed guest runs.
+    /// What the root cannot write while a sealed guest runs.
     pub guarded: Vec<Range<u64>>,
-    /// The second views of memory, which are always closed to it.
+    /// The second views of memory, which are always closed to the root.
     pub aliases: Vec<Range<u64>>,
 }
 
@@ -37,6 +38,29 @@ impl Layout {
             guarded: used(&layout.guarded),
             aliases: used(&layout.aliases),
         })
+    }
+}
+
+/// A governor that changes the CPUs' voltage would write to a guarded register, and fault.
+pub(crate) fn check_governors() -> Result<()> {
+    let cpus = nodes(&Path::new(ROOT_TREE).join("cpus"));
+    let policies = fs::read_dir("/sys/devices/system/cpu/cpufreq")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut governors =
+        policies.filter_map(|it| fs::read_to_string(it.path().join("scaling_governor")).ok());
+    match governors.find(|it| !["performance", "powersave", "userspace"].contains(&it.trim())) {
+        Some(name) if cpus.iter().any(|it| it.join("cpu-supply").exists()) => {
+            let problem = format!(
+                "the governor {} changes the CPUs' voltage, which a seal forbids",
+                name.trim()
+            );
+            Err(Error::new(ErrorKind::Busy, problem).remedy(
+                "echo performance | tee /sys/devices/system/cpu/cpufreq/*/scaling_governor",
+            ))
+        }
+        _ => Ok(()),
     }
 }
 

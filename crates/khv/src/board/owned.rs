@@ -203,7 +203,10 @@ impl Device {
                 .properties
                 .insert("dma-noncoherent".into(), Vec::new());
         }
-        if path.starts_with('/') && says(&found.node, "clocks") {
+        if path.starts_with('/')
+            && says(&found.node, "clocks")
+            && board.has(khv_abi::FEATURE_LAYOUT)
+        {
             let clocks = board.ask(Clocks {
                 name: found.name(),
                 ..Default::default()

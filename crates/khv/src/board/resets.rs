@@ -57,6 +57,27 @@ pub fn find(tree: &Path) -> Vec<Reset> {
     all.iter().filter_map(reset).collect()
 }
 
+/// Controllers of clocks and power that can stop every hart, and that Linux cannot run without.
+pub fn unguardable(tree: &Path) -> Vec<String> {
+    const KNOWN: [&str; 4] = [
+        "starfive,jh7110-syscrg",
+        "starfive,jh7110-pmu",
+        "sifive,fu540-c000-prci",
+        "sifive,fu740-c000-prci",
+    ];
+
+    let is_known = |node: &&PathBuf| {
+        strings(node, "compatible")
+            .iter()
+            .any(|it| KNOWN.contains(&it.as_str()))
+    };
+    nodes(tree)
+        .iter()
+        .filter(is_known)
+        .map(|it| path_in(tree, it))
+        .collect()
+}
+
 /// The node's registers, or those of the controller of its bus.
 fn reach(node: &Path) -> Vec<Range<u64>> {
     let mut outwards = std::iter::successors(Some(node), |it| parent(it)).map(registers);

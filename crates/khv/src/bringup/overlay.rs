@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::path::Path;
 
+use khv_client::Result;
+
 use crate::board::layout::Layout;
 use crate::board::resets;
 use crate::boot::node::Cell::{Link, Number};
@@ -11,8 +13,25 @@ use crate::boot::tree::bus;
 
 const PAGE: u64 = 4096;
 
-/// It reserves the regions of `layout`, and guards what that does and every reset in `tree`.
-pub fn overlay(tree: &Path, layout: &Layout) -> Node {
+/// Its source. It reserves the regions of `layout`, and guards what that does and every reset in `tree`.
+pub fn source(tree: &Path, layout: &Layout) -> String {
+    overlay(tree, layout, "__").to_string()
+}
+
+/// The same, as a .dtbo file.
+pub fn blob(tree: &Path, layout: &Layout) -> Result<Vec<u8>> {
+    // vm-fdt lets no name begin with an underscore, so those are put in afterwards.
+    let mut blob = overlay(tree, layout, "Z+").flatten()?;
+    for word in blob.as_chunks_mut::<4>().0 {
+        if [b"Z+ov", b"Z+lo"].contains(&&*word) {
+            word[..2].fill(b'_');
+        }
+    }
+    Ok(blob)
+}
+
+fn overlay(tree: &Path, layout: &Layout, underscores: &str) -> Node {
+    let special = |name| Node::new(format!("{underscores}{name}__"));
     let pool = layout.pool.iter().map(|it| ("khv-pool", it));
     let regions = (1..).zip([("khv-control", &layout.control)].into_iter().chain(pool));
     let regions = Vec::from_iter(regions.map(|(phandle, (name, range))| {
@@ -40,9 +59,8 @@ pub fn overlay(tree: &Path, layout: &Layout) -> Node {
     Node::new("").with([
         fragment()
             .text("target-path", "/")
-            .with([Node::new("__overlay__").with(added)]),
-        Node::new("__local_fixups__")
-            .with([fragment().with([Node::new("__overlay__").with([fixups])])]),
+            .with([special("overlay").with(added)]),
+        special("local_fixups").with([fragment().with([special("overlay").with([fixups])])]),
     ])
 }
 

@@ -52,10 +52,10 @@ impl Board {
                     // This says why.
                     BoardNode::open()?;
                 }
-                let overlay = overlay::overlay(Path::new(ROOT_TREE), &layout);
+                let tree = Path::new(ROOT_TREE);
                 match output {
-                    Some(path) => write(&path, &overlay.flatten()?).and(DONE),
-                    None => output::print(overlay.to_string()),
+                    Some(path) => write(&path, &overlay::blob(tree, &layout)?).and(DONE),
+                    None => output::print(overlay::source(tree, &layout)),
                 }
             }
         }

@@ -18,7 +18,7 @@ use super::digest::Measure;
 use super::handle::Guest;
 use super::record::Record;
 use super::spec::Spec;
-use crate::board::layout::check_resets;
+use crate::board::layout::{check_governors, check_resets};
 use crate::board::owned::Device;
 use crate::board::{Board, Lock, harts};
 
@@ -72,7 +72,7 @@ impl Board {
         let lock = Lock::exclusive(guest.file())?;
         let status = guest.status()?;
         if status.sealed != 0 {
-            check_resets(self)?;
+            check_resets(self).and_then(|()| check_governors())?;
         }
         for device in devices {
             let owned = self.pass_through(guest.number(), &status, device, spec.trusted)?;

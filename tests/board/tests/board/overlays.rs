@@ -155,5 +155,5 @@ fn the_overlay_for_qemu_fits_its_virt_machine() {
         "none",
     ]);
     assert!(qemu.current_dir(&dir).status().unwrap().success());
-    assert_eq!(check(&dir.path().join("virt.dtb"), &facts), Ok(11));
+    assert_eq!(check(&dir.path().join("virt.dtb"), &facts), Ok(10));
 }

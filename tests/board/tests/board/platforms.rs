@@ -50,7 +50,7 @@ fn a_platform_that_locks_memory_away_from_the_firmware_boots_and_is_refused() {
             INIT,
             "\trc = sbi_ecall_init();",
             "pmp_set(0, 0, scratch->fw_start, 20); pmp_set(5, 0, 0, 31); pmp_set(14, PMP_L, 0, 39);
-             rc = sbi_ecall_init();",
+             rc = sbi_ecall_init(); pmp_set(13, 0, 0, 64);",
         )
         .harts(2)
         .boot();
@@ -93,7 +93,7 @@ fn the_selftest_names_a_fence_that_the_firmware_leaves_out() {
         )
         .edit_firmware(
             "lib/sbi/khv/seal.c",
-            "khv_pmp_add(plan, &khv.guarded, 0);",
+            "khv_pmp_add(plan, &khv.guarded, KHV_PMP_R);",
             "(void)0;",
         )
         .harts(2)
@@ -102,10 +102,11 @@ fn the_selftest_names_a_fence_that_the_firmware_leaves_out() {
     let failed = Vec::from_iter(report.stdout.lines().filter(|it| it.starts_with("failed")));
     assert!(report.status == 1 && failed.len() == 2, "{}", report.stdout);
     assert!(failed[0].contains("guests: a guest on hart 0 can read the rest of the pool"));
-    assert!(failed[1].contains("can read a register that resets the board, at 0x100000"));
+    assert!(failed[1].contains("can write a register that resets the board, at 0x100000"));
 }
 
-/// A PCI function's memory is a second view of the board's.
+/// A PCI function's memory is a second view of the board's. With Smepmp, later versions of OpenSBI
+/// would use the first PMP entry for the root's console calls.
 #[test]
 fn the_root_cannot_read_a_sealed_guest_through_an_alias() {
     let memory = tempfile::NamedTempFile::new().unwrap();
@@ -117,6 +118,9 @@ fn the_root_cannot_read_a_sealed_guest_through_an_alias() {
     };
     let board = Board::builder()
         .memory("1G")
+        .opensbi(&xtask::firmware::shipped_source().unwrap())
+        .cpu("rv64,smepmp=true")
+        .append("earlycon=sbi keep_bootcon")
         .qemu_args(&["-object", &backend("ram"), "-machine", "memory-backend=ram"])
         .qemu_args(&[
             "-object",
@@ -133,8 +137,17 @@ fn the_root_cannot_read_a_sealed_guest_through_an_alias() {
     board.wait_for_log(1, "idle");
     assert_ne!(board.read_memory(base, 8), [0; 8]);
     assert_eq!(board.read_memory(alias, 8), board.read_memory(base, 8));
-    assert!(board.try_sh(&format!("devmem {alias:#x}")).status > 128);
-    let report = board.sh("khv stop 1; khv destroy 1; khv selftest --dir .");
+    let reads = |before: &str| {
+        board
+            .try_sh(&format!("{before}; taskset 1 devmem {alias:#x}"))
+            .status
+            < 128
+    };
+    assert!(!reads(":"));
+    assert!(!reads(
+        "khv stop 1; khv destroy 1; taskset 1 sh -c 'echo \"<3>a call\" >/dev/kmsg'"
+    ));
+    let report = board.sh("khv selftest --dir .");
     assert!(report.contains("aliases: no hart reaches"), "{report}");
 }
 
@@ -146,6 +159,7 @@ fn a_boards_own_devices_and_extensions_reach_a_guest_as_it_can_use_them() {
         .append("iomem=relaxed")
         .device_tree(
             r#"/ {
+                aliases { serial0 = "/soc/serial@10000000"; serial1 = "/bus/serial@10000"; };
                 reserved-memory { fake@a0000000 { reg = <0 0xa0000000 0 0x200000>; no-map; }; };
                 baud: baud { compatible = "fixed-clock"; #clock-cells = <0>; clock-frequency = <24000000>; };
                 bus {

@@ -8,13 +8,16 @@ mod seal;
 use std::fs;
 use std::path::Path;
 
-use khv_client::{Error, Place, Result};
+use khv_abi::FEATURE_LAYOUT;
+use khv_client::{Error, ErrorKind, Place, Result};
 
 use self::probe::Probe;
 use crate::board::doctor::{self, Finding, Verdict};
 use crate::board::layout::Layout;
 use crate::board::tree::{ROOT_TREE, strings};
 use crate::board::{Board, harts};
+
+const ONLINE: &str = "/sys/devices/system/cpu/online";
 
 /// Gives `found` each finding as it is made. The test's files go into a new folder in `folder`.
 pub fn run(folder: &Path, mut found: impl FnMut(Finding)) -> Result<()> {
@@ -26,19 +29,23 @@ pub fn run(folder: &Path, mut found: impl FnMut(Finding)) -> Result<()> {
         return Ok(());
     }
     let board = Board::open()?;
+    if !board.has(FEATURE_LAYOUT) {
+        let problem = "this board's firmware or module is too old for the test";
+        return Err(
+            Error::new(ErrorKind::Unsupported, problem).remedy("upgrade both (docs/install.md)")
+        );
+    }
     let (layout, probe) = (Layout::read(&board)?, Probe::new(&board, folder)?);
     let mut add = |part, result| found(Finding::new(part, result, Verdict::Failed));
-    let free = board
-        .harts()?
-        .into_iter()
-        .filter(|it| matches!(it.place, Place::Root | Place::Spare));
-    let free = Vec::from_iter(free.map(|it| it.hart));
+    let free = lendable(&board)?;
 
     for (part, result) in fences::try_each(&probe, &layout, &free) {
         add(part, result);
     }
     add("hand-over", hand_over(&probe, &free));
-    add("seal", seal::try_root(&probe, &layout));
+    found(seal::try_firmware(&board, &layout));
+    found(seal::try_seal(&probe, &layout));
+    let mut add = |part, result| found(Finding::new(part, result, Verdict::Failed));
     let mut times = String::new();
     for (part, result) in disk::try_io(&probe, &mut times) {
         add(part, result);
@@ -52,6 +59,23 @@ pub fn run(folder: &Path, mut found: impl FnMut(Finding)) -> Result<()> {
         add("latency", Ok(line.into()));
     }
     Ok(())
+}
+
+/// The harts that no guest has, but for the root's only CPU.
+fn lendable(board: &Board) -> Result<Vec<u32>> {
+    let only_cpu = fs::read_to_string(ONLINE)?.trim().parse().ok();
+    let mut all = board.harts()?;
+    all.retain(|it| {
+        it.place == Place::Spare
+            || it.place == Place::Root && (only_cpu.is_none() || it.cpu != only_cpu)
+    });
+    if all.is_empty() {
+        return Err(
+            Error::new(ErrorKind::NoHarts, "no hart is free for the test")
+                .remedy("destroy a guest"),
+        );
+    }
+    Ok(all.iter().map(|it| it.hart).collect())
 }
 
 fn describe() -> String {
@@ -75,7 +99,7 @@ fn hand_over(probe: &Probe, free: &[u32]) -> Result<String> {
             .harts()
             .map(|all| Vec::from_iter(all.iter().map(|it| it.place)))
     };
-    let online = || fs::read_to_string("/sys/devices/system/cpu/online");
+    let online = || fs::read_to_string(ONLINE);
     let before = (places()?, online()?);
     for &hart in free {
         let guest = probe.create("clean", |spec| spec.hart_ids = 1 << hart)?;
