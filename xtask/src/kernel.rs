@@ -78,7 +78,8 @@ impl Kernel {
                         &image,
                         &tree.join(format!("boot/vmlinux-{version}-riscv64")),
                     )?;
-                    return Self::settle(tree, &own[0], &common).map(drop);
+                    Self::settle(tree, &own[0], &common)?;
+                    return lend_c_library(host.architecture, &tree.join("usr/lib").join(kbuild));
                 }
             }
             bail!("the mirror has none of the kernels {versions:?}")
@@ -270,4 +271,23 @@ fn unpack_kbuild(release: &str, dir: &Path) -> Result<()> {
     let unpacked = dir.with_file_name("kbuild");
     apt.unpack(&[&package], &unpacked)?;
     files::symlink(Path::new("kbuild/usr/lib").join(package), dir)
+}
+
+/// Has Debian 13's modpost run with its own C library, which is newer than Debian 12's.
+fn lend_c_library(architecture: &str, kbuild: &Path) -> Result<()> {
+    const WRAPPER: &str = r#"#!/bin/sh
+here=$(dirname "$(realpath "$0")")
+libc=$(echo "$here"/libc/usr/lib/*-linux-gnu)
+exec "$libc"/ld-linux* --library-path "$libc" "$here/modpost.real-lsb-64" "$@"
+"#;
+
+    let (debian_13, folder) = (
+        Archive {
+            architecture,
+            ..apt::RISCV
+        },
+        kbuild.join("scripts/mod"),
+    );
+    debian_13.open()?.unpack(&["libc6"], &folder.join("libc"))?;
+    Ok(fs::write(folder.join("modpost"), WRAPPER)?)
 }

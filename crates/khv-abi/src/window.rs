@@ -6,6 +6,7 @@
 pub const WINDOW_SIZE: u32 = 0x40_0000;
 
 /// Offset of the guest's PLIC. Context N is the supervisor context of the guest's hart N.
+/// With `TRAIT_VIRT`, loads and stores name context 2N + 1 for hart N. Calls always name N.
 pub const WINDOW_PLIC: u32 = 0;
 /// Size of the PLIC's registers.
 pub const WINDOW_PLIC_SIZE: u32 = 0x30_0000;

@@ -24,7 +24,7 @@ fn mark() {
     unsafe { asm!("slti x0, x0, 0x6b1") };
 }
 
-fn marked(step: impl FnOnce()) {
+pub fn marked(step: impl FnOnce()) {
     mark();
     step();
     mark();

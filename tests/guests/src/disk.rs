@@ -80,3 +80,17 @@ pub fn run(machine: &Machine, polled: bool, rounds: usize, pause: usize) {
         }
     }
 }
+
+/// Reads one block at a time between two marks, each after the daemon has gone to sleep.
+pub fn count_reads(machine: &Machine, reads: usize) {
+    let slot = Slot::find(DeviceType::Block).unwrap();
+    let source = Some(slot.source());
+    Plic::of_hart(0).enable(slot.source(), 1);
+    let (driver, mut block) = (VirtIOBlk::new(slot).unwrap(), [0; BLOCK]);
+    let mut disk = Disk { driver, source };
+    for _ in 0..reads {
+        sbi::set_timer(time() + machine.ticks_per_second / 200);
+        await_interrupt(TIMER_INTERRUPT);
+        crate::cost::marked(|| disk.read(0, &mut block));
+    }
+}

@@ -1,6 +1,6 @@
 //! What each basic step costs in the firmware, counted around the probe's own marks.
 
-use khv_board_tests::{Board, Counter, Counts, Kind};
+use khv_board_tests::{Board, Counter, Counts, Interrupts, Kind};
 use khv_rig::bench::Bench;
 
 const REPEATS: usize = 200;
@@ -46,6 +46,8 @@ pub fn run(bench: &mut Bench) {
     let case = bench.case("steps: in the root", "instructions");
     case.measured("synchronous access", &in_root).run();
     uart(bench, board, &counter);
+    doorbells(bench);
+    clock_without_csr(bench);
 }
 
 /// A byte through the UART while its daemon serves, on all harts, so with the hypervisor's share.
@@ -63,4 +65,53 @@ fn uart(bench: &mut Bench, mut board: Board, counter: &Counter) {
         }
     }
     case.limit(1500.0, "bare metal: status and store").run();
+}
+
+/// A probe's disk read on all harts, with each kind of doorbell, in turns.
+fn doorbells(bench: &mut Bench) {
+    let kinds = [
+        ("APLIC", Interrupts::Aplic),
+        ("IPI, on a PLIC", Interrupts::Plic),
+    ];
+    let boards = kinds.map(|(_, kind)| {
+        let counter = Counter::new();
+        let board = counter
+            .watch(Board::builder().harts(2).interrupts(kind))
+            .boot();
+        board.sh("truncate -s 1M /tmp/disk.img");
+        (board, counter)
+    });
+    let mut values = [Vec::new(), Vec::new()];
+    for index in [0, 1, 1, 0] {
+        let (board, counter) = &boards[index];
+        board.create_probe(1, "", &format!("read-cost,{REPEATS}"));
+        board.serve(1, "khv-blk --disk /tmp/disk.img --poll off");
+        board.finish_probe(1);
+        values[index].extend(counter.take().iter().map(|it| it.instructions as f64));
+    }
+    let case = bench.case("steps: a read, by doorbell", "instructions");
+    case.measured(kinds[0].0, &values[0])
+        .measured(kinds[1].0, &values[1])
+        .run();
+}
+
+/// `rdtime` on harts that lack that CSR, as the U74 does, with and without the short path.
+fn clock_without_csr(bench: &mut Bench) {
+    let mut case = bench.case("steps: reading the time by a trap", "instructions");
+    let sifive_u = || Board::builder().interrupts(Interrupts::SifiveU);
+    let long_way =
+        sifive_u().edit_firmware("lib/sbi/khv/park.c", "khv_time_register &&", "false &&");
+    for (name, builder) in [("OpenSBI's way", long_way), ("short path", sifive_u())] {
+        let counter = Counter::new();
+        counter
+            .watch(builder)
+            .boot()
+            .probe("", &format!("time-cost,{REPEATS}"));
+        let counts = counter.take();
+        case = case.measured(
+            name,
+            &Vec::from_iter(counts.iter().map(|it| it.own_firmware as f64)),
+        );
+    }
+    case.run();
 }
