@@ -73,7 +73,8 @@ static int take_over(struct khv_device *lent)
 	err = khv_dma_stop(lent->device, lent->fence);
 	if (err)
 		return err;
-	resets = of_reset_control_array_get_optional_shared(lent->device->of_node);
+	resets = of_reset_control_array_get_optional_shared(
+		lent->device->of_node);
 	if (IS_ERR(resets))
 		return PTR_ERR(resets);
 	lent->resets = resets;
@@ -331,7 +332,10 @@ void khv_devices_return(struct khv_guest *guest)
 			give_back(lent);
 			continue;
 		}
-		dev_warn(lent->device, "cannot be reset after KHV guest %u, so it stays blocked\n", guest->number);
+		dev_warn(
+			lent->device,
+			"cannot be reset after KHV guest %u, so it stays blocked\n",
+			guest->number);
 		list_move(&lent->link, &stuck);
 		__module_get(THIS_MODULE);
 	}

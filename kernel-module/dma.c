@@ -36,7 +36,8 @@ static bool isolate(struct pci_dev *port)
 }
 
 /* Linux's own function for "iommu-map" differs between its versions. */
-static struct device_node *map_id(struct device_node *host, u32 requester, u32 *id)
+static struct device_node *map_id(struct device_node *host, u32 requester,
+				  u32 *id)
 {
 	struct {
 		__be32 requester, iommu, id, count;
@@ -49,7 +50,8 @@ static struct device_node *map_id(struct device_node *host, u32 requester, u32 *
 
 		*id = be32_to_cpu(entry->id) + offset;
 		if (offset < be32_to_cpu(entry->count))
-			return of_find_node_by_phandle(be32_to_cpu(entry->iommu));
+			return of_find_node_by_phandle(
+				be32_to_cpu(entry->iommu));
 	}
 	return NULL;
 }

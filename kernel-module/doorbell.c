@@ -115,7 +115,8 @@ int khv_doorbell_init(struct device_node *node)
 
 	/* The firmware's tree may have another doorbell than ours, or none. */
 	if (!of_property_read_u64(node, "khv,doorbell", &address) &&
-	    (!has_ipi || address == khv_sbi(KHV_SBI_LAYOUT, KHV_LIST_DOORBELL, 0, 0).value))
+	    (!has_ipi ||
+	     address == khv_sbi(KHV_SBI_LAYOUT, KHV_LIST_DOORBELL, 0, 0).value))
 		irq = irq_of_parse_and_map(node, 0);
 	if (irq) {
 		/* An earlier root may have asked for an IPI. */

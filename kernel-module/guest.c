@@ -174,7 +174,8 @@ static int take_memory(struct khv_guest *guest, struct khv_create *request)
 	/* One of the root's PMP entries then closes it, and not two. */
 	if ((request->flags & (KHV_CREATE_SEALED | KHV_CREATE_SEAL_OFF)) &&
 	    !(request->flags & KHV_CREATE_FIXED_BASE) && is_power_of_2(private))
-		range.base = khv_memory_find_aligned(range.size, private) ?: range.base;
+		range.base = khv_memory_find_aligned(range.size, private) ?:
+				     range.base;
 	err = khv_ask(&request->refusal, range.base, KHV_SBI_PARTITION_ADD,
 		      guest->number, range.base, range.size);
 	if (err)

@@ -140,8 +140,8 @@ static int lend(u32 hart, u32 to, struct khv_refusal *refusal)
 	 * The firmware knows a hart's PMP only once it has run, and with
 	 * maxcpus= this one may never have.
 	 */
-	if (err && !was_online && refusal->reason == KHV_REFUSED_HART_UNUSABLE &&
-	    !add_cpu(cpu))
+	if (err && !was_online &&
+	    refusal->reason == KHV_REFUSED_HART_UNUSABLE && !add_cpu(cpu))
 		return lend(hart, to, refusal);
 	return err;
 }

@@ -92,7 +92,8 @@ static void let_go(void)
 
 int khv_ipi_init(void (*rung)(void))
 {
-	struct irq_domain *harts = irq_find_matching_fwnode(riscv_get_intc_hwnode(), DOMAIN_BUS_ANY);
+	struct irq_domain *harts = irq_find_matching_fwnode(
+		riscv_get_intc_hwnode(), DOMAIN_BUS_ANY);
 	int err;
 
 	if (!harts)
@@ -112,7 +113,8 @@ int khv_ipi_init(void (*rung)(void))
 			return err;
 		}
 	}
-	hotplug_state = cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "khv:doorbell", cpu_comes, cpu_goes);
+	hotplug_state = cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "khv:doorbell",
+					  cpu_comes, cpu_goes);
 	if (hotplug_state < 0)
 		let_go();
 	return min(hotplug_state, 0);

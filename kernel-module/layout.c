@@ -46,8 +46,7 @@ static bool is_reserved(struct khv_range wanted)
 		of_find_node_by_path("/reserved-memory");
 	bool found = false;
 
-	for_each_available_child_of_node_scoped(all, node)
-	{
+	for_each_available_child_of_node_scoped(all, node) {
 		struct khv_range range = range_of(node);
 
 		found |= range.base <= wanted.base &&

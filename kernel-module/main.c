@@ -169,7 +169,8 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_TOUCH:
 		return khv_touch(request);
 	case KHV_IOCTL_CLOCKS:
-		return KHV_HAS_PASS_THROUGH ? khv_device_clocks(request) : -ENOTTY;
+		return KHV_HAS_PASS_THROUGH ? khv_device_clocks(request) :
+					      -ENOTTY;
 	case KHV_IOCTL_SET_POOL:
 		return khv_harts_set_pool(request);
 	case KHV_IOCTL_CREATE:

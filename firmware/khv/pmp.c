@@ -20,7 +20,7 @@ struct khv_pmp khv_locked;
  */
 bool khv_pmp_load(const struct khv_pmp *wanted)
 {
-	u32 entries = sbi_hart_pmp_count(sbi_scratch_thishart_ptr());
+	u32 entries	     = sbi_hart_pmp_count(sbi_scratch_thishart_ptr());
 	struct khv_pmp whole = khv_locked, *plan = &whole;
 	bool loaded = true;
 
@@ -63,7 +63,9 @@ u64 khv_pmp_problem(struct sbi_scratch *scratch)
 {
 	/* A top-of-range entry, and a naturally aligned one. */
 	static const struct khv_partition trial = {
-		2, { { 1 << 30, 3 * KHV_MEMORY_GRAIN }, { 1 << 29, KHV_MEMORY_GRAIN } }
+		2,
+		{ { 1 << 30, 3 * KHV_MEMORY_GRAIN },
+		  { 1 << 29, KHV_MEMORY_GRAIN } }
 	};
 	struct khv_pmp plan = { 0 };
 	bool works;

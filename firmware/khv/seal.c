@@ -44,9 +44,17 @@ void khv_root_plan(struct khv_pmp *plan, bool worst_case)
 	is_any_shut = plan->count;
 	khv_pmp_add(plan, &khv.iopmp, 0);
 	khv_pmp_add(plan, &khv.aliases, 0);
-	/* No read resets a board, and Linux polls GPIOs such as a card's. */
-	if (is_any_shut)
-		khv_pmp_add(plan, &khv.guarded, KHV_PMP_R);
+	/*
+	 * No read resets a board, and Linux polls GPIOs such as a card's. But a
+	 * range that can hold a guest may be an alias.
+	 */
+	for (u32 i = 0; is_any_shut && i < khv.guarded.count; i++) {
+		struct khv_partition one = { 1, { khv.guarded.ranges[i] } };
+
+		khv_pmp_add(plan, &one,
+			    one.ranges[0].size < KHV_MEMORY_GRAIN ? KHV_PMP_R
+								  : 0);
+	}
 	khv_pmp_append(plan, &khv.root_pmp);
 }
 

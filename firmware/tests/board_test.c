@@ -105,6 +105,20 @@ TEST(some_sealed_guests_never_need_more_entries_than_all)
 	CHECK(some.count <= all.count);
 }
 
+TEST(a_guarded_register_can_be_read_and_a_guarded_alias_cannot)
+{
+	struct khv_pmp plan;
+
+	khv.guarded = (struct khv_partition){
+		2, { { 0x100000, 4096 }, { 16 * GIB, GIB } }
+	};
+	create(1, 1);
+	EQUAL(root(KHV_SBI_GUEST_SEAL, 1, 2 * MIB, 0), 0);
+	khv_root_plan(&plan, true);
+	EQUAL(plan.config[plan.count - 2] & KHV_PMP_RWX, KHV_PMP_R);
+	EQUAL(plan.config[plan.count - 1] & KHV_PMP_RWX, 0);
+}
+
 TEST(a_root_that_has_not_asked_where_a_carved_pool_is_gets_none_of_it)
 {
 	khv.is_news = true;

@@ -269,6 +269,7 @@ fn dtc_makes_the_same_tree_from_the_printed_source() {
         let text = tool("dtc", &["-q", "-Idtb"], &it, &[]);
         let links = [
             "phandle",
+            "clocks",
             "interrupt-parent",
             "interrupts-extended",
             "regmap",

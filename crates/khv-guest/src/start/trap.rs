@@ -90,7 +90,7 @@ khv_trap:
 
 unsafe extern "C" {
     fn khv_trap();
-    fn _start();
+    safe fn _start();
 }
 
 /// Has the calling hart, which has settled in its [`Home`], take its traps here.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use khv_abi::refusal::*;
-use khv_abi::{ABI_VERSION, FEATURE_VM_GUESTS};
+use khv_abi::{ABI_VERSION, FEATURE_LAYOUT, FEATURE_VM_GUESTS};
 use khv_client::paths::find_program;
 use khv_client::{BoardNode, Error, ErrorKind, Result};
 use khv_units::Size;
@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::cpus::Cpus;
 use super::handle::Board;
-use super::layout::check_resets;
+use super::layout::{Layout, check_resets};
 use super::tree::ROOT_TREE;
 use super::{harts, resets};
 
@@ -173,6 +173,13 @@ fn clusters(board: &Board) -> Found {
 }
 
 fn sealing(board: &Board) -> Found {
+    if Layout::read(board).is_ok_and(|it| board.has(FEATURE_LAYOUT) && it.guarded.is_empty()) {
+        khv_client::explain(Refusal {
+            reason: REFUSED_NO_SEALING,
+            detail: 0,
+        })
+        .map_or(Ok(()), Err)?;
+    }
     check_resets(board)?;
     match &resets::unguardable(Path::new(ROOT_TREE)).join(", ")[..] {
         "" => Ok("every reset in the device tree is guarded".into()),

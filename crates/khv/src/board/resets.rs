@@ -12,7 +12,7 @@ use super::tree::{cells, nodes, number, parent, path_in, registers, strings};
 pub struct Reset {
     /// The node that tells of it.
     pub node: String,
-    /// The registers through which harts reach it. There are none if the tree does not show them.
+    /// The registers through which harts reach it. There are none if it cannot be guarded.
     pub registers: Vec<Range<u64>>,
 }
 
@@ -41,9 +41,7 @@ pub fn find(tree: &Path) -> Vec<Reset> {
             // A fixed regulator has no registers, and cannot be switched.
             Some(linked(node, "cpu-supply").filter(|it| !reach(it).is_empty())?)
         } else if node.join("system-power-controller").exists()
-            || node.join("reg").exists()
-                // The K1's has the harts' power switches and reset vectors.
-                && is(&["watchdog", "wdt", "pmic@", "sifive,test0", "spacemit,k1-syscon-apmu"])
+            || node.join("reg").exists() && is(&["watchdog", "wdt", "pmic@", "sifive,test0"])
         {
             Some(node.clone())
         } else {
@@ -54,13 +52,22 @@ pub fn find(tree: &Path) -> Vec<Reset> {
             registers: through.as_deref().map(reach).unwrap_or_default(),
         })
     };
-    all.iter().filter_map(reset).collect()
+    // They share a page with its clock controller, which Linux cannot do without.
+    let is_k1 = strings(tree, "compatible")
+        .iter()
+        .any(|it| it.starts_with("spacemit,k1"));
+    let vectors = is_k1.then(|| Reset {
+        node: "the K1's reset vectors".into(),
+        registers: Vec::new(),
+    });
+    all.iter().filter_map(reset).chain(vectors).collect()
 }
 
 /// Controllers of clocks and power that can stop every hart, and that Linux cannot run without.
 pub fn unguardable(tree: &Path) -> Vec<String> {
-    const KNOWN: [&str; 4] = [
+    const KNOWN: [&str; 5] = [
         "starfive,jh7110-syscrg",
+        "starfive,jh7110-sys-syscon",
         "starfive,jh7110-pmu",
         "sifive,fu540-c000-prci",
         "sifive,fu740-c000-prci",
@@ -104,7 +111,8 @@ pub fn check(tree: &Path, guarded: &[Range<u64>]) -> Result<()> {
         "the root could reset a sealed guest through {}",
         words.join(", ")
     );
-    Err(Error::new(ErrorKind::Unsupported, problem).remedy(
-        "apply the overlay from `khv board overlay` to the firmware's device tree (docs/boards.md)",
-    ))
+    Err(Error::new(ErrorKind::Unsupported, problem).remedy(match open.iter().any(|it| it.registers.is_empty()) {
+ true => "run the guest without a seal",
+ false => "apply the overlay from `khv board overlay` to the firmware's device tree (docs/boards.md)",
+}))
 }

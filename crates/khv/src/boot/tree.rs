@@ -76,7 +76,7 @@ impl Machine<'_> {
             // khv-hartd reads this register, to know when it is worth asking for a hart.
             .with([Node::at("spare-harts", self.map.spare_harts, 4)
                 .text("compatible", "khv,spare-harts")])
-            .with((0..).zip(self.owned).flat_map(owned))
+            .with((0..).zip(self.owned).map(owned))
             .with(
                 self.map
                     .clock
@@ -98,6 +98,7 @@ impl Machine<'_> {
             .with([self.cpus(), memory.text("device_type", "memory")])
             .with((self.shared != 0).then(|| self.reserved()))
             .with([soc])
+            .with((0..).zip(self.owned).flat_map(clocks))
             .with(
                 self.map
                     .is_virt
@@ -249,25 +250,30 @@ fn uart(place: Place) -> Node {
     device("serial", place, "ns16550a").number("clock-frequency", UART_CLOCK)
 }
 
-/// The device's node, after one for each of its clocks, which the root keeps running as they are.
-fn owned((index, device): (u32, &Owned)) -> Vec<Node> {
+fn clock_phandles(index: u32, device: &Owned) -> Range<u32> {
     let first = CLOCK_PHANDLES + index * DEVICE_CLOCKS as u32;
-    let phandles = first..first + device.clocks.len() as u32;
-    let clocks = phandles
-        .clone()
+    first..first + device.clocks.len() as u32
+}
+
+/// An owned device's clocks, which the root keeps running as they are.
+fn clocks((index, device): (u32, &Owned)) -> impl Iterator<Item = Node> {
+    let all = clock_phandles(index, device)
         .zip(&device.clocks)
-        .map(|(phandle, &rate)| {
-            Node::new(format!("clock-{index}-{}", phandle - first))
-                .labelled(format!("clock{index}_{}", phandle - first), phandle)
-                .text("compatible", "fixed-clock")
-                .number("#clock-cells", 0)
-                .number("clock-frequency", rate.try_into().unwrap_or(u32::MAX))
-        });
+        .enumerate();
+    all.map(move |(number, (phandle, &rate))| {
+        Node::new(format!("clock-{index}-{number}"))
+            .labelled(format!("clock{index}_{number}"), phandle)
+            .text("compatible", "fixed-clock")
+            .number("#clock-cells", 0)
+            .number("clock-frequency", rate.try_into().unwrap_or(u32::MAX))
+    })
+}
+
+fn owned((index, device): (u32, &Owned)) -> Node {
+    let clocks = Some(clock_phandles(index, device)).filter(|it| !it.is_empty());
     let registers = device.registers.iter();
-    let node = Node::new(device.node_name())
-        .each((!phandles.is_empty()).then_some(phandles), |node, all| {
-            node.cells("clocks", all.map(Link))
-        })
+    Node::new(device.node_name())
+        .each(clocks, |node, all| node.cells("clocks", all.map(Link)))
         .each(&device.properties, |node, (name, value)| {
             node.bytes(name, value)
         })
@@ -275,8 +281,7 @@ fn owned((index, device): (u32, &Owned)) -> Vec<Node> {
             "reg",
             registers.flat_map(|it| [it.start, it.end - it.start]),
         )
-        .each(Some(device.source).filter(|&it| it != 0), interrupting);
-    clocks.chain([node]).collect()
+        .each(Some(device.source).filter(|&it| it != 0), interrupting)
 }
 
 fn finisher() -> Node {

@@ -113,6 +113,7 @@ mod tests {
         for (part, added) in [
             ("", &["version", "file"][..]),
             ("/boot", &["machine", "modern_virtio", "digest", "console"]),
+            ("/owned/0", &["clocks"]),
             ("/loaded", &["image"]),
         ] {
             let part = again.pointer_mut(part).unwrap().as_object_mut().unwrap();

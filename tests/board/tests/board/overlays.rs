@@ -130,7 +130,7 @@ fn the_overlay_for_the_k1_fits_a_banana_pi_f3_whose_reset_vectors_forbid_a_seal(
     };
     let tree = debian_tree("spacemit/k1-bananapi-f3.dtb").unwrap();
     let refusal = check(&tree, &facts).unwrap_err();
-    assert!(refusal.contains("(at 0xd4282800)"), "{refusal}");
+    assert!(refusal.contains("reset vectors"), "{refusal}");
 }
 
 #[test]

@@ -93,8 +93,8 @@ fn the_selftest_names_a_fence_that_the_firmware_leaves_out() {
         )
         .edit_firmware(
             "lib/sbi/khv/seal.c",
-            "khv_pmp_add(plan, &khv.guarded, KHV_PMP_R);",
-            "(void)0;",
+            "is_any_shut && i",
+            "!is_any_shut && false && i",
         )
         .harts(2)
         .boot();

@@ -168,9 +168,8 @@ mod tests {
                     ..Header::new_zeroed()
                 };
                 let buffer = roll(BUFFERS as u32);
-                listener
-                    .receive
-                    .complete(buffer, roll(600), packet.as_bytes());
+                let length = [roll(600), size_of::<Header>() as u32][(roll(4) != 0) as usize];
+                listener.receive.complete(buffer, length, packet.as_bytes());
                 if transmit.room() < BUFFERS / 2 && roll(2) == 0 {
                     transmit.complete(roll(BUFFERS as u32 / 2), roll(1), &[]);
                 }
