@@ -63,7 +63,8 @@ fn a_hart_that_waits_for_a_daemon_can_be_stopped() {
     });
 
     // The access was neither answered nor given up, so the stop ended it.
-    assert_eq!(board.sh("khv stop --force 1; khv logs 1"), "");
+    let log = board.sh("khv stop --force 1; khv logs 1");
+    assert!(log.starts_with("khv: hart 0 was stopped by force"), "{log}");
     assert_eq!(count(offset_of!(GuestPage, sync_timeouts)), 0);
     board.sh(&format!("kill -CONT {daemon}"));
 }

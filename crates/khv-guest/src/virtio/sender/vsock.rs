@@ -164,7 +164,7 @@ mod tests {
                     operation: roll(8) as u16,
                     flags: roll(4),
                     buffer: roll(8000),
-                    forwarded: roll(8000),
+                    forwarded: listener.sent.wrapping_sub(roll(4000)),
                     ..Header::new_zeroed()
                 };
                 let buffer = roll(BUFFERS as u32);
