@@ -161,8 +161,8 @@ fn a_guest_always_gets_its_minimum_and_never_more_than_its_maximum(kind: Kind) {
     board.sh("khv harts --pool 3");
     let spins_on = |id: u32| {
         board.sh(&format!(
-            "lines=$(khv logs {id} | wc -l); khv start {id}
-             await \"[ \\$(khv logs {id} | wc -l) -gt $lines ]\"; khv logs {id} | tail -n 1"
+            "lines=$(khv logs {id} | grep -c spinning || :); khv start {id}
+             await \"[ \\$(khv logs {id} | grep -c spinning) -gt $lines ]\"; khv logs {id} | tail -n 1"
         ))
     };
     board.create_probe(1, "--max-harts 2", "spin");
