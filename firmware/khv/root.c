@@ -193,7 +193,7 @@ void khv_machine_await_root_pmp(void)
 	u64 generation = khv_acquire(&khv.root_generation);
 
 	/*
-	 * Pairs with those in khv_root_pmp and khv_trap_exit: we see that a
+	 * Pairs with those in khv_root_pmp and finish_trap: we see that a
 	 * hart has left those states, or it sees the new generation. OpenSBI's
 	 * compare-and-swap of the state is no full barrier.
 	 */

@@ -117,10 +117,9 @@ bool khv_trap(struct sbi_trap_context *context)
 	return false;
 }
 
-bool khv_trap_exit(struct sbi_trap_context *context)
+static bool __attribute__((noinline)) finish_trap(
+	struct khv_hart *self, struct sbi_trap_context *context)
 {
-	struct khv_hart *self = guest_hart();
-
 	/*
 	 * Clear the kick before looking at why it came; pairs with the fence in
 	 * sbi_ipi_raw_send. After a suspend, it pairs with the one in
@@ -139,4 +138,16 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 	if (self->minds_alarm)
 		khv_clock_tick(self);
 	return true;
+}
+
+/* Most of a guest's traps leave nothing to do, and then this saves no register. */
+bool khv_trap_exit(struct sbi_trap_context *context)
+{
+	struct khv_hart *self = guest_hart();
+
+	if (self && !(context->trap.cause & MCAUSE_IRQ_MASK) &&
+	    context->regs.a7 != SBI_EXT_HSM && !khv_peek(&self->events) &&
+	    !self->minds_alarm)
+		return true;
+	return finish_trap(self, context);
 }

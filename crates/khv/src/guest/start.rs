@@ -1,9 +1,12 @@
 //! Starting a guest, in two steps: one that may wait for daemons, and one that holds the lock.
 
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use khv_abi::ioctl::{Prepare, Start};
-use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotState, State, sys};
+use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotState, State};
 
 use super::digest::{self, Measure};
 use super::handle::Guest;
@@ -146,7 +149,7 @@ impl Guest {
         let mut machine = record.machine(board, self.number(), &status)?;
         // The root's randomness is no secret from the root, and would change the digest.
         if !has_private_part(&status) {
-            sys::random(machine.seed.insert([0; 32]))?;
+            machine.seed = seed();
         }
         let (tree, offset) = (machine.tree().flatten()?, room - TREE_SIZE);
         if let Some(wanted) = record.boot.digest.as_ref().filter(|_| status.sealed != 0) {
@@ -170,4 +173,15 @@ impl Guest {
             })
             .map(drop)
     }
+}
+
+/// None while the root has too little entropy itself, which on a quiet board can last for ever.
+fn seed() -> Option<[u8; 32]> {
+    let mut random = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open("/dev/random")
+        .ok()?;
+    let mut seed = [0; 32];
+    random.read_exact(&mut seed).ok().map(|()| seed)
 }

@@ -73,17 +73,13 @@ fn doorbells(bench: &mut Bench) {
         ("APLIC", Interrupts::Aplic),
         ("IPI, on a PLIC", Interrupts::Plic),
     ];
-    let boards = kinds.map(|(_, kind)| {
-        let counter = Counter::new();
-        let board = counter
-            .watch(Board::builder().harts(2).interrupts(kind))
-            .boot();
-        board.sh("truncate -s 1M /tmp/disk.img");
-        (board, counter)
-    });
     let mut values = [Vec::new(), Vec::new()];
     for index in [0, 1, 1, 0] {
-        let (board, counter) = &boards[index];
+        let counter = Counter::new();
+        let board = counter
+            .watch(Board::builder().harts(2).interrupts(kinds[index].1))
+            .boot();
+        board.sh("truncate -s 1M /tmp/disk.img");
         board.create_probe(1, "", &format!("read-cost,{REPEATS}"));
         board.serve(1, "khv-blk --disk /tmp/disk.img --poll off");
         board.finish_probe(1);
