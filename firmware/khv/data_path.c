@@ -2,7 +2,7 @@
 /*
  * The files that a guest's trap passes through, compiled as one. OpenSBI is
  * built without link-time optimization, so only this lets the compiler inline
- * across them. A notify then takes 493 instructions instead of 538, and its
+ * across them. A notify then takes about 45 instructions fewer, and its
  * budget is 500. The steps of `cargo xtask bench paper` count them.
  */
 

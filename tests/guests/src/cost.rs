@@ -14,8 +14,8 @@ use crate::attempt::{
 use crate::devices::{
     INTERRUPT_ACK, INTERRUPT_STATUS, PLIC_CLAIM, QUEUE_NOTIFY, Ring, SLOT_0, STATUS, Window,
 };
+use crate::sbi;
 use crate::start::Machine;
-use crate::{machine, sbi};
 
 static IPIS: AtomicUsize = AtomicUsize::new(0);
 
@@ -117,14 +117,6 @@ pub fn run(machine: &Machine, repeats: usize) {
         });
     });
     repeat(&mut || marked(|| _ = window.read(SLOT_0 + STATUS)));
-}
-
-/// Sends bytes through the UART: with the look at the line status that a polling driver takes, and
-/// then without.
-pub fn uart(machine: &Machine, repeats: usize) {
-    let (uart, _) = machine::find(machine, "ns16550a");
-    (0..repeats).for_each(|_| marked(|| machine::send(uart, b'a')));
-    (0..repeats).for_each(|_| marked(|| machine::put(uart, b'b')));
 }
 
 /// Asserts that each register gets the time and that no other changes. Then it takes one illegal

@@ -10,7 +10,7 @@ use crate::devices::{PLIC_CLAIM, Window};
 use crate::start::Machine;
 
 /// The registers and the source of the first device in the tree that is compatible with this.
-pub fn find(machine: &Machine, compatible: &str) -> (usize, u32) {
+fn find(machine: &Machine, compatible: &str) -> (usize, u32) {
     let node = machine.fdt().find_compatible(&[compatible]).unwrap();
     let base = node.reg().unwrap().next().unwrap().starting_address as usize;
     (
@@ -24,12 +24,12 @@ fn get<T: Copy>(address: usize) -> T {
     unsafe { read_volatile(address as *const T) }
 }
 
-pub fn put<T>(address: usize, value: T) {
+fn put<T>(address: usize, value: T) {
     // SAFETY: as in `get`.
     unsafe { write_volatile(address as *mut T, value) }
 }
 
-pub fn send(uart: usize, byte: u8) {
+fn send(uart: usize, byte: u8) {
     while get::<u8>(uart + 5) & 0x20 == 0 {}
     put(uart, byte);
 }

@@ -63,7 +63,7 @@ fn run(machine: &Machine, scenario: &str) {
         "slots" => devices::slots(machine),
         "alarms" => devices::alarms(machine, next(), next()),
         "cost" => cost::run(machine, next()),
-        "uart-cost" => cost::uart(machine, next()),
+        "flood-cost" => cost::marked(|| machine::flood(machine, next())),
         "dma" => dma::run(machine, numbers),
         "dma-and-leave" => dma::start_and_leave(machine, next()),
         "burst" => devices::burst(machine, next()),

@@ -50,21 +50,23 @@ pub fn run(bench: &mut Bench) {
     clock_without_csr(bench);
 }
 
-/// A byte through the UART while its daemon serves, on all harts, so with the hypervisor's share.
+/// A byte through the UART after a look at its status, on all harts, so with the daemon's work.
 fn uart(bench: &mut Bench, mut board: Board, counter: &Counter) {
     let mut case = bench.case("steps: a UART's byte", "instructions");
     for (kind, name) in [(Kind::BareMetal, "bare metal"), (Kind::Vm, "VM")] {
         board = board.with_guests(kind, "32M");
-        board.create_probe(1, "", &format!("uart-cost,{REPEATS}"));
+        board.create_probe(1, "", &["flood-cost,20000"; 5].join(" "));
         board.sh("khv-console --guest 1 --uart &");
         board.finish_probe(1);
-        let counts = counter.take();
-        for (counts, way) in counts.chunks(REPEATS).zip(["status and store", "store"]) {
-            let values = Vec::from_iter(counts.iter().map(|it| it.instructions as f64));
-            case = case.measured(&format!("{name}: {way}"), &values);
-        }
+        let each = Vec::from_iter(
+            counter
+                .take()
+                .iter()
+                .map(|it| it.instructions as f64 / 20_000.0),
+        );
+        case = case.measured(name, &each);
     }
-    case.limit(1500.0, "bare metal: status and store").run();
+    case.limit(1500.0, "bare metal").limit(1500.0, "VM").run();
 }
 
 /// A probe's disk read on all harts, with each kind of doorbell, in turns.
