@@ -22,6 +22,8 @@ fn vm_guests_without_sstc() -> Board {
 
 /// A probe on two harts is served by a daemon, and gets interrupts from it, its other hart and its timer.
 fn assert_serves(board: &Board) {
+    // khv-rng waits for the root's entropy, and `sifive_u` boots with none.
+    board.sh("head -c 1 /dev/random >/dev/null");
     board.create_probe(1, "--harts 2", "ordered,10 signals,5 tick");
     board.serve(1, "khv-rng");
     let log = board.sh(
