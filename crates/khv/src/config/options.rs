@@ -87,9 +87,14 @@ pub struct GuestOptions {
 impl GuestOptions {
     /// The guest that these options alone describe.
     pub fn spec(self) -> Spec {
-        let mut spec = Spec::new(self.kernel.clone().map_or_else(Boot::from_disk, Boot::new));
+        let mut spec = self.defaults();
         self.apply(&mut spec);
         spec
+    }
+
+    /// A guest with the defaults for what these options have it boot.
+    fn defaults(&self) -> Spec {
+        Spec::new(self.kernel.clone().map_or_else(Boot::from_disk, Boot::new))
     }
 
     /// Lays the options that were given over `spec`.
@@ -151,12 +156,7 @@ impl RunOptions {
 
     /// A guest with the defaults for what these options have it boot. They are yet to be applied.
     pub fn start(&self) -> Config {
-        Config::new(Spec::new(
-            self.guest
-                .kernel
-                .clone()
-                .map_or_else(Boot::from_disk, Boot::new),
-        ))
+        Config::new(self.guest.defaults())
     }
 
     /// Lays the options that were given over `config`.
