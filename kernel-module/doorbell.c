@@ -55,6 +55,8 @@ static void answer(void)
 			wake_slot(guest, index);
 		if (pending & KHV_PENDING_PAGES && khv_is_vm(guest))
 			khv_vm_wants_pages(guest->vm);
+		if (KHV_HAS_CHANNELS && pending & KHV_PENDING_CHANNELS)
+			khv_channels_rung();
 		if (pending & KHV_PENDING_STATE)
 			khv_guest_changed(guest);
 	}

@@ -105,13 +105,19 @@ static void leave_firmware(struct khv_guest *guest)
 	khv_sbi(KHV_SBI_PARTITION_CLEAR, guest->number, 0, 0);
 	if (KHV_HAS_PASS_THROUGH)
 		khv_devices_return(guest);
+	/* We no longer listen to the doorbell in this guest's name. */
+	if (KHV_HAS_CHANNELS)
+		khv_channels_rung();
 }
 
 static bool are_traits(u32 bits)
 {
-	return !(bits &
-		 ~(khv_all_features() & KHV_FEATURE_TRAITS ? KHV_TRAITS_ALL :
-							     0));
+	u32 known =
+		khv_all_features() & KHV_FEATURE_TRAITS ? KHV_TRAITS_ALL : 0;
+
+	if (!(khv_all_features() & KHV_FEATURE_DEBUGGING))
+		known &= ~KHV_TRAIT_PAUSED;
+	return !(bits & ~known);
 }
 
 static int check_create(struct khv_create *request)
@@ -344,6 +350,8 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 		clear_mirror(guest);
 	memset(guest->block + KHV_BLOCK_HARTS, 0,
 	       KHV_BLOCK_SERIAL - KHV_BLOCK_HARTS);
+	if (KHV_HAS_DEBUGGING)
+		khv_debug_forget(guest);
 	guest->page->traits = request->flags;
 	guest->page->date = ktime_get_real_ns();
 	guard(rwsem_write)(&guest->mapping_sem);
@@ -497,6 +505,14 @@ int khv_guest_destroy(struct khv_guest *guest, struct khv_destroy *request)
  */
 struct khv_refusal khv_guests_check_inherited(void)
 {
+	for (u32 channel = 0; !KHV_HAS_CHANNELS && channel < KHV_MAX_CHANNELS;
+	     channel++) {
+		if (!khv_sbi(KHV_SBI_CHANNEL_ACCESS, channel,
+			     KHV_CHANNEL_MEMBER, 0)
+			     .error)
+			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT,
+						     KHV_FEATURE_CHANNELS };
+	}
 	for (u32 number = 1; number <= KHV_MAX_GUESTS; number++) {
 		struct khv_records *records =
 			block_of(number) + KHV_BLOCK_RECORDS;
@@ -549,6 +565,8 @@ void khv_guests_adopt(void)
 
 		if (!guest->records->committed || guest->records->cluster)
 			khv_guest_destroy(guest, &request);
+		else if (KHV_HAS_DEBUGGING && guest->records->debugged)
+			khv_debug_end(guest);
 	}
 	/* The firmware refuses this for those in use. */
 	for (u32 partition = 1; partition <= KHV_MAX_GUESTS + KHV_MAX_CLUSTERS;

@@ -30,6 +30,8 @@
  */
 #define KHV_HAS_VM_GUESTS    IS_ENABLED(CONFIG_KHV_VM_GUESTS)
 #define KHV_HAS_PASS_THROUGH IS_ENABLED(CONFIG_KHV_PASS_THROUGH)
+#define KHV_HAS_CHANNELS     IS_ENABLED(CONFIG_KHV_CHANNELS)
+#define KHV_HAS_DEBUGGING    IS_ENABLED(CONFIG_KHV_DEBUGGING)
 
 /*
  * How often a hart or a process that waits for a frame of a full cluster tries
@@ -64,7 +66,8 @@ struct khv_guest {
 	struct khv_records *records;
 	struct khv_vm *vm;    /* of a VM guest */
 	struct file *creator; /* until it is committed */
-	/* A device was added half-way, so it cannot be committed. */
+	struct file *debugger;
+	/* A device or a channel was added half-way, so it cannot be committed. */
 	bool spoilt;
 	struct list_head devices;
 	u64 *dma_tables;
@@ -168,6 +171,7 @@ static inline int khv_ask(struct khv_refusal *refusal, u64 detail, int function,
 
 /* main.c */
 u64 khv_all_features(void);
+int khv_require(u64 feature, struct khv_refusal *refusal);
 long khv_ioctl(struct file *file, unsigned int cmd, unsigned long arg,
 	       struct mutex *lock,
 	       int (*handle)(struct file *file, unsigned int cmd,
@@ -229,6 +233,19 @@ int khv_cluster_create(struct device *device,
 int khv_cluster_destroy(struct khv_destroy_cluster *request);
 void khv_clusters_list(struct khv_clusters *list);
 
+/* channel.c. All but the first need khv_mutex. */
+void khv_channels_rung(void);
+int khv_channel_request(unsigned int cmd, void *request);
+int khv_channel_join(struct khv_guest *guest, struct khv_join_channel *request);
+void khv_channels_list(struct khv_channels *list);
+void khv_channels_adopt(void);
+
+/* debug.c. All need the guest's mutex. */
+int khv_debug_request(struct khv_guest *guest, struct file *file,
+		      unsigned int cmd, void *request);
+void khv_debug_forget(struct khv_guest *guest);
+void khv_debug_end(struct khv_guest *guest);
+
 /* device.c. All need khv_mutex. */
 int khv_device_clocks(struct khv_clocks *request);
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
@@ -256,18 +273,21 @@ bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical,
 		    u64 size);
 
 /*
- * vm.c and pages.c. The first five need khv_mutex, and the last five the
+ * vm.c and pages.c. The first six need khv_mutex, and the last six the
  * guest's.
  */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
 int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
 			 struct khv_refusal *refusal);
+int khv_vm_add_channel(struct khv_vm *vm, struct khv_range *memory,
+		       struct khv_refusal *refusal);
 int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal);
 bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables);
 bool khv_vm_reclaim(struct khv_vm *vm);
 void khv_vm_wants_pages(struct khv_vm *vm);
 int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages,
 		  unsigned long count);
+void *khv_vm_address(struct khv_vm *vm, u64 offset);
 void khv_vm_prepare(struct khv_vm *vm);
 int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
 	       struct khv_refusal *refusal);

@@ -47,7 +47,18 @@ u64 khv_all_features(void)
 		bits |= KHV_FEATURE_VM_GUESTS;
 	if (KHV_HAS_PASS_THROUGH)
 		bits |= KHV_FEATURE_PASS_THROUGH;
+	if (!KHV_HAS_CHANNELS)
+		bits &= ~(u64)KHV_FEATURE_CHANNELS;
+	if (!KHV_HAS_DEBUGGING)
+		bits &= ~(u64)KHV_FEATURE_DEBUGGING;
 	return bits;
+}
+
+int khv_require(u64 feature, struct khv_refusal *refusal)
+{
+	return khv_all_features() & feature ?
+		       0 :
+		       khv_refuse(refusal, KHV_REFUSED_NOT_BUILT, feature);
 }
 
 /* Waits on daemons, so other guests' requests must not wait on it. */
@@ -136,6 +147,15 @@ static int guest_request(struct file *file, unsigned int cmd, void *request)
 			return khv_refuse(request, KHV_REFUSED_NOT_BUILT,
 					  KHV_FEATURE_PASS_THROUGH);
 		return khv_device_add(guest, request);
+	case KHV_IOCTL_JOIN_CHANNEL:
+		if (khv_require(KHV_FEATURE_CHANNELS, request) ||
+		    !KHV_HAS_CHANNELS)
+			return -ECANCELED;
+		return khv_channel_join(guest, request);
+	case KHV_IOCTL_SET_WATCHDOG:
+		guest->page->watchdog =
+			((struct khv_set_watchdog *)request)->milliseconds;
+		return khv_require(KHV_FEATURE_WATCHDOG, request);
 	case KHV_IOCTL_RESIZE:
 		return khv_guest_resize(guest, request);
 	}
@@ -158,6 +178,11 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 		memset(request, 0, sizeof(struct khv_clusters));
 		if (KHV_HAS_VM_GUESTS)
 			khv_clusters_list(request);
+		return 0;
+	case KHV_IOCTL_CHANNELS:
+		memset(request, 0, sizeof(struct khv_channels));
+		if (KHV_HAS_CHANNELS)
+			khv_channels_list(request);
 		return 0;
 	case KHV_IOCTL_HARTS:
 		return problem.reason ? -EOPNOTSUPP : khv_harts_list(request);
@@ -184,6 +209,14 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 			return khv_cluster_create(khv_device.this_device,
 						  request);
 		return khv_cluster_destroy(request);
+	case KHV_IOCTL_CREATE_CHANNEL:
+	case KHV_IOCTL_DESTROY_CHANNEL:
+		if (khv_require(KHV_FEATURE_CHANNELS, request) ||
+		    !KHV_HAS_CHANNELS)
+			return -ECANCELED;
+		return khv_channel_request(cmd, request);
+	case KHV_IOCTL_JOIN_CHANNEL:
+	case KHV_IOCTL_SET_WATCHDOG:
 	case KHV_IOCTL_COMMIT:
 	case KHV_IOCTL_READ_NOTE:
 	case KHV_IOCTL_PREPARE:
@@ -371,6 +404,8 @@ static int __init khv_init(void)
 	if (err) {
 		stop_parts();
 	} else if (!problem.reason) {
+		if (KHV_HAS_CHANNELS)
+			khv_channels_adopt();
 		khv_guests_adopt();
 		if (KHV_HAS_PASS_THROUGH)
 			khv_dma_watch();
@@ -379,7 +414,7 @@ static int __init khv_init(void)
 }
 
 /*
- * Each guest and cluster holds a reference to the module, so there is none now.
+ * Each guest, cluster and channel holds a reference to the module, so there is none now.
  */
 static void __exit khv_exit(void)
 {

@@ -56,6 +56,9 @@ static int node_release(struct inode *inode, struct file *file)
 
 		if (slot >= 0)
 			khv_slot_release(guest, slot);
+		if (KHV_HAS_DEBUGGING && guest->debugger == file &&
+		    !guest->destroyed)
+			khv_debug_end(guest);
 	}
 	khv_guest_put(guest);
 	kfree(file->private_data);
@@ -125,7 +128,7 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 	if (guest->destroyed)
 		return -ENODEV;
 	if (cmd != KHV_IOCTL_STATUS && cmd != KHV_IOCTL_USAGE &&
-	    !(file->f_mode & FMODE_WRITE))
+	    cmd != KHV_IOCTL_HELD && !(file->f_mode & FMODE_WRITE))
 		return -EBADF;
 
 	switch (cmd) {
@@ -139,6 +142,13 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_ALLOW:
 	case KHV_IOCTL_MOVE_PAGES:
 		return pages_request(guest, cmd, request);
+	case KHV_IOCTL_HOLD:
+	case KHV_IOCTL_HELD:
+	case KHV_IOCTL_DEBUGGER:
+		if (khv_require(KHV_FEATURE_DEBUGGING, request) ||
+		    !KHV_HAS_DEBUGGING)
+			return -ECANCELED;
+		return khv_debug_request(guest, file, cmd, request);
 	}
 	return -ENOTTY;
 }
@@ -263,6 +273,8 @@ static int node_mmap(struct file *file, struct vm_area_struct *vma)
 			return -EACCES;
 		vm_flags_clear(vma, VM_MAYWRITE);
 	} else if (!within(vma, KHV_MAP_MEMORY, guest->records->memory_size) &&
+		   !(KHV_HAS_DEBUGGING &&
+		     within(vma, KHV_MAP_HELD, KHV_MAP_HARTS - KHV_MAP_HELD)) &&
 		   !(slot >= 0 &&
 		     within(vma, KHV_MAP_SLOTS + slot * KHV_SLOT_SIZE,
 			    KHV_SLOT_SIZE))) {

@@ -207,10 +207,20 @@ static bool harts_caught_up(struct khv_vm *vm)
 	return true;
 }
 
-/* Waits until no hart has a translation from before now. */
+/* A hart that is held catches up only when it goes on. */
+static bool has_held_harts(struct khv_vm *vm)
+{
+	struct sbiret ret =
+		khv_sbi(KHV_SBI_GUEST_HELD, vm->guest->number, 1, 0);
+
+	return !ret.error && (u32)ret.value;
+}
+
+/* Waits until no hart has a translation from before now, or one is held. */
 static int shoot_down(struct khv_vm *vm)
 {
 	bool done;
+	int err;
 
 	/*
 	 * Pairs with the load in Vcpu::catch_up: the stale flags are visible.
@@ -219,8 +229,10 @@ static int shoot_down(struct khv_vm *vm)
 	/* Pairs with Vcpu::catch_up. */
 	smp_mb();
 	khv_sbi(KHV_SBI_GUEST_KICK, vm->guest->number, 0, 0);
-	return read_poll_timeout(harts_caught_up, done, done, 50,
-				 10 * USEC_PER_SEC, false, vm);
+	err = read_poll_timeout(harts_caught_up, done,
+				done || has_held_harts(vm), 50,
+				10 * USEC_PER_SEC, false, vm);
+	return err ?: done ? 0 : -EBUSY;
 }
 
 /*
@@ -251,7 +263,8 @@ static int let_go(struct khv_vm *vm)
 
 	if (!err)
 		free_unpinned(vm);
-	return err;
+	/* The frames then stay, as pinned ones do, until a later request. */
+	return err == -EBUSY ? 0 : err;
 }
 
 static int move_run(struct khv_vm *vm, u32 action, struct khv_run run,

@@ -9,7 +9,7 @@
 #include <linux/sizes.h>
 #include <linux/slab.h>
 
-/* For the registers of devices that the guest owns. */
+/* For its channels, and the registers of devices that it owns. */
 #define DEVICE_TABLES 8
 
 struct device_tables {
@@ -29,15 +29,15 @@ static void *next_device_table(struct khv_stage2 *stage2)
 }
 
 /*
- * The hypervisor maps only memory. Devices' registers are mapped here, once for
+ * The hypervisor maps only memory. Devices' registers and channels are mapped here, once for
  * each start. The tables are built apart and then copied in, as building reads
  * back what it wrote.
  */
-static bool map_registers(struct khv_vm *vm)
+static bool map_extras(struct khv_vm *vm)
 {
 	size_t size = KHV_VM_ROOT_SIZE + DEVICE_TABLES * PAGE_SIZE;
 	u64 *copy __free(kfree) =
-		vm->register_count ? kzalloc(size, GFP_KERNEL) : NULL;
+		vm->extra_count ? kzalloc(size, GFP_KERNEL) : NULL;
 	struct device_tables tables = {
 		{ copy, next_device_table },
 		(void *)copy + KHV_VM_ROOT_SIZE,
@@ -46,11 +46,11 @@ static bool map_registers(struct khv_vm *vm)
 	u64 moved = (virt_to_pfn(vm->tables) - virt_to_pfn(copy)) << 10;
 
 	if (!copy)
-		return !vm->register_count;
-	for (struct khv_range *range = vm->registers;
-	     range < vm->registers + vm->register_count; range++) {
-		if (!khv_stage2_map(&tables.stage2, range->base, range->base,
-				    range->size))
+		return !vm->extra_count;
+	for (struct khv_extra *extra = vm->extras;
+	     extra < vm->extras + vm->extra_count; extra++) {
+		if (!khv_stage2_map(&tables.stage2, extra->address,
+				    extra->range.base, extra->range.size))
 			return false;
 	}
 	/* An entry with no permission bit points to a table. */
@@ -60,22 +60,59 @@ static bool map_registers(struct khv_vm *vm)
 	return true;
 }
 
-int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
-			 struct khv_refusal *refusal)
+static int add_extra(struct khv_vm *vm, u64 address, struct khv_range range,
+		     struct khv_refusal *refusal)
 {
 	/*
 	 * The hypervisor owns the root table's entries for the guest's memory.
 	 */
 	u64 end = round_up(KHV_VM_MEMORY_BASE + PFN_PHYS(vm->pages), SZ_1G);
+	bool taken = address < end && address + range.size > KHV_VM_WINDOW_BASE;
 
-	if ((range.base < end &&
-	     range.base + range.size > KHV_VM_WINDOW_BASE) ||
-	    vm->register_count == KHV_MAX_RANGES)
-		return khv_refuse(refusal, KHV_REFUSED_RANGE, range.base);
-	vm->registers[vm->register_count++] = range;
-	return map_registers(vm) ?
+	for (u32 i = 0; i < vm->extra_count; i++)
+		taken |= address < vm->extras[i].address +
+					   vm->extras[i].range.size &&
+			 address + range.size > vm->extras[i].address;
+	if (taken || vm->extra_count == ARRAY_SIZE(vm->extras))
+		return khv_refuse(refusal, KHV_REFUSED_RANGE, address);
+	vm->extras[vm->extra_count++] = (struct khv_extra){ address, range };
+	return map_extras(vm) ?
 		       0 :
 		       khv_refuse(refusal, KHV_REFUSED_CLUSTER_TABLES, 0);
+}
+
+int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
+			 struct khv_refusal *refusal)
+{
+	return add_extra(vm, range.base, range, refusal);
+}
+
+/*
+ * Turns a channel's base into the guest's address for it. Whole grains need the
+ * fewest tables. The hart's PMP has the exact size, and whether it may write.
+ */
+int khv_vm_add_channel(struct khv_vm *vm, struct khv_range *memory,
+		       struct khv_refusal *refusal)
+{
+	struct khv_range grains = { memory->base,
+				    round_up(memory->size, KHV_MEMORY_GRAIN) };
+
+	memory->base = KHV_VM_CHANNELS_BASE + vm->channels_size;
+	vm->channels_size += grains.size;
+	return add_extra(vm, memory->base, grains, refusal);
+}
+
+/*
+ * Where a byte of the guest's memory is, if its page has a frame. Only a request
+ * that holds the guest's mutex takes a frame away.
+ */
+void *khv_vm_address(struct khv_vm *vm, u64 offset)
+{
+	u32 frame = READ_ONCE(vm->map[PFN_DOWN(offset)]);
+
+	return frame > KHV_VM_PAGE_LAZY ?
+		       phys_to_virt(PFN_PHYS(frame)) + offset_in_page(offset) :
+		       NULL;
 }
 
 /*
@@ -125,7 +162,7 @@ int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
 				  PFN_PHYS(vm->cluster->unpromised));
 	vm->waiting = false;
 	memset(vm->tables, 0, vm->tables_size);
-	if (!map_registers(vm))
+	if (!map_extras(vm))
 		return -ENOMEM;
 	memcpy(phys_to_virt(vm->layout.map), vm->map, vm->pages * sizeof(u32));
 	memset32(phys_to_virt(vm->layout.stale), 1, vm->pages / CHUNK);

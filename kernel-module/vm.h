@@ -41,8 +41,13 @@ struct khv_vm {
 	 */
 	bool lost_writes;
 
-	struct khv_range registers[KHV_MAX_RANGES];
-	u32 register_count;
+	/* Its devices' registers and its channels, and where it has each. */
+	struct khv_extra {
+		u64 address;
+		struct khv_range range;
+	} extras[KHV_MAX_RANGES + KHV_MAX_GUEST_CHANNELS];
+	u32 extra_count;
+	u64 channels_size;
 
 	u64 generation;
 	void *tables;

@@ -14,6 +14,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "khv_channel.h"
+
 int main(void);
 
 /* What the guest was given. */
@@ -51,6 +53,9 @@ const void *khv_property(const char *node, const char *name, size_t *size);
 /* The first range in such a node's reg, or an empty one. */
 struct khv_range khv_registers(const char *node);
 
+/* Fills in the guest's channel with this name. False if it has none. */
+bool khv_find_channel(struct khv_channel *channel, const char *name);
+
 /* A number of the device tree, which has 4 or 8 bytes, high byte first. */
 uint64_t khv_number(const void *bytes, size_t size);
 
@@ -65,6 +70,12 @@ struct khv_sbi_result khv_sbi(long extension, long function, uintptr_t a0,
 _Noreturn void khv_power_off(void);
 _Noreturn void khv_reboot(void);
 _Noreturn void khv_crash(void);
+
+/* Starts the guest's watchdog, or gives it the whole of its time again. */
+static inline void khv_pet_watchdog(void)
+{
+	khv_sbi(0x084b4856, 0x110, 0, 0, 0);
+}
 
 /*
  * The log that `khv logs` shows.

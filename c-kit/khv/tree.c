@@ -35,7 +35,9 @@ static size_t padded(size_t size)
 	return (size + 3) & ~(size_t)3;
 }
 
-const void *khv_property(const char *node, const char *name, size_t *size)
+/* Passes over this many matches first. */
+static const void *nth_property(const char *node, const char *name,
+				size_t *size, size_t skip)
 {
 	const char *tree = khv_machine.tree;
 	const char *at = tree + khv_number(tree + OFF_DT_STRUCT, 4);
@@ -52,7 +54,8 @@ const void *khv_property(const char *node, const char *name, size_t *size)
 		} else if (token == FDT_PROP) {
 			length = khv_number(at, 4);
 			if (inside &&
-			    is(names + khv_number(at + 4, 4), name, 0)) {
+			    is(names + khv_number(at + 4, 4), name, 0) &&
+			    !skip--) {
 				if (size)
 					*size = length;
 				return at + 8;
@@ -61,6 +64,30 @@ const void *khv_property(const char *node, const char *name, size_t *size)
 		}
 	}
 	return NULL;
+}
+
+const void *khv_property(const char *node, const char *name, size_t *size)
+{
+	return nth_property(node, name, size, 0);
+}
+
+bool khv_find_channel(struct khv_channel *channel, const char *name)
+{
+	const char *label, *cells;
+
+	for (size_t n = 0; (label = nth_property("channel", "label", NULL, n));
+	     n++) {
+		if (!is(label, name, 0))
+			continue;
+		cells = nth_property("channel", "reg", NULL, n);
+		channel->memory = (void *)khv_number(cells, 8);
+		channel->size = khv_number(cells + 8, 8);
+		channel->registers = khv_number(cells + 16, 8);
+		channel->irq = khv_number(
+			nth_property("channel", "interrupts", NULL, n), 4);
+		return true;
+	}
+	return false;
 }
 
 struct khv_range khv_registers(const char *node)

@@ -33,6 +33,7 @@ typedef uint64_t u64;
 #define khv_count(p)	  __atomic_fetch_add(p, 1, __ATOMIC_RELAXED)
 /* Fully ordered, like the other side's swap or clear of the same word. */
 #define khv_set_bits(p, bits) __atomic_fetch_or(p, bits, __ATOMIC_SEQ_CST)
+#define khv_fence_memory()    __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 /*
  * The lowest set bit's number, by de Bruijn's sequence: the firmware links no

@@ -99,10 +99,10 @@ u32 khv_clock_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 }
 
 /*
- * Rings the alarm if it is due, and sets the hart's timer. It is called at the
+ * Rings the alarm if it is due, and returns when to look again. It is called at the
  * end of each trap for as long as the hart minds the alarm.
  */
-void khv_clock_tick(struct khv_hart *self)
+u64 khv_clock_tick(struct khv_hart *self)
 {
 	struct khv_guest *guest = self->runs;
 	struct khv_clock *clock = &guest->clock;
@@ -121,5 +121,5 @@ void khv_clock_tick(struct khv_hart *self)
 	self->minds_alarm = clock->armed;
 	khv_set_line(guest, KHV_SOURCE_CLOCK, clock->pending && clock->enabled);
 	khv_plic_unlock(self, guest);
-	khv_machine_set_timers(self->timer, next);
+	return next;
 }

@@ -6,6 +6,7 @@
  * budget is 500. The steps of `cargo xtask bench paper` count them.
  */
 
+#include "channel.c"
 #include "decode.c"
 #include "devices.c"
 #include "events.c"
@@ -16,6 +17,7 @@
 #include "mirror.c"
 #include "partition.c"
 #include "plic.c"
+#include "post.c"
 #include "trap.c"
 #include "walk.c"
 #include "window.c"

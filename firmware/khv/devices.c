@@ -17,6 +17,7 @@ void khv_guest_plan(const struct khv_guest *guest, struct khv_pmp *plan)
 	plan->count = 0;
 	khv_pmp_add(plan, guest->partition, KHV_PMP_RWX);
 	khv_pmp_add(plan, &guest->devices, KHV_PMP_RW);
+	khv_channels_plan(guest, plan);
 }
 
 u64 khv_add_registers(struct khv_guest *guest, u64 base, u64 size)
@@ -75,8 +76,10 @@ u64 khv_add_interrupt(struct khv_guest *guest, u64 irq, u64 trigger,
 		      u64 *source)
 {
 	struct khv_route route = { .irq = irq };
-	u64 free	       = ~guest->routed &
-		   (KHV_BIT(KHV_SOURCE_CONSOLE) - KHV_BIT(KHV_SOURCE_DEVICES));
+	u32 end =
+		guest->channel_count ? KHV_SOURCE_CHANNELS : KHV_SOURCE_CONSOLE;
+	u64 free =
+		~guest->routed & (KHV_BIT(end) - KHV_BIT(KHV_SOURCE_DEVICES));
 
 	if (irq - 1 >= 1023 || !free)
 		return KHV_REFUSED_ARGUMENT;

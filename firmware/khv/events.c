@@ -41,6 +41,7 @@ void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 {
 	u64 kicks = 0;
 
+	khv_take_posts(guest);
 	khv_for_each_bit(index, guest->running) {
 		struct khv_hart *hart = guest->harts[index];
 		u32 line	      = khv_plic_raised(&guest->plic, index);
@@ -85,17 +86,35 @@ bool khv_serve(struct khv_hart *self)
 	/* An event that this misses has its kick still to come. */
 	if (!khv_peek(&self->events))
 		return true;
-	events = __atomic_fetch_and(&self->events, KHV_EVENT_LEAVE,
+	events = __atomic_fetch_and(&self->events,
+				    KHV_EVENT_LEAVE | KHV_EVENT_HOLD,
 				    __ATOMIC_SEQ_CST);
 	if (events & KHV_EVENT_FENCE)
 		khv_serve_fences(self);
-	if (events & KHV_EVENT_PLIC)
+	if (events & KHV_EVENT_PLIC) {
+		if (khv_peek(&self->runs->posted)) {
+			khv_lock(&self->runs->lock);
+			khv_plic_unlock(self, self->runs);
+		}
 		khv_machine_set_plic_line(khv_acquire(&self->plic_line));
+	}
 	if (events & KHV_EVENT_IPI)
 		khv_machine_raise_ipi();
 	if (events & KHV_EVENT_ALARM)
 		self->minds_alarm = true;
+	if (events & KHV_EVENT_WATCHDOG)
+		self->minds_watchdog = true;
 	return !(events & KHV_EVENT_LEAVE);
+}
+
+/* Serves the alarm and the watchdog, and has the hart trap for the next. */
+void khv_set_timer(struct khv_hart *self)
+{
+	u64 alarm    = self->minds_alarm ? khv_clock_tick(self) : -1ULL;
+	u64 watchdog = khv_watchdog_tick(self);
+
+	khv_machine_set_timers(self->timer,
+			       alarm < watchdog ? alarm : watchdog);
 }
 
 /*

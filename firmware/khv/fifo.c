@@ -121,16 +121,19 @@ bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	struct khv_slot *state = &self->runs->slots[slot];
 	u64 request	       = (u64)offset << KHV_ACCESS_OFFSET_SHIFT |
 		      (u64)width << KHV_ACCESS_WIDTH_SHIFT;
-	bool done;
+	bool done = true;
 
+	khv_watchdog_excuse(self->runs, true);
 	/* Pairs with the release below, and guards the tag. */
-	while (__atomic_exchange_n(&state->busy, 1, __ATOMIC_ACQUIRE)) {
-		if (!khv_serve(self))
-			return false;
+	while (done && __atomic_exchange_n(&state->busy, 1, __ATOMIC_ACQUIRE))
+		done = khv_serve(self);
+	if (done) {
+		done = ask_daemon(self, slot,
+				  write ? request | KHV_ACCESS_WRITE | *value
+					: request,
+				  value);
+		khv_release(&state->busy, 0);
 	}
-	done = ask_daemon(self, slot,
-			  write ? request | KHV_ACCESS_WRITE | *value : request,
-			  value);
-	khv_release(&state->busy, 0);
+	khv_watchdog_excuse(self->runs, false);
 	return done;
 }

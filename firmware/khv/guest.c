@@ -11,8 +11,9 @@ struct khv_state khv = { .problem = KHV_REFUSED_NO_POOL };
 static void set_state(struct khv_guest *guest, u32 state, u32 stop_reason)
 {
 	khv_lock(&guest->lock);
-	guest->state	   = state;
 	guest->stop_reason = stop_reason;
+	/* Pairs with the acquire in khv_inject. */
+	khv_release(&guest->state, state);
 	khv_unlock(&guest->lock);
 }
 
@@ -57,8 +58,17 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	guest->held_back = guest->traits & KHV_TRAIT_BOOT_ON_MINIMUM
 				   ? beyond_minimum(guest)
 				   : 0;
-	guest->serial	 = (struct khv_serial){ .slot = KHV_MAX_SLOTS };
+	guest->hold = guest->traits & KHV_TRAIT_PAUSED && !guest->private_size
+			      ? -1u
+			      : 0;
+	guest->catch_breaks = false;
+	khv_release(&guest->posted, 0);
+	/* As QEMU's firmware leaves it: 8 data bits, at 115200 baud. */
+	guest->serial = (struct khv_serial){ .lcr     = 3,
+					     .divisor = { 1 },
+					     .slot    = KHV_MAX_SLOTS };
 	khv_clock_start(guest);
+	khv_watchdog_start(guest);
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
 		/* Go on from the last tag that the daemon can have seen. */
 		u64 request = khv_peek(&khv_slot_page(guest, slot)->request);
@@ -68,7 +78,6 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 						  KHV_ACCESS_TAG_SHIFT };
 	}
 	set_state(guest, KHV_STATE_RUNNING, KHV_STOP_NONE);
-	/* Only now, as a daemon that comes later says so with an injection. */
 	khv_serial_start(guest);
 	if (!khv_hart_start(guest, 0, entry, argument)) {
 		set_state(guest, state, stop_reason);
@@ -77,6 +86,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	/* The hart does nothing until it has had the lock that we hold. */
 	if (guest->private_size)
 		khv_set_shut(guest, true);
+	khv_channels_follow(guest);
 	return 0;
 }
 
@@ -112,6 +122,7 @@ void khv_guest_stopped(struct khv_guest *guest)
 	/* Without a reason, the guest has stopped its last hart. */
 	set_state(guest, KHV_STATE_STOPPED,
 		  guest->stop_reason ? guest->stop_reason : KHV_STOP_POWER_OFF);
+	khv_channels_follow(guest);
 	khv_ring(guest, KHV_PENDING_STATE);
 }
 
@@ -123,6 +134,7 @@ void khv_guest_destroy(struct khv_guest *guest)
 	}
 	khv_release_devices(guest);
 	set_state(guest, KHV_STATE_NONE, KHV_STOP_NONE);
+	khv_channels_follow(guest);
 	guest->private_size = 0;
 	guest->measured	    = false;
 	guest->partition    = NULL;

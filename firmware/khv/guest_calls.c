@@ -277,6 +277,8 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
 		return khv_digest(self->runs, args[0], value)
 			       ? KHV_INVALID_PARAM
 			       : 0;
+	case KHV_SBI_PET:
+		return khv_watchdog_pet(self) ? 0 : KHV_NOT_SUPPORTED;
 	case KHV_SBI_WANT_PAGES:
 		if (!khv_is_vm(self->runs))
 			break;
@@ -284,7 +286,8 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
 		return 0;
 	case KHV_SBI_PROBE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
-	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_ADD_REQUESTER:
+	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_HELD:
+	case KHV_SBI_CHANNEL_CREATE ... KHV_SBI_CHANNEL_ACCESS:
 		break;
 	default:
 		return KHV_NOT_SUPPORTED;
@@ -317,6 +320,9 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 	case EXT_TIME:
 		if (extension == LEGACY_SET_TIMER || function == 0)
 			self->timer = args[0];
+		/* OpenSBI may overwrite the machine timer. */
+		if (self->minds_watchdog)
+			khv_set_bits(&self->events, KHV_EVENT_WATCHDOG);
 		return KHV_FOR_OPENSBI;
 	case LEGACY_CLEAR_IPI:
 		return KHV_FOR_OPENSBI;

@@ -48,18 +48,23 @@ u32 khv_harts_running(const struct khv_guest *guest)
 {
 	u32 count = 0;
 
-	for (u32 rest = guest->running; rest; rest &= rest - 1)
+	for (u32 rest = khv_peek(&guest->running); rest; rest &= rest - 1)
 		count++;
 	return count;
 }
 
+/* Only a hint, so it takes no lock for which a guest could have to wait. */
 u32 khv_harts_available(const struct khv_guest *guest)
 {
-	u32 count = 0, room = guest->max_harts - khv_harts_running(guest);
+	u32 count = 0,
+	    room  = khv_peek(&guest->max_harts) - khv_harts_running(guest);
 
 	khv_for_each_hart(hart) {
-		if (hart->place == KHV_HART_PARKED &&
-		    (!hart->reserved_for || hart->reserved_for == guest))
+		const struct khv_guest *kept_for =
+			khv_peek(&hart->reserved_for);
+
+		if (khv_peek(&hart->place) == KHV_HART_PARKED &&
+		    (!kept_for || kept_for == guest))
 			count++;
 	}
 	return count < room ? count : room;
@@ -95,8 +100,11 @@ bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 	hart->entry	    = entry;
 	hart->argument	    = argument;
 	hart->timer	    = -1ULL;
+	hart->muted	    = 0;
 	guest->harts[index] = hart;
 	guest->running |= KHV_BIT(index);
+	if (guest->hold || guest->catch_breaks)
+		khv_set_bits(&hart->events, KHV_EVENT_HOLD);
 	khv_routes_follow(guest);
 	khv_plic_unlock(NULL, guest);
 
@@ -125,27 +133,31 @@ void khv_hart_leave(struct khv_hart *self)
 
 	khv_lock(&khv.lock);
 	/*
-	 * A hart may have been asked to mind the alarm, and not know it yet.
+	 * A hart may have been asked to mind the alarm or the watchdog, and not know it yet.
 	 * Those that leave meanwhile do the same after us.
 	 */
 	if (khv_peek(&guest->clock.armed))
 		khv_signal(self, guest, -1u, KHV_EVENT_ALARM);
+	if (khv_peek(&guest->watchdog.due))
+		khv_signal(self, guest, -1u, KHV_EVENT_WATCHDOG);
 	if (guest->shut && khv_harts_running(guest) == 1)
 		khv_unseal(guest);
 	khv_lock(&guest->lock);
 	guest->harts[self->index] = NULL;
 	guest->running &= ~KHV_BIT(self->index);
+	guest->held &= ~KHV_BIT(self->index);
 	khv_routes_follow(guest);
 	/*
 	 * Events are posted under the guest's lock, so none of this guest's
-	 * reaches the next.
+	 * reaches the next. The exception, in khv_post, does no harm.
 	 */
 	khv_release(&self->events, 0);
 	self->plic_line	  = false;
-	self->minds_alarm = false;
-	self->runs	  = NULL;
-	self->place	  = KHV_HART_PARKED;
-	khv_unlock(&guest->lock);
+	self->minds_alarm = self->minds_watchdog = false;
+	self->runs				 = NULL;
+	self->place				 = KHV_HART_PARKED;
+	/* A post that was left to this hart goes to the others. */
+	khv_plic_unlock(NULL, guest);
 
 	/*
 	 * Before the root can have the hart back: a sibling may be waiting for

@@ -70,16 +70,16 @@ void khv_machine_return_irq(const struct khv_route *route)
 
 /*
  * Locked, as a hart may be ending a stray interrupt while another aims one at
- * it.
+ * it. Each hart has its own lock, so that no guest waits for another.
  */
-static void plic_enable(u32 context, u32 irq, bool on)
+static void plic_enable(const struct khv_hart *hart, u32 irq, bool on)
 {
-	static struct khv_lock lock;
-	u32 word = PLIC_ENABLE(context) + irq / 32 * 4;
+	static struct khv_lock locks[KHV_MAX_HARTS];
+	u32 word = PLIC_ENABLE(context_of(hart)) + irq / 32 * 4;
 
-	khv_lock(&lock);
+	khv_lock(&locks[khv_hart_id(hart)]);
 	put(word, (get(word) & ~BIT(irq % 32)) | (u32)on << irq % 32);
-	khv_unlock(&lock);
+	khv_unlock(&locks[khv_hart_id(hart)]);
 }
 
 void khv_machine_aim_irq(u32 irq, const struct khv_hart *from,
@@ -93,11 +93,11 @@ void khv_machine_aim_irq(u32 irq, const struct khv_hart *from,
 	if (is_aplic && !(from && to))
 		put(to ? APLIC_SETIENUM : APLIC_CLRIENUM, irq);
 	if (!is_aplic && from)
-		plic_enable(context_of(from), irq, false);
+		plic_enable(from, irq, false);
 	if (!is_aplic && to) {
 		put(PLIC_PRIORITY(irq), 1);
 		put(PLIC_THRESHOLD(context_of(to)), 0);
-		plic_enable(context_of(to), irq, true);
+		plic_enable(to, irq, true);
 	}
 }
 
@@ -113,6 +113,15 @@ void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target)
 	put(is_aplic ? APLIC_SETIENUM : PLIC_CLAIM(context_of(target)), irq);
 }
 
+/*
+ * A PLIC's M-mode contexts are open to the root, so a guest that needs none does
+ * not listen to its own. With no such controller, kicks may come that way.
+ */
+u64 khv_irqchip_enables(const struct khv_guest *guest)
+{
+	return guest->routed || !base ? MIP_MEIP : 0;
+}
+
 static int __attribute__((flatten)) handle(void)
 {
 	struct khv_hart *self = &khv.harts[current_hartid() % KHV_MAX_HARTS];
@@ -123,9 +132,9 @@ static int __attribute__((flatten)) handle(void)
 	if (!irq || khv_device_interrupt(self, irq) || is_aplic)
 		return 0;
 	/* A PLIC takes a completion only for an interrupt that is enabled. */
-	plic_enable(context, irq, true);
+	plic_enable(self, irq, true);
 	put(PLIC_CLAIM(context), irq);
-	plic_enable(context, irq, false);
+	plic_enable(self, irq, false);
 	return 0;
 }
 

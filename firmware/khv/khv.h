@@ -6,6 +6,9 @@
  * second, guards its emulated devices and log. Its state and its map of
  * harts change only under both. No hart waits for another while it holds
  * either.
+ *
+ * While a guest runs, only its own harts take its lock, unless the root stops
+ * or pauses it. Others post to it (post.c), so they cannot make it wait.
  */
 
 #ifndef KHV_H
@@ -25,7 +28,8 @@
 /* What this firmware answers to KHV_SBI_FEATURES. */
 #define KHV_FIRMWARE_FEATURES                                                  \
 	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS | \
-	 KHV_FEATURE_LAYOUT)
+	 KHV_FEATURE_LAYOUT | KHV_FEATURE_CHANNELS | KHV_FEATURE_DEBUGGING |   \
+	 KHV_FEATURE_WATCHDOG)
 
 struct khv_result {
 	long error;
@@ -47,11 +51,14 @@ enum {
 };
 
 #define KHV_EVENT_IPI	1 /* raise the supervisor software interrupt */
-#define KHV_EVENT_PLIC	2 /* plic_line has changed */
+#define KHV_EVENT_PLIC	2 /* plic_line or the guest's posts have changed */
 #define KHV_EVENT_FENCE 4 /* fences_asked has a new bit */
 /* The guest is stopping; stays set until the hart has left. */
-#define KHV_EVENT_LEAVE 8
-#define KHV_EVENT_ALARM 16 /* take the clock's alarm over */
+#define KHV_EVENT_LEAVE	   8
+#define KHV_EVENT_ALARM	   16 /* take the clock's alarm over */
+#define KHV_EVENT_WATCHDOG 32 /* set the machine timer for the watchdog */
+/* Look at the guest's hold; stays set until the hart may go on. */
+#define KHV_EVENT_HOLD 64
 
 struct khv_hart {
 	u32 place; /* KHV_HART_* */
@@ -60,9 +67,10 @@ struct khv_hart {
 	u32 rung;     /* the doorbell waits for it, as a hart of the root */
 	u32 index;    /* the guest's number for this hart */
 	bool entered; /* it is in the guest; only the hart itself uses this */
-	/* Its machine timer serves the clock's alarm. Only it uses these two. */
-	bool minds_alarm;
+	/* What its machine timer serves. Only it uses these three. */
+	bool minds_alarm, minds_watchdog;
 	u64 timer; /* the guest's last set_timer */
+	u64 muted; /* bits of the guest's sie that are off for a step */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
 	/* What its PMP is good for, as a hart of the root. */
@@ -94,6 +102,7 @@ struct khv_serial {
 	bool listening;
 	bool polled; /* LSR has been read since the last write */
 	u8 polls;
+	u8 idle_wakes; /* since the last access, those that brought no input */
 	u8 fifo[16], oldest, count;
 	u32 slot; /* the daemon's, or KHV_MAX_SLOTS */
 };
@@ -105,6 +114,25 @@ struct khv_clock {
 	u64 due;  /* the alarm, as it was when its low half was written */
 	u32 high; /* of the time whose low half was read last */
 	bool armed, enabled, pending;
+};
+
+/* Times are the board's ticks. */
+struct khv_watchdog {
+	u64 milliseconds; /* as the root gave them; 0 if there is no watchdog */
+	u64 period;
+	u64 due; /* 0 until the guest starts it */
+	u32 mode;
+	u32 waiters; /* harts of a sealed guest that wait for the root */
+	u64 waiting_since;
+};
+
+struct khv_channel {
+	struct khv_range memory; /* empty if there is no such channel */
+	/* For each member: who has rung it, and its mask in the upper half. */
+	u64 bells[KHV_MAX_MEMBERS];
+	u32 peers[KHV_MAX_MEMBERS]; /* KHV_PEER_* */
+	u8 index[KHV_MAX_MEMBERS];  /* the member's own number for it */
+	u32 members;
 };
 
 struct khv_guest {
@@ -123,9 +151,17 @@ struct khv_guest {
 	struct khv_guest_page *page;
 	u64 log_head, serial_head;
 	struct khv_plic plic;
+	u64 posted; /* the KHV_POST_ marks that the PLIC has yet to show */
 	struct khv_slot slots[KHV_MAX_SLOTS];
 	struct khv_serial serial;
 	struct khv_clock clock;
+	struct khv_watchdog watchdog;
+
+	struct khv_channel *channels[KHV_MAX_GUEST_CHANNELS];
+	u32 channel_count;
+
+	u32 hold, held; /* harts that are to wait, and those that do */
+	bool catch_breaks;
 
 	struct khv_partition devices; /* the registers that it owns */
 	struct khv_route routes[KHV_SOURCE_CONSOLE - KHV_SOURCE_DEVICES];
@@ -178,6 +214,7 @@ struct khv_state {
 	struct khv_partition partitions[KHV_MAX_PARTITIONS];
 	struct khv_guest guests[KHV_MAX_GUESTS];
 	struct khv_hart harts[KHV_MAX_HARTS];
+	struct khv_channel channels[KHV_MAX_CHANNELS];
 };
 
 extern struct khv_state khv;
@@ -223,6 +260,7 @@ static inline bool khv_set_line(struct khv_guest *guest, u32 usual, bool high)
 }
 
 /* root_calls.c and guest_calls.c */
+bool khv_pool_is_free(u64 base, u64 size);
 struct khv_result khv_root_call(u64 function, const u64 *args);
 bool khv_root_may_call(u64 extension, u64 function, const u64 *args);
 enum khv_verdict { KHV_ANSWERED, KHV_FOR_OPENSBI, KHV_HART_STOPS };
@@ -231,7 +269,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 				struct khv_result *result);
 
 /*
- * harts.c. All but khv_hart_leave need khv.lock. Those that return u64 return a
+ * harts.c. The first and the fourth need khv.lock. Those that return u64 return a
  * refusal or 0.
  */
 u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to);
@@ -253,6 +291,7 @@ void khv_guest_destroy(struct khv_guest *guest);
 void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest);
 void khv_serve_fences(struct khv_hart *self);
 bool khv_serve(struct khv_hart *self);
+void khv_set_timer(struct khv_hart *self);
 void khv_signal(struct khv_hart *self, struct khv_guest *guest, u32 targets,
 		u32 event);
 void khv_remote_fence(struct khv_hart *self, u32 targets,
@@ -271,7 +310,40 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		       u32 *value);
 bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp,
 		      u64 address, u32 tinst);
+
+/* post.c. The first two take no lock, and the last needs the guest's. */
+#define KHV_POST_SERIAL	      0
+#define KHV_POST_EDGE(source) (source)
+/* One for each slot. No edge is posted to the sources of owned devices. */
+#define KHV_POST_STATUS KHV_SOURCE_DEVICES
+void khv_post(struct khv_guest *guest, u32 mark, u32 source);
 void khv_inject(struct khv_guest *guest, u32 source, u32 bits);
+void khv_take_posts(struct khv_guest *guest);
+
+/* channel.c. All but the last two need khv.lock. */
+bool khv_channels_overlap(u64 base, u64 size);
+u64 khv_channel_create(struct khv_channel *channel, u64 base, u64 size);
+u64 khv_channel_destroy(struct khv_channel *channel);
+u64 khv_channel_join(struct khv_channel *channel, struct khv_guest *guest,
+		     bool read_only);
+void khv_channels_follow(struct khv_guest *guest);
+void khv_channels_plan(const struct khv_guest *guest, struct khv_pmp *plan);
+bool khv_channel_access(struct khv_channel *channel, u32 member, u64 offset,
+			bool write, u32 *value);
+
+/* hold.c */
+void khv_hold(struct khv_guest *guest, u32 harts, bool catch_breaks);
+bool khv_hold_for_break(struct khv_hart *self);
+bool khv_stays(struct khv_hart *self);
+
+/* watchdog.c */
+void khv_watchdog_start(struct khv_guest *guest);
+bool khv_watchdog_pet(struct khv_hart *self);
+u32 khv_watchdog_access(struct khv_hart *self, u32 offset, bool write,
+			u32 value);
+void khv_watchdog_excuse(struct khv_guest *guest, bool waits);
+void khv_watchdog_reload(struct khv_guest *guest);
+u64 khv_watchdog_tick(struct khv_hart *self);
 
 /*
  * devices.c. The second to fourth need khv.lock, and the next two the guest's.
@@ -314,6 +386,7 @@ void khv_iopmp_collect(void);
 
 /* serial.c. The second needs the guest's lock. */
 void khv_serial_start(struct khv_guest *guest);
+void khv_serial_settle(struct khv_guest *guest);
 void khv_serial_wake(struct khv_guest *guest, u32 slot);
 u32 khv_serial_access(struct khv_hart *self, u32 offset, bool write, u8 value);
 int khv_serial_key(struct khv_hart *self);
@@ -321,7 +394,7 @@ int khv_serial_key(struct khv_hart *self);
 /* clock.c */
 void khv_clock_start(struct khv_guest *guest);
 u32 khv_clock_access(struct khv_hart *self, u32 offset, bool write, u32 value);
-void khv_clock_tick(struct khv_hart *self);
+u64 khv_clock_tick(struct khv_hart *self);
 
 /* log.c. The first two need the guest's lock. */
 void khv_output_put(struct khv_guest *guest, u8 byte);

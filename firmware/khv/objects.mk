@@ -3,8 +3,8 @@
 # This folder is copied to lib/sbi/khv in OpenSBI's tree, whose Makefile finds this file.
 
 # data_path.c includes the other files.
-khv-objs := board clock data_path entry guest harts iopmp layout log park pmp record root root_calls
-khv-objs += scrub seal serial sha256 socs time
+khv-objs := board clock data_path entry floats guest halt harts hold iopmp layout log park pmp
+khv-objs += record root root_calls scrub seal serial sha256 socs time watchdog
 
 libsbi-objs-y += $(khv-objs:%=khv/%.o)
 carray-sbi_ecall_exts-y += ecall_khv

@@ -73,6 +73,7 @@ u64 khv_pmp_problem(struct sbi_scratch *scratch);
 
 /* irqchip.c */
 void khv_irqchip_probe(const void *fdt);
+u64 khv_irqchip_enables(const struct khv_guest *guest);
 
 /* root.c */
 bool khv_root_probe(struct sbi_scratch *scratch);
@@ -81,9 +82,20 @@ void khv_root_doorbell(void);
 bool khv_root_trap(struct sbi_trap_context *context);
 
 /* park.c */
+void khv_sleep_until_kicked(void);
 void __noreturn khv_park(struct khv_hart *self);
 
-/* record.c */
+/* halt.c and floats.S */
+bool khv_halt(struct khv_hart *self, struct sbi_trap_context *context);
+bool khv_debug_trap(struct khv_hart *self, struct sbi_trap_context *context);
+void khv_save_floats(u64 *floats);
+void khv_load_floats(const u64 *floats);
+
+/* record.c. A VM guest's registers are not its hypervisor's. */
+#define KHV_GUEST_CSR(vm, name) \
+	((vm) ? csr_read(CSR_V##name) : csr_read(CSR_##name))
+void khv_record_hart(struct khv_hart_record *record, bool vm,
+		     const unsigned long *x, u64 pc);
 void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs);
 
 /* scrub.c */

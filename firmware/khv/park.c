@@ -112,13 +112,19 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	if (!khv_serve(self))
 		return;
 
-	/* Only the end of a trap sets the timer for an alarm. */
-	if (self->minds_alarm)
-		khv_machine_kick(self);
 	/* The root's warm start puts OpenSBI's own back. */
 	if (khv_time_register && !misa_extension('H'))
 		csr_write(CSR_MTVEC, khv_time_trap);
-	csr_write(CSR_MIE, MIP_MSIP | MIP_MEIP);
+	csr_write(CSR_MIE, MIP_MSIP | khv_irqchip_enables(self->runs));
+	/*
+	 * Only the end of a trap sets the timer or holds the hart. So one comes
+	 * before the guest's first instruction.
+	 */
+	if (self->minds_alarm || self->minds_watchdog ||
+	    khv_peek(&self->events) & KHV_EVENT_HOLD) {
+		khv_machine_kick(self);
+		wfi();
+	}
 	csr_clear(CSR_MSTATUS, MSTATUS_MPP | MSTATUS_MPIE | MSTATUS_MPV);
 	csr_set(CSR_MSTATUS, PRV_S << MSTATUS_MPP_SHIFT);
 	csr_write(CSR_MEPC, self->entry);
@@ -126,7 +132,7 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 	khv_enter(self->index, self->argument);
 }
 
-static void sleep_until_kicked(void)
+void khv_sleep_until_kicked(void)
 {
 	csr_write(CSR_MIE, MIP_MSIP | MIP_MEIP);
 	wfi();
@@ -163,7 +169,7 @@ void __noreturn khv_park(struct khv_hart *self)
 		if (place == KHV_HART_ROOT)
 			return_to_root(scratch);
 		if (place == KHV_HART_PARKED) {
-			sleep_until_kicked();
+			khv_sleep_until_kicked();
 		} else {
 			run_guest(self, scratch);
 			khv_hart_leave(self);

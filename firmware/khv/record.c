@@ -3,9 +3,6 @@
 
 #include "opensbi.h"
 
-#define GUEST_CSR(vm, name) \
-	((vm) ? csr_read(CSR_V##name) : csr_read(CSR_##name))
-
 /*
  * Where the hypervisor has put its guest's registers, if it has. Until then,
  * sscratch may hold a value of the guest's, which must not lead to a
@@ -23,6 +20,18 @@ static const unsigned long *saved_registers(const struct khv_hart *self)
 	stack = khv_peek((u64 *)self->argument) +
 		self->index * KHV_VM_STACK_SIZE;
 	return saved - stack <= KHV_VM_STACK_SIZE - size ? (void *)saved : NULL;
+}
+
+void khv_record_hart(struct khv_hart_record *record, bool vm,
+		     const unsigned long *x, u64 pc)
+{
+	for (u32 i = 0; i < 32; i++)
+		record->registers[i] = i ? x[i] : pc;
+	record->satp   = KHV_GUEST_CSR(vm, SATP);
+	record->stvec  = KHV_GUEST_CSR(vm, STVEC);
+	record->sepc   = KHV_GUEST_CSR(vm, SEPC);
+	record->scause = KHV_GUEST_CSR(vm, SCAUSE);
+	record->stval  = KHV_GUEST_CSR(vm, STVAL);
 }
 
 void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs)
@@ -45,13 +54,7 @@ void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs)
 		x  = saved;
 		pc = csr_read(CSR_SEPC);
 	}
-	for (u32 i = 0; i < 32; i++)
-		record->registers[i] = i ? x[i] : pc;
-	record->satp   = GUEST_CSR(vm, SATP);
-	record->stvec  = GUEST_CSR(vm, STVEC);
-	record->sepc   = GUEST_CSR(vm, SEPC);
-	record->scause = GUEST_CSR(vm, SCAUSE);
-	record->stval  = GUEST_CSR(vm, STVAL);
+	khv_record_hart(record, vm, x, pc);
 	/* A hart that stops itself while others go on has no part in the end. */
 	if (khv_peek(&guest->state) == KHV_STATE_STOPPING ||
 	    khv_harts_running(guest) == 1)

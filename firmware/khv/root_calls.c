@@ -15,19 +15,24 @@ static bool partition_in_use(const struct khv_partition *partition)
 	return false;
 }
 
+bool khv_pool_is_free(u64 base, u64 size)
+{
+	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
+		if (khv_partition_overlaps(&khv.partitions[i], base, size))
+			return false;
+	}
+	return size && khv_partition_contains(&khv.pool, base, size) &&
+	       !khv_channels_overlap(base, size);
+}
+
 static u64 partition_add(struct khv_partition *partition, u64 base, u64 size)
 {
 	struct khv_pmp plan = { 0 };
 
 	if (khv_peek(&khv.is_news))
 		return KHV_REFUSED_NO_POOL;
-	if (!size || (base | size) % KHV_MEMORY_GRAIN ||
-	    !khv_partition_contains(&khv.pool, base, size))
+	if ((base | size) % KHV_MEMORY_GRAIN || !khv_pool_is_free(base, size))
 		return KHV_REFUSED_RANGE;
-	for (u32 i = 0; i < KHV_MAX_PARTITIONS; i++) {
-		if (khv_partition_overlaps(&khv.partitions[i], base, size))
-			return KHV_REFUSED_RANGE;
-	}
 	if (partition->count == KHV_MAX_RANGES)
 		return KHV_REFUSED_PMP_ENTRIES;
 
@@ -130,6 +135,17 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 		return 0;
 	case KHV_SBI_GUEST_SEAL:
 		return khv_seal(guest, args[1]);
+	case KHV_SBI_GUEST_HOLD:
+		/* A guest that is to be sealed runs only while it is shut. */
+		if (guest->state != KHV_STATE_RUNNING)
+			return KHV_REFUSED_STATE;
+		khv_hold(guest, args[1], args[2]);
+		return 0;
+	case KHV_SBI_GUEST_HELD:
+		*value = args[1] ? khv_acquire(&guest->held) |
+					   (u64)guest->running << 32
+				 : khv_peek(&guest->hold);
+		return 0;
 	}
 
 	if (guest->running)
@@ -144,7 +160,7 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 	return 0;
 }
 
-/* On the data path, so it takes no lock that guests share. */
+/* On the data path, so it takes no lock. */
 static u64 inject(const u64 *args)
 {
 	if (args[0] - 1 >= KHV_MAX_GUESTS)
@@ -153,6 +169,34 @@ static u64 inject(const u64 *args)
 	if (args[1] - 1 >= KHV_SOURCE_DEVICES - 1)
 		return KHV_REFUSED_ARGUMENT;
 	khv_inject(&khv.guests[args[0] - 1], args[1], args[2]);
+	return 0;
+}
+
+static u64 channel_call(u64 function, const u64 *args, u64 *value)
+{
+	struct khv_channel *channel = &khv.channels[args[0] % KHV_MAX_CHANNELS];
+	u32 word		    = args[2];
+
+	if (args[0] >= KHV_MAX_CHANNELS)
+		return KHV_REFUSED_NO_CHANNEL;
+	if (function == KHV_SBI_CHANNEL_CREATE)
+		return khv_channel_create(channel, args[1], args[2]);
+	if (!khv_peek(&channel->members))
+		return KHV_REFUSED_NO_CHANNEL;
+	if (function == KHV_SBI_CHANNEL_DESTROY)
+		return khv_channel_destroy(channel);
+	if (function == KHV_SBI_CHANNEL_JOIN)
+		return args[1] - 1 < KHV_MAX_GUESTS
+			       ? khv_channel_join(channel,
+						  &khv.guests[args[1] - 1],
+						  args[2])
+			       : KHV_REFUSED_NO_GUEST;
+	if (!khv_channel_access(channel, 0, args[1],
+				args[1] == KHV_CHANNEL_RING ||
+					args[1] == KHV_CHANNEL_MASK,
+				&word))
+		return KHV_REFUSED_ARGUMENT;
+	*value = word;
 	return 0;
 }
 
@@ -187,8 +231,10 @@ static u64 locked_call(u64 function, const u64 *args, u64 *value)
 		refusal = hart_call(function, args, value);
 	else if (function < KHV_SBI_GUEST_CREATE)
 		refusal = partition_call(function, args);
-	else
+	else if (function < KHV_SBI_CHANNEL_CREATE)
 		refusal = guest_call(function, args, value);
+	else
+		refusal = channel_call(function, args, value);
 	khv_unlock(&khv.lock);
 	return refusal;
 }
@@ -219,14 +265,20 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 		if (!refusal)
 			refusal = inject(args);
 		break;
+	case KHV_SBI_CHANNEL_ACCESS:
+		if (!refusal)
+			refusal = channel_call(function, args, &value);
+		break;
 	case KHV_SBI_HART_MOVE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
-	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_ADD_REQUESTER:
+	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_HELD:
+	case KHV_SBI_CHANNEL_CREATE ... KHV_SBI_CHANNEL_JOIN:
 		if (!refusal)
 			refusal = locked_call(function, args, &value);
 		break;
 	case KHV_SBI_IO_READ ... KHV_SBI_OWN_DIGEST:
+	case KHV_SBI_PET:
 		return (struct khv_result){ KHV_DENIED, KHV_REFUSED_CALLER };
 	default:
 		return (struct khv_result){ KHV_NOT_SUPPORTED, 0 };

@@ -152,7 +152,8 @@ void khv_measure(struct khv_hart *self)
 	khv_sha256_begin(&hash);
 	measure_words(&hash,
 		      (u64[8]){ memory.base, memory.size, guest->private_size,
-				self->entry, self->argument, guest->traits });
+				self->entry, self->argument, guest->traits,
+				guest->watchdog.milliseconds });
 	for (u64 offset = 0; offset < guest->private_size;
 	     offset += 8 * PAGE_WORDS) {
 		const u64 *page = (const u64 *)(memory.base + offset);

@@ -34,6 +34,7 @@ enum { DATA, IER, IIR_OR_FCR, LCR, MCR, LSR, MSR, SCRATCH };
  * between, is polling for input. One that only waits to transmit reads it once.
  */
 #define POLLS_FOR_INPUT 8
+#define IDLE_WAKES	4
 
 static void receive(struct khv_serial *serial, u8 byte)
 {
@@ -82,14 +83,18 @@ static u8 cause(const struct khv_serial *serial)
 	return IIR_NONE;
 }
 
+static u32 source_of(const struct khv_guest *guest)
+{
+	return guest->traits & KHV_TRAIT_CONSOLE
+		       ? KHV_SOURCE_CONSOLE
+		       : KHV_SOURCE_SLOTS + khv_peek(&guest->serial.slot);
+}
+
 /* Tells whether the interrupt line has changed. */
 static bool settle(struct khv_guest *guest)
 {
 	feed(guest);
-	return khv_set_line(guest,
-			    guest->traits & KHV_TRAIT_CONSOLE
-				    ? KHV_SOURCE_CONSOLE
-				    : KHV_SOURCE_SLOTS + guest->serial.slot,
+	return khv_set_line(guest, source_of(guest),
 			    cause(&guest->serial) != IIR_NONE);
 }
 
@@ -147,6 +152,8 @@ static void write_serial(struct khv_guest *guest, u32 offset, u8 value)
 		/* The transmitter is empty, so enabling its interrupt raises it. */
 		serial->transmitted |= value & ~serial->ier & IER_TRANSMITTED;
 		serial->ier = value & 0x0f;
+		/* Pairs with khv_serial_wake: it posts, or feed finds its input. */
+		khv_fence_memory();
 		break;
 	case IIR_OR_FCR:
 		/*
@@ -180,6 +187,9 @@ u32 khv_serial_access(struct khv_hart *self, u32 offset, bool write, u8 value)
 	serial->polls += offset == LSR && serial->polled;
 	serial->polled = !write && (offset == LSR || serial->polled);
 	serial->listening |= serial->polls == POLLS_FOR_INPUT;
+	serial->idle_wakes = 0;
+	if (!write)
+		feed(guest);
 	if (offset <= IER && serial->lcr & LCR_DIVISOR)
 		value = serial->divisor[offset] =
 			write ? value : serial->divisor[offset];
@@ -207,23 +217,44 @@ int khv_serial_key(struct khv_hart *self)
 	return key;
 }
 
-/* The daemon in this slot has come, or has input. */
-void khv_serial_wake(struct khv_guest *guest, u32 slot)
+/*
+ * Wakes that bring nothing would kick a hart unseen, and without end. A
+ * spurious interrupt ends that, until the guest has dealt with it.
+ */
+void khv_serial_settle(struct khv_guest *guest)
 {
-	guest->serial.slot = slot;
 	settle(guest);
+	if (cause(&guest->serial) == IIR_NONE &&
+	    ++guest->serial.idle_wakes >= IDLE_WAKES) {
+		guest->serial.idle_wakes = 0;
+		khv_plic_edge(&guest->plic,
+			      khv_source(guest, source_of(guest)));
+	}
 }
 
+/*
+ * The daemon in this slot has come, or has input. A driver that wants no
+ * interrupt for that finds it with its next access.
+ */
+void khv_serial_wake(struct khv_guest *guest, u32 slot)
+{
+	khv_release(&guest->serial.slot, slot);
+	/* Pairs with the one in write_serial. */
+	khv_fence_memory();
+	if (khv_peek(&guest->serial.ier) & IER_RECEIVED)
+		khv_post(guest, KHV_POST_SERIAL, source_of(guest));
+}
+
+/* Finds a daemon that came before the guest ran. */
 void khv_serial_start(struct khv_guest *guest)
 {
-	u32 slot = 0;
-
-	khv_lock(&guest->lock);
-	while (slot < KHV_MAX_SLOTS &&
-	       khv_peek(&khv_slot_page(guest, slot)->kind) != KHV_SLOT_SERIAL)
-		slot++;
-	/* As QEMU's firmware leaves it: 8 data bits, at 115200 baud. */
-	guest->serial =
-		(struct khv_serial){ .lcr = 3, .divisor = { 1 }, .slot = slot };
-	khv_unlock(&guest->lock);
+	/* Pairs with the one in khv_inject, by which a later daemon says so. */
+	khv_fence_memory();
+	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
+		if (khv_peek(&khv_slot_page(guest, slot)->kind) ==
+		    KHV_SLOT_SERIAL) {
+			khv_release(&guest->serial.slot, slot);
+			return;
+		}
+	}
 }

@@ -105,6 +105,9 @@ bool khv_trap(struct sbi_trap_context *context)
 			     trap->tval, trap->tinst))
 		return true;
 
+	if (khv_debug_trap(self, context))
+		return true;
+
 	khv_count(&self->runs->page->emulations);
 	if (load_or_store) {
 		sbi_trap_redirect(regs, trap);
@@ -135,8 +138,11 @@ static bool __attribute__((noinline)) finish_trap(
 	}
 	if (!khv_serve(self))
 		leave(self, &context->regs);
-	if (self->minds_alarm)
-		khv_clock_tick(self);
+	if (khv_peek(&self->events) & KHV_EVENT_HOLD &&
+	    !khv_halt(self, context))
+		leave(self, &context->regs);
+	if (self->minds_alarm || self->minds_watchdog)
+		khv_set_timer(self);
 	return true;
 }
 

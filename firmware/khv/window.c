@@ -15,50 +15,19 @@
 #define MMIO_INTERRUPT_ACK    0x64
 #define MMIO_STATUS	      0x70
 #define STATUS_NEEDS_RESET    0x40
-#define INTERRUPT_BITS	      3
-
-/* Needs the guest's lock. */
-static void set_interrupt_status(struct khv_guest *guest, u32 slot, u32 bits)
-{
-	/* Pairs with the acquire in virtio_access, which takes no lock. */
-	khv_release(&guest->slots[slot].interrupt_status, bits);
-	khv_set_line(guest, KHV_SOURCE_SLOTS + slot, bits);
-}
+#define UART_REGISTERS	      8
 
 static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 {
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&guest->lock);
-	set_interrupt_status(guest, slot,
-			     guest->slots[slot].interrupt_status & ~bits);
+	/* An injection that this misses is posted after it. */
+	bits = __atomic_fetch_and(&guest->slots[slot].interrupt_status, ~bits,
+				  __ATOMIC_SEQ_CST) &
+	       ~bits;
+	khv_set_line(guest, KHV_SOURCE_SLOTS + slot, bits);
 	khv_plic_unlock(self, guest);
-}
-
-void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
-{
-	u32 slot = source - KHV_SOURCE_SLOTS;
-	struct khv_slot_page *page;
-	u32 kind;
-
-	khv_lock(&guest->lock);
-	if (guest->state == KHV_STATE_RUNNING) {
-		page = slot < KHV_MAX_SLOTS ? khv_slot_page(guest, slot) : NULL;
-		khv_count(&guest->page->interrupts);
-		if (page)
-			khv_count(&page->interrupts);
-		kind = page ? khv_peek(&page->kind) : KHV_SLOT_UART;
-		if (kind == KHV_SLOT_SERIAL) {
-			khv_serial_wake(guest, slot);
-		} else if (kind != KHV_SLOT_UART) {
-			bits = guest->slots[slot].interrupt_status |
-			       (bits & INTERRUPT_BITS);
-			set_interrupt_status(guest, slot, bits);
-		} else {
-			khv_plic_edge(&guest->plic, khv_source(guest, source));
-		}
-	}
-	khv_plic_unlock(NULL, guest);
 }
 
 static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
@@ -67,6 +36,8 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 	u32 context		= khv_plic_context(offset);
 
 	khv_lock(&guest->lock);
+	if (khv_peek(&guest->posted))
+		khv_take_posts(guest);
 	if (write)
 		khv_plic_write(&guest->plic, offset, value);
 	else
@@ -115,7 +86,7 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		acknowledge(self, slot, value);
 	} else if (!write && offset == MMIO_INTERRUPT_STATUS) {
 		/*
-		 * Pairs with the release in set_interrupt_status: the used ring
+		 * Pairs with khv_set_bits in khv_inject: the used ring
 		 * is visible.
 		 */
 		value = khv_acquire(&guest->slots[slot].interrupt_status);
@@ -127,7 +98,7 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		 * before it resets.
 		 */
 		if (reset)
-			acknowledge(self, slot, INTERRUPT_BITS);
+			acknowledge(self, slot, -1u);
 	}
 	return value;
 }
@@ -145,9 +116,12 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	case KHV_SLOT_UART:
 		/*
 		 * All ones, as on a bus with nothing there: Linux then neither
-		 * waits nor handles.
+		 * waits nor handles. The root chooses the kind, and must not be
+		 * able to make a notify or an acknowledgement wait.
 		 */
-		return khv_sync_access(self, slot, offset, width, write, &value)
+		return offset < UART_REGISTERS &&
+				       khv_sync_access(self, slot, offset,
+						       width, write, &value)
 			       ? value
 			       : -1u;
 	case KHV_SLOT_SERIAL:
@@ -158,25 +132,16 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	}
 	/* A device may have left its interrupt raised. */
 	if (write)
-		acknowledge(self, slot, INTERRUPT_BITS);
+		acknowledge(self, slot, -1u);
 	return read_absent(self->runs, offset, 0);
-}
-
-static u32 spare_harts(const struct khv_guest *guest)
-{
-	u32 count;
-
-	khv_lock(&khv.lock);
-	count = khv_harts_available(guest);
-	khv_unlock(&khv.lock);
-	return count;
 }
 
 /* False if there is no such register, and the access is a fault. */
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		       u32 *value)
 {
-	u64 slot = (offset - KHV_WINDOW_SLOTS) / KHV_WINDOW_SLOT_SIZE;
+	u64 slot    = (offset - KHV_WINDOW_SLOTS) / KHV_WINDOW_SLOT_SIZE;
+	u64 channel = (offset - KHV_WINDOW_CHANNELS) / KHV_WINDOW_SLOT_SIZE;
 	u32 mask;
 
 	if ((width != 1 && width != 2 && width != 4) || offset & (width - 1))
@@ -191,7 +156,7 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write,
 				     *value);
 	else if (offset == KHV_WINDOW_SPARE_HARTS && width == 4 && !write)
-		*value = spare_harts(self->runs);
+		*value = khv_harts_available(self->runs);
 	else if (offset - KHV_WINDOW_CLOCK < KHV_WINDOW_SLOT_SIZE && width == 4)
 		*value = khv_clock_access(self, offset - KHV_WINDOW_CLOCK,
 					  write, *value);
@@ -199,7 +164,15 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		 self->runs->traits & KHV_TRAIT_CONSOLE)
 		*value = khv_serial_access(self, offset - KHV_WINDOW_CONSOLE,
 					   write, *value);
-	else
+	else if (offset - KHV_WINDOW_WATCHDOG < KHV_WINDOW_SLOT_SIZE &&
+		 width == 4 && self->runs->watchdog.milliseconds)
+		*value = khv_watchdog_access(self, offset - KHV_WINDOW_WATCHDOG,
+					     write, *value);
+	else if (channel >= self->runs->channel_count || width != 4 ||
+		 !khv_channel_access(self->runs->channels[channel],
+				     khv_guest_number(self->runs),
+				     offset % KHV_WINDOW_SLOT_SIZE, write,
+				     value))
 		return false;
 	khv_count(&self->runs->page->traps);
 	return true;

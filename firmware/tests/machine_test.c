@@ -46,6 +46,7 @@ static void type(const char *keys)
 	memcpy((u8 *)&word + 1, keys, strlen(keys));
 	khv_slot_page(guest, SLOT)->input = word;
 	khv_inject(guest, KHV_SOURCE_SLOTS + SLOT, 1);
+	khv_serve(self);
 }
 
 static const char *ring(u64 offset)
@@ -113,8 +114,20 @@ TEST(the_uart_names_one_cause_and_keeps_its_line_high_while_there_is_one)
 	EQUAL(guest->plic.level, 0);
 
 	type("cd");
+	EQUAL(get(UART + 5), 0x61);
 	put(UART + 2, 3);
 	EQUAL(get(UART + 5), 0x60);
+}
+
+TEST(wakes_that_bring_no_input_soon_stop_kicking_the_guest)
+{
+	start(KHV_TRAIT_CONSOLE, 1);
+	put(UART + 1, 1);
+	guest->plic.enabled[0] = KHV_BIT(KHV_SOURCE_CONSOLE);
+	mock.kicks[1]	       = 0;
+	for (u32 i = 0; i < 100; i++)
+		type("");
+	EQUAL(mock.kicks[1], 4);
 }
 
 TEST(keys_that_wait_reach_linux_and_a_loop_that_polls_and_prints)
@@ -142,7 +155,7 @@ TEST(half_of_a_new_alarm_does_not_ring)
 	put(CLOCK + 0xc, (DATE >> 32) + 1);
 	put(CLOCK + 8, 0);
 	put(CLOCK + 0xc, DATE >> 32);
-	khv_clock_tick(self);
+	khv_set_timer(self);
 	CHECK(guest->clock.armed && !guest->clock.pending);
 }
 
@@ -191,7 +204,7 @@ TEST(the_alarm_shares_the_timer_and_outlives_the_hart_that_set_it)
 	put(CLOCK + 0x10, 1);
 	put(CLOCK + 0xc, (DATE + SECOND) >> 32);
 	put(CLOCK + 8, (u32)(DATE + SECOND));
-	khv_clock_tick(self);
+	khv_set_timer(self);
 	CHECK(self->minds_alarm && mock.guests_timer == 77);
 	EQUAL(mock.own_timer, 6 * TICK_RATE + 1);
 
@@ -199,11 +212,11 @@ TEST(the_alarm_shares_the_timer_and_outlives_the_hart_that_set_it)
 	khv_serve(self = other);
 	CHECK(self->minds_alarm && !guest->plic.level);
 	mock.ticks = mock.own_timer;
-	khv_clock_tick(self);
+	khv_set_timer(self);
 	EQUAL(guest->plic.level, KHV_BIT(11));
 	CHECK(!self->minds_alarm && mock.own_timer == -1ULL);
 	put(CLOCK + 0x1c, 1);
-	khv_clock_tick(self);
+	khv_set_timer(self);
 	EQUAL(guest->plic.level, 0);
 }
 

@@ -339,8 +339,10 @@ TEST(an_edge_between_a_claim_from_the_mirror_and_its_completion_is_not_lost)
 	put(PRIORITY(KHV_SOURCE_POWER_BUTTON), 1);
 	put(ENABLE(0), 1 << KHV_SOURCE_POWER_BUTTON);
 	for (u32 edges = 1; edges <= 2; edges++) {
-		for (u32 i = 0; i < edges; i++)
+		for (u32 i = 0; i < edges; i++) {
 			inject(KHV_SOURCE_POWER_BUTTON, 0);
+			CHECK(line());
+		}
 		for (u32 i = 0; i < edges; i++) {
 			EQUAL(shown(CLAIM), KHV_SOURCE_POWER_BUTTON);
 			put(CLAIM, KHV_SOURCE_POWER_BUTTON);

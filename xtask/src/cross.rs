@@ -15,7 +15,7 @@ use crate::{files, setup};
 const LINUX: &str = "riscv64gc-unknown-linux-gnu";
 const BARE: &str = "riscv64gc-unknown-none-elf";
 /// The packages outside `crates/` that have programs for the board.
-const EXTRAS: [&str; 3] = ["khv-board-agent", "khv-dice", "khv-work"];
+const EXTRAS: [&str; 4] = ["khv-board-agent", "khv-dice", "khv-recorder", "khv-work"];
 
 /// Builds every binary of `crates/*` and of [`EXTRAS`], statically, and returns their paths.
 ///

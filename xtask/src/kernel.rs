@@ -13,6 +13,9 @@ use crate::firmware::{self, HEADER};
 use crate::workspace::{self, Workspace};
 use crate::{files, linux};
 
+/// The module for a Linux guest's channels, which is built beside khv.ko.
+pub const GUEST_MODULE: &str = "khv-channel.ko";
+
 /// A Debian kernel package, unpacked.
 #[derive(Hash)]
 pub struct Kernel {
@@ -177,6 +180,12 @@ impl Kernel {
         Ok(())
     }
 
+    /// Adds a module of our own to a root file system, before [`install_modules`](Self::install_modules).
+    pub(crate) fn add_module(&self, module: &Path, root: &Path) -> Result<()> {
+        let folder = root.join("lib/modules").join(&self.release).join("extra");
+        files::copy(module, &folder.join(module.file_name().unwrap_or_default()))
+    }
+
     fn index_modules(&self, root: &Path) -> Result<()> {
         tool("depmod")
             .arg("--basedir")
@@ -209,28 +218,26 @@ impl Kernel {
         let entry = cache::entry(
             "module",
             (self, fingerprint(&header)?, fingerprint(&source)?, options),
-            |dir| compile_with(&self.headers(), &source, &header, name, options, dir),
+            |dir| compile_with(&self.headers(), &source, &header, options, dir),
         )?;
         Ok(entry.join(name))
     }
 }
 
-/// Builds the module `name` from `source` and KHV's C `header`, and puts it into the folder `into`.
+/// Builds the modules in `source` with KHV's C `header`, and puts them into the folder `into`.
 pub(crate) fn compile_module(
     kernel_headers: &Path,
     source: &Path,
     header: &Path,
-    name: &str,
     into: &Path,
 ) -> Result<()> {
-    compile_with(kernel_headers, source, header, name, &[], into)
+    compile_with(kernel_headers, source, header, &[], into)
 }
 
 fn compile_with(
     kernel_headers: &Path,
     source: &Path,
     header: &Path,
-    name: &str,
     options: &[&str],
     into: &Path,
 ) -> Result<()> {
@@ -246,13 +253,21 @@ fn compile_with(
         .arg("CONFIG_CC_HAS_MIN_FUNCTION_ALIGNMENT=")
         .args(options)
         .capture()?;
-    tool("riscv64-linux-gnu-strip")
-        .arg("--strip-debug")
-        .arg(build.path().join(name))
-        .arg("-o")
-        .arg(into.join(name))
-        .capture()
-        .map(drop)
+    for module in files::list(build.path())? {
+        if let Some(name) = module
+            .file_name()
+            .filter(|_| module.extension() == Some("ko".as_ref()))
+        {
+            let mut strip = tool("riscv64-linux-gnu-strip");
+            strip
+                .arg("--strip-debug")
+                .arg(&module)
+                .arg("-o")
+                .arg(into.join(name))
+                .capture()?;
+        }
+    }
+    Ok(())
 }
 
 /// Unpacks, as `dir`, Kbuild's programs of the kernel's series that can run on this machine.

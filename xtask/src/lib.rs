@@ -5,7 +5,7 @@ pub mod board;
 pub mod boards;
 pub mod cache;
 pub mod command;
-mod cross;
+pub mod cross;
 pub mod dist;
 pub mod files;
 pub mod firmware;

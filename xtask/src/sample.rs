@@ -7,13 +7,15 @@ use anyhow::{Context, Result};
 
 use crate::cache::{self, fingerprint};
 use crate::command::{Run, tool};
-use crate::kernel::Kernel;
+use crate::kernel::{GUEST_MODULE, Kernel};
+use crate::workspace::Workspace;
 use crate::{apt, files, image, root, workspace};
 
 const MODULES: &[&str] = &[
     "crc32c_generic",
     "ext4",
     "fixed",
+    "sunxi_wdt",
     "virtio_balloon",
     "virtio_blk",
     "virtio_console",
@@ -45,7 +47,8 @@ pub fn own_programs(programs: &[PathBuf]) -> Vec<&PathBuf> {
 }
 
 /// The disk that the root mounts on `/usr/share/khv`. `programs` go into the guest's `/usr/bin`.
-pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
+pub fn disk(workspace: &Workspace, kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
+    let channels = kernel.khv_module(workspace)?.with_file_name(GUEST_MODULE);
     let scripts = workspace::path("xtask/guest");
     let rescan = workspace::path("packaging/guest/usr/bin/khv-rescan");
     let programs = [programs, &[&rescan]].concat();
@@ -62,6 +65,7 @@ pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
         &busybox,
         fingerprint(&scripts)?,
         built,
+        fingerprint(&channels)?,
         recipe,
     );
     let entry = cache::entry("sample-guest", inputs, |dir| {
@@ -71,6 +75,7 @@ pub fn disk(kernel: &Kernel, programs: &[&PathBuf]) -> Result<PathBuf> {
             let name = program.file_name().context("a program has no name")?;
             files::copy(program, &tree.join("usr/bin").join(name))?;
         }
+        kernel.add_module(&channels, &tree)?;
         kernel.install_modules(MODULES, &tree)?;
         files::overlay(&scripts, &tree)?;
         files::symlink("../../init", &tree.join("usr/sbin/init"))?;

@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(feature = "std"), no_std)]
 
+pub mod channel;
 pub mod ioctl;
 pub mod pages;
 pub mod records;
@@ -31,6 +32,12 @@ pub const FEATURE_WIDE_PLIC: u64 = 8;
 pub const FEATURE_TRAITS: u64 = 16;
 /// The firmware tells the root its `Layout`, fences aliases of memory, and can ring by an IPI.
 pub const FEATURE_LAYOUT: u64 = 32;
+/// The firmware and the module have [channels](channel).
+pub const FEATURE_CHANNELS: u64 = 64;
+/// The firmware and the module can hold a guest's harts, for a pause or a debugger.
+pub const FEATURE_DEBUGGING: u64 = 128;
+/// The firmware and the module can give a guest a watchdog.
+pub const FEATURE_WATCHDOG: u64 = 256;
 /// The features of a module that does not know the `Features` request.
 pub const FEATURES_UNASKED: u64 = 3;
 
@@ -77,7 +84,8 @@ pub const STOP_POWER_OFF: u32 = 1;
 /// The guest asked for a cold reboot.
 pub const STOP_REBOOT: u32 = 2;
 /// The guest reported a system failure, asked for a warm reboot (as Linux does on a panic under
-/// `panic=-1 reboot=panic_warm`), or took a trap with no handler that it could run.
+/// `panic=-1 reboot=panic_warm`), took a trap with no handler that it could run, or did not pet its
+/// watchdog.
 pub const STOP_CRASH: u32 = 3;
 /// The root stopped the guest.
 pub const STOP_FORCED: u32 = 4;

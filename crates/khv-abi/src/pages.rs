@@ -11,8 +11,10 @@ pub const CONTROL_SIZE: u64 = 0x140_0000;
 pub const BLOCK_SIZE: u64 = 0x10_0000;
 /// Offset in a block of the [`GuestPage`].
 pub const BLOCK_GUEST_PAGE: u64 = 0;
-/// Offset in a block of the module's [`Records`](crate::records::Records), which end before the harts'.
+/// Offset in a block of the module's [`Records`](crate::records::Records), which end before the held harts.
 pub const BLOCK_RECORDS: u64 = 0x1000;
+/// Offset in a block of a [`HeldHart`] for each of the guest's harts.
+pub const BLOCK_HELD: u64 = 0x1_8000;
 /// Offset in a block of a [`HartRecord`] for each of the guest's harts.
 pub const BLOCK_HARTS: u64 = 0x1_d000;
 /// Offset in a block of the ring of what the firmware's 16550 has sent, unless that goes to the log.
@@ -31,6 +33,10 @@ pub const MIRROR_STRIDE: u64 = 0x2_0000;
 pub const MIRROR_ENABLES: u64 = 0x2000;
 /// Offset in a PLIC of the contexts.
 pub const MIRROR_CONTEXTS: u64 = 0x20_0000;
+
+/// Offset in the control region of a [`ChannelRecord`](crate::records::ChannelRecord) for each
+/// channel. It lies between the pages of the mirrors, so no guest can read it.
+pub const CHANNEL_RECORDS: u64 = 0x101_0000;
 
 /// Size of the log ring. Byte N of the log is at `N % LOG_SIZE`.
 pub const LOG_SIZE: u64 = 0x4_0000;
@@ -85,6 +91,10 @@ pub struct GuestPage {
     pub date: AtomicU64,
     /// Bytes written to the 16550's ring so far. Stored with release order, after the bytes.
     pub serial_head: AtomicU64,
+    /// The watchdog's time in milliseconds, or 0. The firmware takes it at each start.
+    pub watchdog: AtomicU64,
+    /// 1 if the watchdog has ended the last run.
+    pub bitten: AtomicU64,
 }
 
 /// Where one hart was when its guest stopped. A sealed guest leaves none.
@@ -107,15 +117,40 @@ pub struct HartRecord {
     pub stval: AtomicU64,
 }
 
+/// A hart that waits in the firmware. When it goes on, it takes `pc`, the integer and the
+/// floating-point registers from here.
+#[repr(C)]
+#[derive(Debug)]
+pub struct HeldHart {
+    /// Its `role` is not used.
+    pub record: HartRecord,
+    /// `f0` to `f31`, then `fcsr`.
+    pub floats: [AtomicU64; 33],
+    /// `sstatus`.
+    pub sstatus: AtomicU64,
+    /// `sscratch`.
+    pub sscratch: AtomicU64,
+    /// 1 in supervisor mode, and 0 in user mode.
+    pub mode: AtomicU64,
+    /// 1 if an `ebreak` has brought it here.
+    pub broke: AtomicU64,
+    /// Set by the root: that `ebreak` was the guest's own, so the guest takes its trap.
+    pub deliver: AtomicU64,
+    /// Set by the root: the hart goes on with `sie` at 0, until it is next told to hold or go on.
+    pub mute: AtomicU64,
+}
+
 /// `HartRecord::role`: the hart was running.
 pub const HART_RAN: u64 = 1;
 /// `HartRecord::role`: the hart ended the guest. If the root did, this is hart 0's.
 pub const HART_ENDED: u64 = 2;
 
-/// Bit of `GuestPage::pending`: the guest has stopped.
+/// Bit of `GuestPage::pending`: the guest has stopped, or one of its harts is held.
 pub const PENDING_STATE: u64 = 0x8000_0000;
 /// Bit of `GuestPage::pending`: a hart of this VM guest waits for a lazy page.
 pub const PENDING_PAGES: u64 = 0x4000_0000;
+/// Bit of `GuestPage::pending`: the guest has rung the root on one of its channels.
+pub const PENDING_CHANNELS: u64 = 0x2000_0000;
 
 /// What the firmware and a slot's daemon share.
 #[repr(C)]
@@ -223,6 +258,9 @@ const _: () = {
     assert!(
         BLOCK_HARTS + crate::MAX_GUEST_HARTS as u64 * size_of::<HartRecord>() as u64
             <= BLOCK_SERIAL
+    );
+    assert!(
+        BLOCK_HELD + crate::MAX_GUEST_HARTS as u64 * size_of::<HeldHart>() as u64 <= BLOCK_HARTS
     );
     assert!(BLOCK_SERIAL + SERIAL_SIZE == BLOCK_LOG);
     assert!(BLOCK_LOG + LOG_SIZE == BLOCK_SLOTS);

@@ -4,7 +4,8 @@
 //! module of the next kernel reads it. That module may be of another release.
 
 use crate::MAX_SLOTS;
-use crate::ioctl::{IDENTITY_SIZE, NOTE_SIZE};
+use crate::channel::CHANNEL_NAME_SIZE;
+use crate::ioctl::{IDENTITY_SIZE, MAX_BREAKPOINTS, NOTE_SIZE, Range};
 
 /// The form of [`Records`] that this release writes. A module that finds a later one leaves every
 /// guest alone, and refuses requests with `REFUSED_LATER_RECORDS`.
@@ -53,15 +54,33 @@ pub struct Records {
     pub note: [u8; NOTE_SIZE as usize],
     /// What `private_size` would be, if the guest was made with its seal off.
     pub unsealed_size: u64,
+    /// 1 while it has a debugger.
+    pub debugged: u8,
+    /// 1 if that debugger catches `ebreak`.
+    pub catch_breaks: u8,
+    /// How many of `undo` count.
+    pub undo_count: u32,
+    /// That debugger's breakpoints, as it gave them.
+    pub undo: [u64; MAX_BREAKPOINTS],
+}
+
+/// The module's record of one channel, at `CHANNEL_RECORDS`. It counts if the firmware has the channel.
+#[repr(C)]
+#[derive(Debug)]
+pub struct ChannelRecord {
+    /// Its name.
+    pub name: [u8; CHANNEL_NAME_SIZE],
+    /// Its memory.
+    pub memory: Range,
 }
 
 // Where version 0 has them.
 const _: () = {
     use core::mem::offset_of;
 
-    use crate::pages::{BLOCK_HARTS, BLOCK_RECORDS};
+    use crate::pages::{BLOCK_HELD, BLOCK_RECORDS};
 
     assert!(offset_of!(Records, starts) == 40 && offset_of!(Records, committed) == 64);
     assert!(offset_of!(Records, note) == 4162);
-    assert!(size_of::<Records>() as u64 <= BLOCK_HARTS - BLOCK_RECORDS);
+    assert!(size_of::<Records>() as u64 <= BLOCK_HELD - BLOCK_RECORDS);
 };

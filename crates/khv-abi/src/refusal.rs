@@ -110,3 +110,14 @@ pub const REFUSED_PMP_LOCKED: u64 = 44;
 pub const REFUSED_NOT_RESERVED: u64 = 45;
 /// The device cannot be reset, and may still hold orders of a guest that has run.
 pub const REFUSED_NOT_RESET: u64 = 46;
+/// There is no channel with this name.
+pub const REFUSED_NO_CHANNEL: u64 = 47;
+/// A channel has this name; or, with detail 0, there are as many as there can be.
+pub const REFUSED_CHANNEL_EXISTS: u64 = 48;
+/// The guest named by the detail is a member of the channel; or, with detail 0, a program has it open.
+pub const REFUSED_CHANNEL_IN_USE: u64 = 49;
+/// With this channel, the guest would need more PMP entries than the harts have. The detail is how
+/// many. The firmware gives it in the upper half of its value.
+pub const REFUSED_CHANNEL_ENTRIES: u64 = 50;
+/// Another file is the guest's debugger.
+pub const REFUSED_DEBUGGED: u64 = 51;

@@ -62,6 +62,21 @@ pub const SBI_GUEST_ADD_REGISTERS: u32 = 0x3a;
 pub const SBI_GUEST_ADD_INTERRUPT: u32 = 0x3b;
 /// Root: `guest_add_requester(guest, rrid)` has the IOPMP confine a requester to the guest's memory.
 pub const SBI_GUEST_ADD_REQUESTER: u32 = 0x3c;
+/// Root: `guest_hold(guest, harts, catch_breaks)` has these harts of a running guest wait in the
+/// firmware, and the others go on. With `catch_breaks`, an `ebreak` holds them all.
+pub const SBI_GUEST_HOLD: u32 = 0x3d;
+/// Root: `guest_held(guest, part)` gives for part 0 the harts that are to wait, and for part 1
+/// `those that do | those that have started << 32`.
+pub const SBI_GUEST_HELD: u32 = 0x3e;
+
+/// Root: `channel_create(channel, base, size)` makes a channel of a free range of the pool.
+pub const SBI_CHANNEL_CREATE: u32 = 0x40;
+/// Root: `channel_destroy(channel)` removes a channel that no guest is a member of.
+pub const SBI_CHANNEL_DESTROY: u32 = 0x41;
+/// Root: `channel_join(channel, guest, read_only)` makes a guest that does not run a member.
+pub const SBI_CHANNEL_JOIN: u32 = 0x42;
+/// Root: `channel_access(channel, register, value) -> value` uses one of the root's registers.
+pub const SBI_CHANNEL_ACCESS: u32 = 0x43;
 
 /// Guest: `io_read(offset, width) -> value`, like a load from the device window.
 pub const SBI_IO_READ: u32 = 0x100;
@@ -71,6 +86,8 @@ pub const SBI_IO_WRITE: u32 = 0x101;
 pub const SBI_WANT_PAGES: u32 = 0x102;
 /// Sealed guest: `own_digest(word) -> 32 bits`, as `guest_digest`.
 pub const SBI_OWN_DIGEST: u32 = 0x103;
+/// Guest: `pet()` starts its watchdog, or gives it the whole of its time again.
+pub const SBI_PET: u32 = 0x110;
 
 /// For `layout`: the control region.
 pub const LIST_CONTROL: u32 = 0;

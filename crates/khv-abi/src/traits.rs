@@ -15,5 +15,7 @@ pub const TRAIT_CONSOLE: u32 = 4;
 /// The first start of each hart beyond the guest's minimum fails. A kernel that starts every hart
 /// that it is shown then boots on the minimum, and can take the others later.
 pub const TRAIT_BOOT_ON_MINIMUM: u32 = 8;
+/// With `FEATURE_DEBUGGING`: every hart is held at its first instruction, unless the guest is sealed.
+pub const TRAIT_PAUSED: u32 = 16;
 /// Every trait.
-pub const TRAITS_ALL: u32 = 15;
+pub const TRAITS_ALL: u32 = 31;

@@ -11,6 +11,8 @@ pub const VM_MEMORY_BASE: u64 = 0x8000_0000;
 pub const VM_MEMORY_MAX: u64 = 0x10_0000_0000;
 /// Where a VM guest's device window starts.
 pub const VM_WINDOW_BASE: u64 = 0x7f00_0000;
+/// Where a VM guest's first channel starts. Each further one is at the next multiple of 2 MiB.
+pub const VM_CHANNELS_BASE: u64 = 0x20_0000_0000;
 /// Size of the pages that a cluster lends.
 pub const VM_PAGE_SIZE: u64 = 0x1000;
 /// Pages in a chunk.

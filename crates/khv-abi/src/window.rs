@@ -20,6 +20,10 @@ pub const WINDOW_SPARE_HARTS: u32 = 0x31_0000;
 pub const WINDOW_CLOCK: u32 = 0x31_1000;
 /// With `TRAIT_CONSOLE`: offset of a 16550.
 pub const WINDOW_CONSOLE: u32 = 0x31_2000;
+/// If the guest has a watchdog: offset of its registers, which are those of Allwinner's A10.
+pub const WINDOW_WATCHDOG: u32 = 0x31_3000;
+/// Offset of the registers of the guest's channel 0. The others follow, a slot's size apart.
+pub const WINDOW_CHANNELS: u32 = 0x32_0000;
 
 /// The PLIC's highest source (`riscv,ndev`).
 pub const SOURCE_LAST: u32 = 63;
@@ -31,6 +35,8 @@ pub const SOURCE_SLOTS: u32 = 1;
 pub const SOURCE_POWER_BUTTON: u32 = 17;
 /// The sources from this one up to [`SOURCE_CONSOLE`] are for devices that the guest owns.
 pub const SOURCE_DEVICES: u32 = 18;
+/// The guest's channel N raises an edge on this source plus N, which no device can then have.
+pub const SOURCE_CHANNELS: u32 = 54;
 /// The 16550 at [`WINDOW_CONSOLE`].
 pub const SOURCE_CONSOLE: u32 = 62;
 /// The clock's alarm.

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use khv_abi::ABI_VERSION;
 use khv_abi::ioctl::{self, Commit, Features, Harts, Info, NOTE_SIZE, Plain, ReadNote, Refusable};
+use khv_abi::refusal::{REFUSED_NOT_BUILT, Refusal};
 use khv_abi::sbi::{HART_ABSENT, HART_GUEST, HART_PARKED, HART_ROOT};
 use nix::libc::{ENODEV, ENXIO};
 use serde::Serialize;
@@ -116,6 +117,17 @@ impl BoardNode {
     pub fn has(&self, feature: u64) -> bool {
         let features = self.query().map(|features: Features| features.bits);
         features.unwrap_or(khv_abi::FEATURES_UNASKED) & feature != 0
+    }
+
+    /// Refuses, with the remedy, unless the board [`has`](Self::has) this feature.
+    pub fn require(&self, feature: u64) -> Result<()> {
+        let refusal = Refusal {
+            reason: REFUSED_NOT_BUILT,
+            detail: feature,
+        };
+        explain(refusal)
+            .filter(|_| !self.has(feature))
+            .map_or(Ok(()), Err)
     }
 
     /// The harts that exist.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-/// A guest's or a cluster's name. It is safe in a path, a unit's name and a command line.
+/// The name of a guest, a cluster or a channel. It is safe in a path, a unit's name and a command line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);

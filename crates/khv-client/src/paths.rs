@@ -45,6 +45,11 @@ pub fn supervisor_socket(guest: u32) -> PathBuf {
     Path::new(RUN_DIR).join(format!("supervisors/{guest}.sock"))
 }
 
+/// Where `khv gdb` listens, unless it is given `--socket`. It too is out of the daemons' reach.
+pub fn debugger_socket(guest: u32) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("debuggers/{guest}.sock"))
+}
+
 /// `path` with `suffix` added to its last part.
 pub fn suffixed(path: &Path, suffix: &str) -> PathBuf {
     let mut path = path.to_owned();

@@ -2,9 +2,13 @@
 
 use std::io;
 
+use khv_abi::channel::MAX_CHANNELS;
 use khv_abi::ioctl::Refusable;
 use khv_abi::refusal::*;
-use khv_abi::{ABI_VERSION, FEATURE_VM_GUESTS, MAX_CLUSTERS, MAX_SLOTS};
+use khv_abi::{
+    ABI_VERSION, FEATURE_CHANNELS, FEATURE_DEBUGGING, FEATURE_VM_GUESTS, FEATURE_WATCHDOG,
+    MAX_CLUSTERS, MAX_SLOTS,
+};
 use khv_units::Size;
 
 use crate::ErrorKind::*;
@@ -48,6 +52,14 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
         REFUSED_NOT_BUILT if detail == FEATURE_VM_GUESTS => (Unsupported,
             "the khv module was built without VM guests",
             "run bare-metal guests, or build the module with KHV_VM_GUESTS=y (docs/install.md)"),
+        REFUSED_NOT_BUILT if detail == FEATURE_CHANNELS => (Unsupported,
+            "this firmware or this khv module has no channels",
+            "install both from this release, and build the module with KHV_CHANNELS=y (docs/install.md)"),
+        REFUSED_NOT_BUILT if detail == FEATURE_DEBUGGING => (Unsupported,
+            "this firmware or this khv module cannot pause a guest",
+            "install both from this release, and build the module with KHV_DEBUGGING=y (docs/install.md)"),
+        REFUSED_NOT_BUILT if detail == FEATURE_WATCHDOG => (Unsupported,
+            "this firmware or this khv module has no watchdog", "install both from this release"),
         REFUSED_NOT_BUILT => (Unsupported,
             "the khv module was built without pass-through, which a guest that owns a device needs",
             "build the module with KHV_PASS_THROUGH=y (docs/install.md)"),
@@ -145,6 +157,19 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
             "leave its minimum memory out, and give it no balloon"),
         REFUSED_INTERRUPT_SHARED => (Busy, &format!("another device uses its interrupt, {detail}"),
             "unbind that device's driver; /proc/interrupts names it"),
+        REFUSED_NO_CHANNEL => (NotFound, "there is no such channel", "`khv channel list` shows the channels"),
+        REFUSED_CHANNEL_EXISTS if detail == 0 => (Exhausted,
+            &format!("there are {MAX_CHANNELS} channels, as many as there can be"), "destroy one"),
+        REFUSED_CHANNEL_EXISTS => (Exists, "it exists", "pick another name, or destroy it first"),
+        REFUSED_CHANNEL_IN_USE if detail == 0 => (Busy, "a program in the root has it open",
+            "end that program; `fuser /dev/khv-channels/*` names it"),
+        REFUSED_CHANNEL_IN_USE => (Busy, &format!("guest {detail} is a member"),
+            &format!("`khv destroy {detail}` first")),
+        REFUSED_CHANNEL_ENTRIES => (Exhausted, &format!("the guest would need {detail} PMP entries"),
+            "its memory and each device and channel take one if the size is a power of two, and \
+             otherwise two; change the sizes, or put several queues into one channel"),
+        REFUSED_DEBUGGED => (Busy, "a debugger or a dump has hold of it",
+            "detach gdb or end `khv gdb`, or wait for `khv dump`"),
         _ => (Other, &format!("the module refused (reason {reason}, detail {detail})"),
             "docs/abi.md lists the reasons"),
     };
@@ -158,7 +183,7 @@ mod tests {
     #[test]
     fn every_refusal_has_a_remedy_and_a_kind_that_survives_json() {
         let explained = |reason| explain(Refusal { reason, detail: 1 }).unwrap();
-        for reason in 1..=REFUSED_NOT_RESET {
+        for reason in 1..=REFUSED_DEBUGGED {
             let error = explained(reason);
             assert!(error.advice().is_some() && error.kind() != Other, "{error}");
             assert_eq!(error.refusal().reason, reason);

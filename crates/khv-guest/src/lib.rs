@@ -19,6 +19,7 @@
 // Elsewhere, `riscv!` leaves its operands unused.
 #![cfg_attr(not(target_arch = "riscv64"), allow(unused_mut, unused_variables))]
 
+pub mod channel;
 pub mod cpu;
 pub mod harts;
 pub mod io;
@@ -36,7 +37,7 @@ pub use lock::Lock;
 pub use log::Log;
 pub use machine::{Device, Machine};
 pub use plic::{POWER_BUTTON, Plic};
-pub use sbi::{crash, digest, power_off, reboot};
+pub use sbi::{crash, digest, pet_watchdog, power_off, reboot};
 #[cfg(all(feature = "start", target_os = "none"))]
 pub use start::{Stacks, interrupts};
 pub use timer::{Periodic, Tick};

@@ -141,18 +141,18 @@ impl Machine {
     }
 }
 
-fn range(node: FdtNode) -> Option<Range<usize>> {
+pub(crate) fn range(node: FdtNode) -> Option<Range<usize>> {
     let region = node.reg()?.next()?;
     let start = region.starting_address as usize;
     Some(start..start + region.size?)
 }
 
-fn source(node: FdtNode) -> Option<u32> {
+pub(crate) fn source(node: FdtNode) -> Option<u32> {
     let cells = node.property("interrupts")?.value;
     cells.first_chunk().copied().map(u32::from_be_bytes)
 }
 
-fn is_compatible(node: FdtNode, wanted: &str) -> bool {
+pub(crate) fn is_compatible(node: FdtNode, wanted: &str) -> bool {
     let names = node.compatible();
     names.is_some_and(|names| names.all().any(|name| name == wanted))
 }

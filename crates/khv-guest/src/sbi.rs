@@ -1,6 +1,6 @@
 //! Calls to the firmware. `docs/abi.md` lists those that a guest may make.
 
-use khv_abi::sbi::{SBI_EXTENSION, SBI_OWN_DIGEST};
+use khv_abi::sbi::{SBI_EXTENSION, SBI_OWN_DIGEST, SBI_PET};
 
 use crate::cpu::riscv;
 
@@ -69,6 +69,12 @@ pub unsafe fn call(extension: usize, function: usize, arguments: &[usize]) -> Re
 pub fn set_timer(time: usize) {
     // SAFETY: it touches no memory.
     let _ = unsafe { call(TIME, 0, &[time]) };
+}
+
+/// Starts the guest's watchdog, or gives it the whole of its time again. Without one it does nothing.
+pub fn pet_watchdog() {
+    // SAFETY: it touches no memory.
+    let _ = unsafe { call(KHV, SBI_PET as usize, &[]) };
 }
 
 fn reset(kind: usize, reason: usize) -> ! {

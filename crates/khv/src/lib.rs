@@ -32,6 +32,8 @@ pub mod guest;
 pub mod supervise;
 
 #[doc(inline)]
+pub use board::channels::{Channel, Joined, Member, Membership};
+#[doc(inline)]
 pub use board::{Board, Cluster};
 #[doc(inline)]
 pub use boot::{Boot, Profile};

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, board, check, cluster, console, create, digest, doctor, dump, exec, harts, life, list,
-    logs, output, reload, run, service, set, stats, top,
+    attach, board, channel, check, cluster, console, create, debug, digest, doctor, dump, exec,
+    harts, life, list, logs, output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -36,6 +36,12 @@ enum Command {
     Stop(life::Stop),
     /// Stop a guest by force, end its daemons, and take back its harts and memory
     Destroy(life::Destroy),
+    /// Have every hart of a guest wait, and its watchdog too
+    Pause(debug::Pause),
+    /// Let a paused guest go on
+    Resume(debug::Pause),
+    /// Serve gdb's remote protocol for a guest, on a Unix socket
+    Gdb(debug::Gdb),
     /// Wait until a guest stops; succeed if it powered off. Or wait until it has booted
     Wait(life::Wait),
     /// Run a command in a guest, and give its output and status
@@ -57,7 +63,7 @@ enum Command {
     Attach(attach::Attach),
     /// Connect this terminal to a guest's console
     Console(console::Console),
-    /// Write a guest's memory and last registers as an ELF core, for gdb
+    /// Write a guest's memory and registers as an ELF core, for gdb
     Dump(dump::Dump),
     /// Print the digest that a sealed guest will have, without creating it
     Digest(digest::Digest),
@@ -66,6 +72,9 @@ enum Command {
     /// Manage clusters, whose memory VM guests share
     #[command(subcommand)]
     Cluster(cluster::Cluster),
+    /// Manage channels, which are memory that guests and the root share
+    #[command(subcommand)]
+    Channel(channel::Channel),
     /// Set how much memory a VM guest has
     Balloon(cluster::Balloon),
     /// Show live which guest holds which hart, and each device's rates
@@ -91,6 +100,9 @@ fn main() -> ExitCode {
         Command::Start(command) => command.run(),
         Command::Stop(command) => command.run(),
         Command::Destroy(command) => command.run(),
+        Command::Pause(command) => command.pause(),
+        Command::Resume(command) => command.resume(),
+        Command::Gdb(command) => command.run(),
         Command::Wait(command) => command.run(),
         Command::Exec(command) => command.run(),
         Command::Resize(command) => command.run(),
@@ -105,6 +117,7 @@ fn main() -> ExitCode {
         Command::Digest(command) => command.run(),
         Command::Harts(command) => command.run(),
         Command::Cluster(command) => command.run(),
+        Command::Channel(command) => command.run(),
         Command::Balloon(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Doctor(command) => command.run(),

@@ -53,6 +53,8 @@ fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
     let machine = Machine {
         model: "KHV guest 1".into(),
         cpus,
+        channels: &[],
+        watchdog: None,
         memory: 0x1_2000_0000..0x1_3000_0000,
         map,
         harts: cpus.count,

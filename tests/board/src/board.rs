@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use khv_abi::pages::{BLOCK_LOG, BLOCK_SIZE, LOG_SIZE};
 use serde_json::Value;
 use xtask::board::{Config, Layout, Machine, Stream};
 use xtask::command::say;
@@ -175,6 +176,13 @@ impl Board {
     #[track_caller]
     pub fn read_memory(&self, address: u64, length: usize) -> Vec<u8> {
         must(self.machine().read_memory(address, length))
+    }
+
+    /// A guest's log, read in that way. Once it is longer than its ring, its end comes first.
+    pub fn read_log(&self, guest: u32) -> String {
+        let block = self.layout().control.start + u64::from(guest - 1) * BLOCK_SIZE;
+        let ring = self.read_memory(block + BLOCK_LOG, LOG_SIZE as usize);
+        String::from_utf8_lossy(&ring).replace(['\0', '\r'], "")
     }
 
     /// Runs a command of QEMU's monitor (QMP), and returns its result.

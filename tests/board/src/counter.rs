@@ -20,6 +20,8 @@ pub struct Counts {
     pub traps: u64,
     /// Exits to KHV's hypervisor, or to KVM.
     pub exits: u64,
+    /// All instructions of the hart that made the marks.
+    pub own: u64,
 }
 
 /// The plugin in `tests/counter`, and its output.
@@ -50,9 +52,9 @@ impl Counter {
         let mut text = String::new();
         self.file.as_file().read_to_string(&mut text).unwrap();
         let numbers = Vec::from_iter(text.split_whitespace().map(|it| it.parse::<u64>().unwrap()));
-        let between = |[from, to]: &[[u64; 5]; 2]| {
+        let between = |[from, to]: &[[u64; 6]; 2]| {
             // A process may have moved to another hart.
-            let [instructions, firmware, own_firmware, traps, exits] =
+            let [instructions, firmware, own_firmware, traps, exits, own] =
                 std::array::from_fn(|index| to[index].saturating_sub(from[index]));
             Counts {
                 instructions,
@@ -60,6 +62,7 @@ impl Counter {
                 own_firmware,
                 traps,
                 exits,
+                own,
             }
         };
         numbers

@@ -35,7 +35,7 @@ pub use xtask::command::quote;
 
 /// For a kernel's command line. It leaves out the set-up of tracing and the self-tests of ciphers,
 /// which no test uses and which take about a third of a boot under emulation.
-const QUICK_BOOT: &str = "cryptomgr.notests initcall_blacklist=jent_mod_init,crypto_kdf108_init,\
+pub const QUICK_BOOT: &str = "cryptomgr.notests initcall_blacklist=jent_mod_init,crypto_kdf108_init,\
     init_encrypted,init_kprobe_trace,tracer_init_tracefs,trace_eval_init";
 
 /// The value, or a panic that gives the whole chain of causes.

@@ -9,6 +9,9 @@ if [ -e /dev/khv ]; then
 	for guest in /dev/khv[0-9]*; do
 		[ ! -e "$guest" ] || khv destroy "${guest#/dev/khv}"
 	done
+	for channel in /dev/khv-channels/*; do
+		[ ! -e "$channel" ] || await -t 10 "khv channel destroy ${channel##*/}"
+	done
 	for cluster in $(khv cluster list 2>/dev/null | awk 'NR > 1 { print $1 }'); do
 		khv cluster destroy "$cluster"
 	done

@@ -2,7 +2,7 @@
 //!
 //! Given `out=FILE`, it appends a line each time a hart runs `MARK`. The line has the totals so
 //! far: all instructions, the firmware's, the firmware's on that hart, returns from the firmware,
-//! and returns from a hypervisor. A block that is left early, by a fault, counts whole.
+//! returns from a hypervisor, and all instructions on that hart. A block that is left early, by a fault, counts whole.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fs::File;
@@ -77,12 +77,13 @@ extern "C" fn mark(hart: c_uint, _: *mut c_void) {
             Count::Traps,
             Count::HalfExits,
         ];
-        let own = qemu_plugin_u64_get(entry(Count::Firmware), hart);
+        let own = [Count::Firmware, Count::Other].map(|it| qemu_plugin_u64_get(entry(it), hart));
         (counts.map(|count| qemu_plugin_u64_sum(entry(count))), own)
     };
     let [other, firmware, traps, half_exits] = sum;
     let (all, exits) = (other + firmware, half_exits / 2);
-    let line = format!("{all} {firmware} {own} {traps} {exits}\n");
+    let (own_firmware, own) = (own[0], own[0] + own[1]);
+    let line = format!("{all} {firmware} {own_firmware} {traps} {exits} {own}\n");
     // The reader counts the lines, and so notices a failure.
     let _ = (&STATE.wait().1).write_all(line.as_bytes());
 }

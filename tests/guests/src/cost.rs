@@ -19,7 +19,7 @@ use crate::start::Machine;
 
 static IPIS: AtomicUsize = AtomicUsize::new(0);
 
-fn mark() {
+pub fn mark() {
     // SAFETY: a hint, which changes no state.
     unsafe { asm!("slti x0, x0, 0x6b1") };
 }

@@ -57,17 +57,26 @@ impl Window {
 
     /// The same for any one queue of the slot at this offset.
     pub fn set_up_queue(self, slot: usize, queue: u32, ring: usize) {
+        self.set_up_queues(slot, &[(queue, ring)]);
+    }
+
+    /// The same for several queues, each with its ring.
+    pub fn set_up_queues(self, slot: usize, queues: &[(u32, usize)]) {
         let areas = [(0x80, 0), (0x90, AVAILABLE), (0xa0, USED)];
-        // Acknowledge, VIRTIO_F_VERSION_1 alone, features done, the queue and its size.
+        // Acknowledge, VIRTIO_F_VERSION_1 alone, and features done.
         let steps = [(STATUS, 0), (STATUS, 3), (0x24, 1), (0x20, 1), (STATUS, 11)];
-        for (register, value) in steps.into_iter().chain([(0x30, queue), (0x38, RING_SIZE)]) {
+        for (register, value) in steps {
             self.write(slot + register, value);
         }
-        for (register, offset) in areas {
-            self.write(slot + register, (ring + offset) as u32);
-            self.write(slot + register + 4, ((ring + offset) >> 32) as u32);
+        for &(queue, ring) in queues {
+            self.write(slot + 0x30, queue);
+            self.write(slot + 0x38, RING_SIZE);
+            for (register, offset) in areas {
+                self.write(slot + register, (ring + offset) as u32);
+                self.write(slot + register + 4, ((ring + offset) >> 32) as u32);
+            }
+            self.write(slot + 0x44, 1);
         }
-        self.write(slot + 0x44, 1);
         self.write(slot + STATUS, 15);
     }
 }

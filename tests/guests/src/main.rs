@@ -11,6 +11,7 @@ mod sbi;
 #[macro_use]
 mod attempt;
 mod balloon;
+mod channels;
 mod cost;
 mod devices;
 mod disk;
@@ -18,10 +19,12 @@ mod dma;
 mod harts;
 mod hostile;
 mod isolation;
+mod latency;
 mod leftovers;
 mod legacy;
 mod machine;
 mod start;
+mod vsock;
 
 use start::Machine;
 
@@ -76,6 +79,21 @@ fn run(machine: &Machine, scenario: &str) {
         "signals" => harts::signals(next()),
         "contend" => harts::contend(next(), next()),
         "hostile" => hostile::run(machine, next(), next()),
+        "reach" => numbers.for_each(channels::reach),
+        "ping" => channels::ping(machine, next()),
+        "pong" => channels::pong(machine, next(), false),
+        "polled-pong" => channels::pong(machine, next(), true),
+        "watch" => channels::watch(machine, next() as u32),
+        "scribble" => channels::scribble(machine),
+        "endure" => channels::endure(machine, next()),
+        "vsock-ping" => vsock::ping(machine, next()),
+        "vsock-pong" => vsock::pong(machine),
+        "late-timer" => latency::timer(machine, next()),
+        "late-channel" => latency::channel(machine, next(), true),
+        "late-pending" => latency::channel(machine, next(), false),
+        "pace" => latency::pace(machine, next()),
+        "storm" => latency::storm(machine),
+        "pet" => pet(machine, next()),
         "cue" => balloon::await_cue(machine, next()),
         _ => match name.strip_prefix("page-") {
             Some(name) => balloon::run(machine, name, next),
@@ -92,6 +110,17 @@ fn tick(machine: &Machine) {
         khv_guest::sbi::set_timer(next);
         attempt::await_interrupt(attempt::TIMER_INTERRUPT);
     }
+}
+
+/// Pets the watchdog for this many hundredths of a second, and sets its own timer in between.
+fn pet(machine: &Machine, count: usize) {
+    for _ in 0..count {
+        khv_guest::pet_watchdog();
+        khv_guest::sbi::set_timer(attempt::time() + machine.ticks_per_second / 100);
+        attempt::await_interrupt(attempt::TIMER_INTERRUPT);
+    }
+    khv_guest::sbi::set_timer(usize::MAX);
+    say!("petted");
 }
 
 /// Logs the guest's own digest, as `khv show` writes it.

@@ -68,7 +68,7 @@ impl Config {
         ];
         let programs = cross::programs(&workspace)?;
         let guests = cross::test_guests(&workspace)?;
-        let sample = sample::disk(&stock, &sample::own_programs(&programs))?;
+        let sample = sample::disk(&workspace, &stock, &sample::own_programs(&programs))?;
         let (modules, in_memory): (&[_], _) = match self.interrupts {
             Interrupts::SifiveU => (
                 &["macb"],

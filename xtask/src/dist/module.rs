@@ -38,10 +38,12 @@ pub fn prebuilt(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBu
     let mut deb = Deb::new("khv-modules", "riscv64")?;
     deb.name = format!("khv-modules-{}", release.to_lowercase().replace('_', "-"));
     deb.words.push(("@RELEASE@", release.into()));
-    files::copy(
-        &module,
-        &deb.path(&format!("usr/lib/modules/{release}/extra/khv.ko")),
-    )?;
+    for name in ["khv.ko", kernel::GUEST_MODULE] {
+        files::copy(
+            &module.with_file_name(name),
+            &deb.path(&format!("usr/lib/modules/{release}/extra/{name}")),
+        )?;
+    }
     deb.pack(dist, out)
 }
 
@@ -60,7 +62,7 @@ fn compile(workspace: &Workspace, headers: &Path, build: &Path) -> Result<PathBu
     let source = workspace::path("kernel-module");
     let header = firmware::abi_header(workspace)?.join(HEADER);
     step("building the module", || {
-        kernel::compile_module(headers, &source, &header, "khv.ko", build)
+        kernel::compile_module(headers, &source, &header, build)
     })?;
     Ok(build.join("khv.ko"))
 }

@@ -16,7 +16,11 @@ const ROOTFS_SIZE: &str = "96M";
 
 pub fn package(dist: &Dist, workspace: &Workspace, out: &Path) -> Result<PathBuf> {
     let programs = cross::programs(workspace)?;
-    let disk = sample::disk(&Kernel::riscv()?, &sample::own_programs(&programs))?;
+    let disk = sample::disk(
+        workspace,
+        &Kernel::riscv()?,
+        &sample::own_programs(&programs),
+    )?;
 
     let deb = Deb::new("khv-sample-guest", "riscv64")?;
     let share = deb.path("usr/share/khv");

@@ -36,7 +36,9 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("balloon", &["khv-balloon", "khv-blk"]),
     ("boards", &["khv-blk", "khv-rng"]),
     ("c_kit", &["khv-console"]),
+    ("channels", &[]),
     ("control_loop", &["khv-vsock"]),
+    ("debugging", &[]),
     ("disk_boot", &["khv-blk", "khv-console", "khv-vsock"]),
     ("dma", &["khv-balloon"]),
     ("every_key", DAEMONS),
@@ -61,6 +63,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("service", &["khv-blk", "khv-net", "khv-rng", "khv-vsock"]),
     ("tasks", DAEMONS),
     ("vm", &["khv-blk", "khv-net"]),
+    ("watchdog", &["khv-console"]),
 ];
 
 const BOARD_TESTS: &str = "tests/board/tests/board";
@@ -70,6 +73,7 @@ const COMMON: &[&str] = &[".cargo", "Cargo.lock", "Cargo.toml", "xtask"];
 const BOARD: &[&str] = &[
     "c-kit",
     "crates/khv-abi",
+    "crates/khv-channel",
     "crates/khv-guest",
     "crates/khv-units",
     "firmware/hypervisor",

@@ -350,3 +350,15 @@ pub struct Clocks {
     /// Out: in hertz, in the order of its node's `clocks`.
     pub rates: [u64; DEVICE_CLOCKS],
 }
+
+/// `/dev/khv`: gives a guest a watchdog from its next start on. It needs `FEATURE_WATCHDOG`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct SetWatchdog {
+    /// Out.
+    pub refusal: Refusal,
+    /// The guest.
+    pub guest: u32,
+    /// How long it waits for the next pet, or 0 for no watchdog.
+    pub milliseconds: u32,
+}

@@ -6,9 +6,13 @@
 //! destroyed. From then on its mappings raise `SIGBUS`.
 
 mod board;
+mod channel;
+mod debug;
 mod guest;
 
 pub use self::board::*;
+pub use self::channel::*;
+pub use self::debug::*;
 pub use self::guest::*;
 use crate::refusal::Refusal;
 
@@ -62,6 +66,26 @@ pub const IOCTL_USAGE: u32 = 0xC038_BB23;
 pub const IOCTL_ALLOW: u32 = 0xC018_BB24;
 /// The number for [`MovePages`].
 pub const IOCTL_MOVE_PAGES: u32 = 0xC818_BB25;
+/// The number for [`CreateChannel`].
+pub const IOCTL_CREATE_CHANNEL: u32 = 0xC048_BB13;
+/// The number for [`DestroyChannel`].
+pub const IOCTL_DESTROY_CHANNEL: u32 = 0xC038_BB14;
+/// The number for [`JoinChannel`].
+pub const IOCTL_JOIN_CHANNEL: u32 = 0xC050_BB15;
+/// The number for [`Channels`].
+pub const IOCTL_CHANNELS: u32 = 0xD000_BB16;
+/// The number for [`SetWatchdog`].
+pub const IOCTL_SET_WATCHDOG: u32 = 0xC018_BB17;
+/// The number for [`Hold`].
+pub const IOCTL_HOLD: u32 = 0xC018_BB26;
+/// The number for [`Held`].
+pub const IOCTL_HELD: u32 = 0xC010_BB27;
+/// The number for [`Debugger`].
+pub const IOCTL_DEBUGGER: u32 = 0xC818_BB28;
+/// The number for [`DescribeChannel`].
+pub const IOCTL_DESCRIBE_CHANNEL: u32 = 0xC080_BB30;
+/// The number for [`MaskChannel`].
+pub const IOCTL_MASK_CHANNEL: u32 = 0xC004_BB31;
 
 mod sealed {
     pub trait Sealed {}
@@ -120,6 +144,16 @@ requests! {
     Usage = IOCTL_USAGE: Plain,
     Allow = IOCTL_ALLOW: Plain,
     MovePages = IOCTL_MOVE_PAGES: Plain,
+    CreateChannel = IOCTL_CREATE_CHANNEL: Plain,
+    DestroyChannel = IOCTL_DESTROY_CHANNEL: Plain,
+    JoinChannel = IOCTL_JOIN_CHANNEL: Plain,
+    Channels = IOCTL_CHANNELS: Plain,
+    SetWatchdog = IOCTL_SET_WATCHDOG: Plain,
+    Hold = IOCTL_HOLD: Plain,
+    Held = IOCTL_HELD: Plain,
+    Debugger = IOCTL_DEBUGGER: Plain,
+    DescribeChannel = IOCTL_DESCRIBE_CHANNEL: Plain,
+    MaskChannel = IOCTL_MASK_CHANNEL: Plain,
 }
 
 /// A request that the module can refuse with a reason.
@@ -140,7 +174,8 @@ macro_rules! refusable {
 
 refusable! {
     SetPool Create Commit ReadNote Prepare Start Stop Destroy Resize Attach CreateCluster
-    DestroyCluster AddDevice Usage Allow MovePages Touch Clocks
+    DestroyCluster AddDevice Usage Allow MovePages Touch Clocks CreateChannel DestroyChannel
+    JoinChannel SetWatchdog Hold Debugger
 }
 
 /// Makes an ioctl. The module writes `request` back whether or not it succeeds.

@@ -1,8 +1,8 @@
 //! Adds to a refusal who holds what was asked for.
 
-use khv_abi::ioctl::Status;
+use khv_abi::ioctl::{Channels, Status};
 use khv_abi::refusal::*;
-use khv_client::{BoardNode, Error};
+use khv_client::{BoardNode, Error, sys};
 use khv_units::Size;
 
 use super::census::{self, title};
@@ -14,6 +14,7 @@ pub fn name_holders(board: &BoardNode, error: Error) -> Error {
     match reason {
         REFUSED_GUEST_EXISTS => error.reworded(format!("{} exists", guest())),
         REFUSED_CLUSTER_IN_USE => error.reworded(format!("{} lives in it", guest())),
+        REFUSED_CHANNEL_IN_USE if detail != 0 => error.reworded(format!("{} is a member", guest())),
         REFUSED_DEVICE_OWNED if detail != 0 => error.reworded(format!("{} owns it", guest())),
         REFUSED_NO_MEMORY => error.remedy(of_memory(board, "ask for less")),
         REFUSED_RANGE => error.remedy(of_memory(board, "choose another address")),
@@ -64,6 +65,16 @@ pub fn of_memory(board: &BoardNode, or: &str) -> String {
     });
     let clusters = census::clusters(board).unwrap_or_default().into_iter();
     held.extend(clusters.map(|it| format!("cluster {} holds {}", it.name, Size(it.memory))));
+    let channels = board.query::<Channels>().map(|it| it.channels);
+    let channels = channels.iter().flatten().filter(|it| it.name[0] != 0);
+    held.extend(channels.map(|it| {
+        format!(
+            "channel {} holds {} at {:#x}",
+            sys::text(&it.name),
+            Size(it.memory.size),
+            it.memory.base
+        )
+    }));
     let pool = Size(board.info().map_or(0, |info| info.pool_size));
     match &held.join(", ")[..] {
         "" => format!("the pool has {pool}; {or}, or enlarge it (docs/boards.md)"),

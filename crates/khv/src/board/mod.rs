@@ -1,6 +1,7 @@
-//! The board: its harts, its pool of memory, its clusters, and the devices that guests can own.
+//! The board: its harts, its pool of memory, its clusters and channels, and the devices that guests can own.
 
 mod census;
+pub mod channels;
 pub mod cpus;
 pub mod doctor;
 mod handle;

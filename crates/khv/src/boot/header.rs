@@ -59,6 +59,21 @@ impl Machine<'_> {
                 define(&format!("{name}_IRQ"), source.to_string());
             }
         }
+        for (index, channel) in (0..).zip(self.channels) {
+            let (registers, source) = self.map.channel(index);
+            for (part, value) in [
+                ("NAME", format!("\"{}\"", channel.name)),
+                ("REGISTERS", hex(registers)),
+                ("MEMORY", hex(channel.memory.start)),
+                ("SIZE", hex(channel.memory.end - channel.memory.start)),
+                ("IRQ", source.to_string()),
+            ] {
+                define(&format!("CHANNEL{index}_{part}"), value);
+            }
+        }
+        if self.watchdog.is_some() {
+            define("WATCHDOG_BASE", hex(self.map.watchdog()));
+        }
         format!(
             "/*\n * A KHV guest's machine, from `khv show --header`. A bare-metal guest that is created\n \
              * again has the same map with --memory-base {:#x}, or if its kernel is an ELF\n \

@@ -28,6 +28,7 @@ pub struct Map {
     pub(super) console: Option<Place>,
     /// The goldfish clock.
     pub clock: Option<Place>,
+    window: u64,
     slots: u64,
     source: fn(u32) -> u32,
 }
@@ -65,6 +66,7 @@ impl Map {
             spare_harts: window + u64::from(WINDOW_SPARE_HARTS),
             console: (traits & TRAIT_CONSOLE != 0).then_some(console),
             clock: Some((address(VIRT_CLOCK, WINDOW_CLOCK), source(SOURCE_CLOCK))),
+            window,
             slots: address(VIRT_SLOTS, WINDOW_SLOTS),
             source,
         }
@@ -79,6 +81,19 @@ impl Map {
         (
             self.slots + u64::from(slot) * PAGE,
             (self.source)(SOURCE_SLOTS + slot),
+        )
+    }
+
+    /// The watchdog's registers.
+    pub(super) fn watchdog(&self) -> u64 {
+        self.window + u64::from(WINDOW_WATCHDOG)
+    }
+
+    /// The registers of one of the guest's channels.
+    pub(super) fn channel(&self, index: u32) -> Place {
+        (
+            self.window + u64::from(WINDOW_CHANNELS) + u64::from(index) * PAGE,
+            SOURCE_CHANNELS + index,
         )
     }
 

@@ -18,7 +18,12 @@ impl Memory {
 
     /// Maps the first `len` bytes of the memory of a guest that does not run.
     pub fn writable(node: &File, len: u64) -> Result<Self> {
-        Self::map(node, 0, len, PROT_READ | PROT_WRITE)
+        Self::writable_at(node, 0, len)
+    }
+
+    /// Maps `len` bytes of a guest's node, from `offset` on, for reading and writing.
+    pub fn writable_at(node: &File, offset: u64, len: u64) -> Result<Self> {
+        Self::map(node, offset, len, PROT_READ | PROT_WRITE)
     }
 
     fn map(node: &File, offset: u64, len: u64, access: i32) -> Result<Self> {
@@ -42,6 +47,11 @@ impl Memory {
         for done in (0..len).step_by(ZEROS.len()) {
             self.bytes(offset + done, len - done).copy_from(&ZEROS);
         }
+    }
+
+    /// Stores a word that the firmware reads after the next request.
+    pub fn set_word(&self, offset: usize, value: u64) {
+        self.bytes(offset as u64, 8).copy_from(&[value]);
     }
 
     /// A counter that the firmware writes. Where order matters, the caller adds a fence.

@@ -1,6 +1,7 @@
 //! Generates a guest's device tree.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use khv_abi::MAX_SLOTS;
 use khv_abi::ioctl::DEVICE_CLOCKS;
@@ -11,6 +12,7 @@ use super::cmdline::CommandLine;
 use super::map::{Map, PAGE, Place, UART_CLOCK};
 use super::node::Cell::{Link, Number};
 use super::node::Node;
+use crate::board::channels::Joined;
 use crate::board::cpus::Cpus;
 use crate::board::owned::Owned;
 
@@ -57,6 +59,10 @@ pub struct Machine<'a> {
     pub shared: u64,
     /// The root's devices that it owns.
     pub owned: &'a [Owned],
+    /// The channels that it is a member of.
+    pub channels: &'a [Joined],
+    /// How long its watchdog waits, if it has one.
+    pub watchdog: Option<Duration>,
 }
 
 impl Machine<'_> {
@@ -81,6 +87,15 @@ impl Machine<'_> {
                 self.map
                     .clock
                     .map(|place| device("rtc", place, "google,goldfish-rtc")),
+            )
+            .with(
+                (0..)
+                    .zip(self.channels)
+                    .map(|(index, it)| self.channel(index, it)),
+            )
+            .with(
+                self.watchdog
+                    .map(|time| watchdog(self.map.watchdog(), time)),
             )
             .with(self.map.is_virt.then(finisher));
         bus("")
@@ -210,6 +225,28 @@ impl Machine<'_> {
         .number("riscv,ndev", self.sources)
     }
 
+    fn channel(
+        &self,
+        index: u32,
+        Joined {
+            name,
+            memory,
+            read_only,
+        }: &Joined,
+    ) -> Node {
+        let (registers, source) = self.map.channel(index);
+        interrupting(Node::new(format!("channel@{:x}", memory.start)), source)
+            .text("compatible", "khv,channel")
+            .text("label", name.as_str())
+            .addresses(
+                "reg",
+                [memory.start, memory.end - memory.start, registers, PAGE],
+            )
+            .text("reg-names", "memory\0registers")
+            .number("khv,index", index)
+            .each(read_only.then_some("read-only"), Node::flag)
+    }
+
     fn slot(&self, slot: u32) -> Node {
         if self.is_uart(slot) {
             return uart(self.map.slot(slot));
@@ -282,6 +319,16 @@ fn owned((index, device): (u32, &Owned)) -> Node {
             registers.flat_map(|it| [it.start, it.end - it.start]),
         )
         .each(Some(device.source).filter(|&it| it != 0), interrupting)
+}
+
+/// Linux's driver takes from 1 to 16 seconds. The firmware reads 16 as the whole of a longer time.
+fn watchdog(base: u64, time: Duration) -> Node {
+    Node::at("watchdog", base, PAGE)
+        .text("compatible", "khv,watchdog\0allwinner,sun4i-a10-wdt")
+        .number(
+            "timeout-sec",
+            time.as_millis().div_ceil(1000).clamp(1, 16) as u32,
+        )
 }
 
 fn finisher() -> Node {

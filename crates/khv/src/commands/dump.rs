@@ -18,7 +18,8 @@ use super::target::Target;
 pub struct Dump {
     #[command(flatten)]
     target: Target,
-    /// A new file to write, or - for standard output
+    /// A new file to write, or - for standard output. For a pipe, `khv pause` a running guest first,
+    /// or its memory goes on changing
     file: PathBuf,
 }
 
@@ -32,7 +33,7 @@ impl Dump {
                 self.file.display()
             )
         };
-        if guest.state()?.is_active() {
+        if guest.state()?.is_active() && !board.has(khv_abi::FEATURE_DEBUGGING) {
             note("the guest runs, so the core has no registers and may be inconsistent");
         }
         if self.file == Path::new("-") {

@@ -14,6 +14,9 @@ use super::target::Target;
 pub struct Start {
     #[command(flatten)]
     target: Target,
+    /// Pause it at its first instruction, for `khv gdb` or `khv resume`
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Start {
@@ -24,7 +27,10 @@ impl Start {
                 "starting without process {pid}, a daemon that has still not attached"
             ));
         }
-        guest.start(&board)?;
+        match self.wait {
+            true => guest.start_paused(&board)?,
+            false => guest.start(&board)?,
+        }
         DONE
     }
 }

@@ -1,10 +1,13 @@
 //! `khv list` and `khv show`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use khv::board::harts;
-use khv::{Backing, Board, Guest, Name, Policy, Profile, Result, Slot, SlotState, State, Stopped};
-use khv_units::Size;
+use khv::{
+    Backing, Board, Guest, Joined, Name, Policy, Profile, Result, Slot, SlotState, State, Stopped,
+};
+use khv_units::{Size, Time};
 use serde::Serialize;
 
 use super::output::{self, Outcome, Table, or_dash, word};
@@ -16,6 +19,8 @@ pub struct Description {
     pub guest: u32,
     pub name: Option<Name>,
     state: &'static str,
+    /// Its state is still `running` then.
+    paused: bool,
     stop_reason: Option<Stopped>,
     starts: u64,
     min_harts: u32,
@@ -27,6 +32,9 @@ pub struct Description {
     sealed: bool,
     digest: Option<String>,
     owns: Vec<String>,
+    channels: Vec<Joined>,
+    /// In seconds.
+    watchdog: Option<f64>,
     /// For a VM guest.
     cluster: Option<String>,
     backing: Option<Backing>,
@@ -56,6 +64,7 @@ impl Description {
             guest: guest.number(),
             name: record.and_then(|record| record.name.clone()),
             state: state.name(),
+            paused: guest.is_paused(),
             stop_reason: if let State::Stopped(reason) = state {
                 Some(reason)
             } else {
@@ -76,6 +85,8 @@ impl Description {
                 .flat_map(|it| &it.owned)
                 .map(|it| it.path.clone())
                 .collect(),
+            channels: record.map(|it| it.channels.clone()).unwrap_or_default(),
+            watchdog: record.and_then(|it| Some(it.watchdog?.as_secs_f64())),
             cluster: clusters
                 .into_iter()
                 .find(|it| it.number == status.cluster)
@@ -108,6 +119,7 @@ impl Description {
     pub fn state(&self) -> String {
         match self.stop_reason {
             Some(reason) => format!("{} ({})", self.state, word(reason)),
+            None if self.paused => "paused".into(),
             None => self.state.into(),
         }
     }
@@ -247,6 +259,24 @@ impl Show {
             .owns
             .iter()
             .for_each(|path| facts.row(&[&"owns", path]));
+        for Joined {
+            name,
+            memory,
+            read_only,
+        } in &guest.channels
+        {
+            let (size, access) = (
+                Size(memory.end - memory.start),
+                if *read_only { ", read-only" } else { "" },
+            );
+            facts.row(&[
+                &"channel",
+                &format!("{name}, {size} at {:#x}{access}", memory.start),
+            ]);
+        }
+        if let Some(seconds) = guest.watchdog {
+            facts.row(&[&"watchdog", &Time(Duration::from_secs_f64(seconds))]);
+        }
         if let Some(Backing {
             minimum,
             allowance,

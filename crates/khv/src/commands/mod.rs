@@ -2,10 +2,12 @@
 
 pub mod attach;
 pub mod board;
+pub mod channel;
 pub mod check;
 pub mod cluster;
 pub mod console;
 pub mod create;
+pub mod debug;
 pub mod digest;
 pub mod doctor;
 pub mod dump;

@@ -32,6 +32,9 @@ pub struct Run {
     /// Leave the terminal alone: `khv console` and `khv logs` still work
     #[arg(long)]
     no_console: bool,
+    /// Pause it at its first instruction, for `khv gdb` or `khv resume`. Later boots do not wait
+    #[arg(long)]
+    wait: bool,
 }
 
 #[derive(clap::Args, Clone)]
@@ -73,7 +76,7 @@ impl Run {
             return report(&problems);
         }
 
-        let (attached, first) = (!self.no_console, config.clone());
+        let (attached, wait, first) = (!self.no_console, self.wait, config.clone());
         // A pipe cannot be read again.
         let source: Source = match self.file.as_ref().is_some_and(|it| it.is_file()) {
             true => Arc::new(move || self.config()),
@@ -89,11 +92,16 @@ impl Run {
                 .then(|| Screen::new(&config, &title, out))
                 .transpose()?;
             let guest = board.create(&config.guest())?;
-            to_the_end(
-                Supervisor::new(board, guest, config, source, Children::default(), ending)?,
-                screen,
-            )
-            .await
+            let number = guest.number();
+            let mut supervisor =
+                Supervisor::new(board, guest, config, source, Children::default(), ending)?;
+            supervisor.starts_paused = wait;
+            if wait {
+                note(format!(
+                    "{title} will wait for `khv gdb {number}` or `khv resume {number}`"
+                ));
+            }
+            to_the_end(supervisor, screen).await
         })
     }
 

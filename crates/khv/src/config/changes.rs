@@ -29,6 +29,7 @@ pub(crate) fn fixed_at_creation(key: &str) -> bool {
         "initrd",
         "append",
         "digest",
+        "watchdog",
         "harts",
         "max_harts",
         "on_reboot",

@@ -76,6 +76,7 @@ pub fn check(
             .flat_map(|it| it.check_totals(guests)),
     );
     problems.extend(check_overlaps(guests));
+    problems.extend(super::channel::check(guests, board)?);
     Ok(problems)
 }
 

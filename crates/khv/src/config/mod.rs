@@ -2,6 +2,7 @@
 
 mod arrange;
 mod changes;
+mod channel;
 mod check;
 mod device;
 mod model;

@@ -11,9 +11,11 @@ use khv_options::{Keys, within};
 use khv_units::parse_size;
 
 use super::model::Config;
+use super::value::truth;
+use crate::board::channels::Membership;
 use crate::board::harts;
 use crate::boot::{Boot, Profile};
-use crate::guest::{Policy, Spec, parse_digest};
+use crate::guest::{Policy, Spec, check_watchdog, parse_digest};
 
 // Not a doc comment, which clap would take for the command's description.
 #[allow(missing_docs)]
@@ -82,6 +84,14 @@ pub struct GuestOptions {
     /// Let it own devices whose DMA could reach all memory
     #[arg(long)]
     trusted: bool,
+    /// Make it a member of a channel. With :ro it can only read. With :SIZE the channel is made if it
+    /// does not exist. In a file this can also be a table, with name, size and read_only
+    #[arg(long, value_name = "NAME[:ro][:SIZE]")]
+    channel: Vec<Membership>,
+    /// Give it a watchdog, which ends it as crashed if a pet is this late. The first pet starts it
+    /// [default: off]
+    #[arg(long, value_name = "TIME", value_parser = parse_watchdog)]
+    watchdog: Option<Duration>,
 }
 
 impl GuestOptions {
@@ -120,6 +130,11 @@ impl GuestOptions {
         spec.sealed |= self.sealed;
         spec.shared_memory = self.shared_memory.or(spec.shared_memory);
         spec.devices.extend(self.device);
+        // One that the file has too is replaced.
+        spec.channels
+            .retain(|old| self.channel.iter().all(|new| new.name != old.name));
+        spec.channels.extend(self.channel);
+        spec.watchdog = self.watchdog.or(spec.watchdog).filter(|it| !it.is_zero());
         spec.trusted |= self.trusted;
         spec.memory = self.memory.unwrap_or(spec.memory);
         spec.memory_base = self.memory_base.or(spec.memory_base);
@@ -168,6 +183,15 @@ impl RunOptions {
         spec.on_crash = self.on_crash.unwrap_or(spec.on_crash);
         config.stop_timeout = self.stop_timeout.unwrap_or(config.stop_timeout);
     }
+}
+
+/// Zero stands for no watchdog.
+fn parse_watchdog(text: &str) -> Result<Duration> {
+    if truth(text) == Ok(false) {
+        return Ok(Duration::ZERO);
+    }
+    let time = parse_timeout(text)?;
+    check_watchdog(time).map(|()| time)
 }
 
 /// Reads a duration. A bare number is seconds, as it is for timeout(1).

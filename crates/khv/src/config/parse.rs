@@ -9,11 +9,13 @@ use khv_options::{Form, KINDS, Keys, Kind};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::channel;
 use super::device::{Device, Setting};
 use super::model::Config;
 use super::options::RunOptions;
 use super::text::{self, Text};
 use super::value::{self, scalar};
+use crate::board::channels::Membership;
 use crate::boot::Boot;
 use crate::guest::Spec;
 
@@ -146,7 +148,7 @@ impl Parser<'_> {
         &mut self,
         table: &'t DeTable<'i>,
         known: &[&'static str],
-        inside: Option<&Kind>,
+        inside: Option<&str>,
     ) -> Vec<(&'static str, &'t Value<'i>)> {
         let mut entries = Vec::new();
         for (key, value) in table {
@@ -200,7 +202,8 @@ impl Parser<'_> {
                     .remedy("add a line such as kernel = \"Image\", or disk = \"debian.img\""),
             );
         }
-        let settings = self.settings(keys, &entries).into_iter();
+        let (channels, plain): (Vec<_>, Vec<_>) = entries.iter().partition(|it| it.0 == "channel");
+        let settings = self.settings(keys, &plain).into_iter();
         let words = settings.filter_map(|(name, value)| keys.get(&name)?.word(&value));
         let matches = keys.parse(&Vec::from_iter(["khv".into()].into_iter().chain(words)));
         match matches.and_then(|it| RunOptions::from_arg_matches(&it).map_err(Error::invalid)) {
@@ -211,6 +214,13 @@ impl Parser<'_> {
             Err(error) => self.report(0, error),
         }
 
+        for (_, value) in channels {
+            let each = match value.get_ref() {
+                DeValue::Array(members) => &members[..],
+                _ => std::slice::from_ref(value),
+            };
+            config.spec.channels = each.iter().filter_map(|it| self.channel(it)).collect();
+        }
         for (name, value) in &entries {
             config.devices.extend(
                 Kind::named(name)
@@ -226,6 +236,21 @@ impl Parser<'_> {
                 .extend(Device::simple(config.usual_console(), None));
         }
         config
+    }
+
+    /// Reads a table, or the text of the flag.
+    fn channel(&mut self, value: &Value<'_>) -> Option<Membership> {
+        let wish = match value.get_ref() {
+            DeValue::Table(table) => {
+                let entries = self.entries(table, &channel::KEYS, Some("channel"));
+                channel::from_entries(&Vec::from_iter(
+                    entries.iter().map(|(key, it)| (*key, it.get_ref())),
+                ))
+            }
+            text => scalar(text).and_then(|it| it.parse()),
+        };
+        wish.map_err(|error| self.report(value.span().start, error.context("channel")))
+            .ok()
     }
 
     fn devices(&mut self, kind: &'static Kind, value: &Value<'_>) -> Vec<Device> {
@@ -254,7 +279,9 @@ impl Parser<'_> {
     fn device(&mut self, kind: &'static Kind, value: &Value<'_>) -> Option<Device> {
         let before = self.mistakes.len();
         let entries = match (value.get_ref(), kind.main_key()) {
-            (DeValue::Table(table), _) => self.entries(table, &names(kind.keys()), Some(kind)),
+            (DeValue::Table(table), _) => {
+                self.entries(table, &names(kind.keys()), Some(kind.table))
+            }
             (DeValue::Boolean(false), _) => return None,
             (DeValue::Boolean(true), _) => Vec::new(),
             (_, Some(main)) => vec![(main, value)],
@@ -287,10 +314,10 @@ fn top_keys() -> Vec<&'static str> {
         .collect()
 }
 
-fn unknown(key: &str, known: &[&'static str], inside: Option<&Kind>) -> Error {
+fn unknown(key: &str, known: &[&'static str], inside: Option<&str>) -> Error {
     let name = key.replace('-', "_").to_lowercase();
     let place = inside
-        .map(|kind| format!(" in [{}]", kind.table))
+        .map(|table| format!(" in [{table}]"))
         .unwrap_or_default();
     let synonym = SYNONYMS
         .iter()

@@ -11,7 +11,7 @@ use khv_abi::ioctl::{
 use khv_abi::refusal::*;
 use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_abi::{FEATURE_TRAITS, MAX_GUESTS};
-use khv_client::{Context, Error, ErrorKind, GuestRef, Result, paths};
+use khv_client::{Context, Error, ErrorKind, GuestRef, Name, Result, paths};
 use khv_units::Size;
 
 use super::digest::Measure;
@@ -25,7 +25,12 @@ use crate::board::{Board, Lock, harts};
 impl Board {
     /// Makes a guest, and loads its images. On failure nothing has changed.
     pub fn create(&self, spec: &Spec) -> Result<Guest> {
-        let made = Self::open().and_then(|board| board.create_on_own_file(spec));
+        let mut channels = Vec::new();
+        let made = Self::open().and_then(|board| board.create_on_own_file(spec, &mut channels));
+        // By now the guest that failed has gone. A channel that another has joined meanwhile stays.
+        for name in channels.iter().filter(|_| made.is_err()) {
+            let _ = self.destroy_channel(name);
+        }
         made.context(|| match (spec.number, &spec.name) {
             (Some(number), _) => format!("cannot create guest {number}"),
             (None, Some(name)) => format!("cannot create guest {name}"),
@@ -33,7 +38,7 @@ impl Board {
         })
     }
 
-    fn create_on_own_file(&self, spec: &Spec) -> Result<Guest> {
+    fn create_on_own_file(&self, spec: &Spec, new_channels: &mut Vec<Name>) -> Result<Guest> {
         let images = spec.validate().map_err(|mut problems| problems.remove(0))?;
         spec.boot.check_whole()?;
         let wanted_base = images
@@ -77,6 +82,11 @@ impl Board {
         for device in devices {
             let owned = self.pass_through(guest.number(), &status, device, spec.trusted)?;
             record.owned.push(owned);
+        }
+        for wish in &spec.channels {
+            record
+                .channels
+                .push(self.join(guest.number(), wish, new_channels)?);
         }
         record.loaded = Some(images.load(guest.file(), created.memory_base)?);
         record.map(self, guest.number(), &status)?;

@@ -14,6 +14,7 @@ use super::machine::image_room;
 use super::record::Record;
 use super::spec::Spec;
 use crate::board::Board;
+use crate::board::channels::{Channel, Joined};
 use crate::board::owned::Device;
 use crate::boot::Memory;
 use crate::boot::image::TREE_SIZE;
@@ -53,7 +54,15 @@ impl Measure {
             offset: 0,
         };
         let traits = record.traits(board)?.into();
-        this.add_numbers(&[base, status.memory_size, room, entry, base + tree, traits]);
+        this.add_numbers(&[
+            base,
+            status.memory_size,
+            room,
+            entry,
+            base + tree,
+            traits,
+            record.watchdog_milliseconds().into(),
+        ]);
         let (memory, mut page) = (Memory::read_only(memory, 0, room)?, [0; PAGE]);
         while this.offset < tree {
             memory.bytes(this.offset, PAGE as u64).copy_to(&mut page);
@@ -171,6 +180,21 @@ impl Board {
             record
                 .owned
                 .push(Device::find(self, path)?.foresee(&mut source));
+        }
+        let channels = self.channels()?;
+        for wish in &spec.channels {
+            let Some(Channel { base, size, .. }) = wish.find(&channels)? else {
+                return Err(Error::invalid(format!(
+                    "a digest depends on where the channel {} is",
+                    wish.name
+                ))
+                .remedy("make it first, with `khv channel create` and --base"));
+            };
+            record.channels.push(Joined {
+                name: wish.name.clone(),
+                memory: *base..base + size,
+                read_only: wish.read_only,
+            });
         }
         let memory = File::from(
             memfd_create(c"khv-digest", MFdFlags::MFD_CLOEXEC).doing("make room for the images")?,

@@ -1,11 +1,12 @@
-//! Writes a guest as an ELF core: its memory, its harts' last registers, and one hart's view of
+//! Writes a guest as an ELF core: its memory, its harts' registers, and one hart's view of
 //! memory, so that gdb can follow virtual addresses.
 
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 
-use khv_client::{Error, ErrorKind, Result};
+use khv_abi::FEATURE_DEBUGGING;
+use khv_client::{Error, ErrorKind, Result, State};
 use object::elf::{self, FileHeader64, Ident, NoteHeader64, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of};
 use vm_memory::{VolatileMemoryError, WriteVolatile};
@@ -28,7 +29,8 @@ struct View {
 }
 
 impl Guest {
-    /// Writes the guest to `out`. Only a stopped guest has registers.
+    /// Writes the guest to `out`. One that runs is paused until a file has been written. For a pipe,
+    /// whose reader may be slow, it is paused only while its registers and page tables are read.
     ///
     /// However slowly `out` is read, the guest can be stopped, started or destroyed meanwhile. After
     /// the last two, this fails.
@@ -41,14 +43,30 @@ impl Guest {
             )
             .remedy("run it with --seal-off to debug it"));
         }
+        drop(pinned);
+        // The pause ends with this handle, also if the process is killed.
+        let pauses = State::of(&status).is_active() && board.has(FEATURE_DEBUGGING);
+        let mut pauser = (pauses && self.held().asked != u32::MAX)
+            .then(|| self.reopen())
+            .transpose()?;
+        pauser.iter().try_for_each(|it| it.watch_over(false, []))?;
+        let held = if pauses { self.hold_all()? } else { 0 };
+
+        let (pinned, now) = self.pin()?;
+        let harts = if held == 0 {
+            self.last_harts(&now)?
+        } else {
+            self.held_harts(held)?
+        };
         let loaded = board.record(self.number()).ok().and_then(|it| it.loaded);
         let core = Core::new(
             self.file(),
             status.memory_base..status.memory_base + status.memory_size,
-            &self.last_harts(&status)?,
+            &harts,
             loaded.filter(|it| !it.linux).map(|it| it.entry),
         )?;
         drop(pinned);
+        pauser.take_if(|_| !out.metadata().is_ok_and(|it| it.is_file()));
 
         let written = core.write_to(out);
         if self.pin()?.1.starts != status.starts {

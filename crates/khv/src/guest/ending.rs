@@ -82,11 +82,17 @@ impl Guest {
     }
 
     /// Lines that tell of the fault that has stopped the guest, or where each hart was when it was
-    /// forced to stop. There are none in any other state, or for a sealed guest.
+    /// stopped by force or by its watchdog. There are none in any other state, or for a sealed guest.
     pub fn ending(&self, board: &Board) -> Result<Vec<String>> {
         let (_pinned, status) = self.pin()?;
         let loaded = board.record(self.number()).ok().and_then(|it| it.loaded);
         let image = loaded.map(|it| it.image).unwrap_or_default();
+        let how = match State::of(&status) {
+            State::Stopped(Stopped::Forced) => Some("by force"),
+            _ => {
+                (self.page()?.word(offset_of!(GuestPage, bitten)) != 0).then_some("by the watchdog")
+            }
+        };
         let line = |hart: &Hart| {
             let [pc, ra] = [0, 1].map(|index| locate(hart.registers[index], &image));
             match hart.fault {
@@ -95,9 +101,9 @@ impl Guest {
                     hart.number,
                     in_words(cause, value)
                 )),
-                None => (State::of(&status) == State::Stopped(Stopped::Forced)).then(|| {
+                None => how.map(|how| {
                     format!(
-                        "hart {} was stopped by force at pc {pc}, with ra {ra}",
+                        "hart {} was stopped {how} at pc {pc}, with ra {ra}",
                         hart.number
                     )
                 }),

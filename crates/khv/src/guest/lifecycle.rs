@@ -73,6 +73,10 @@ impl Guest {
         }
         let traps = self.counters(board)?.traps;
         self.request_stop(board, 0, Some(status.starts))?;
+        // Else it could not hear the button.
+        if self.is_paused() {
+            self.hold(0)?;
+        }
 
         // A sealed guest cannot be forced, so there is nothing to gain by giving up on it early.
         let first = if status.sealed == 0 {
@@ -113,12 +117,13 @@ impl Guest {
         resize().map(drop).context(self.failed("resize"))
     }
 
-    /// Records what the guest boots from its next start on, and its policies.
+    /// Records what the guest boots from its next start on, its watchdog, and its policies.
     pub(crate) fn amend(&self, board: &Board, spec: &Spec) -> Result<()> {
         let (_lock, mut record) = (self.lock()?, board.record(self.number())?);
         let boot = spec.boot.absolute()?;
         record.loaded = record.loaded.filter(|_| boot == record.boot);
         (record.boot, record.on_reboot, record.on_crash) = (boot, spec.on_reboot, spec.on_crash);
+        record.watchdog = spec.watchdog;
         board.store(self.number(), &record)
     }
 

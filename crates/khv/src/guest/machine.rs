@@ -73,6 +73,8 @@ impl Record {
             seed: None,
             shared: status.memory_size - image_room(status),
             owned: &self.owned,
+            channels: &self.channels,
+            watchdog: self.watchdog,
         })
     }
 

@@ -1,7 +1,8 @@
-//! One guest: its description, its life cycle, its log and its dump.
+//! One guest: its description, its life cycle, its log, its dump and its debugger.
 
 mod counters;
 mod create;
+pub mod debugger;
 mod digest;
 pub mod dump;
 mod ending;
@@ -9,6 +10,7 @@ mod handle;
 mod lifecycle;
 mod log;
 mod machine;
+mod pause;
 mod pending;
 mod record;
 mod spec;
@@ -21,5 +23,6 @@ pub use handle::Guest;
 pub use lifecycle::Forced;
 pub use log::Log;
 pub use record::Record;
+pub(crate) use spec::check_watchdog;
 pub use spec::{Policy, Spec};
 pub(crate) use start::Prepared;

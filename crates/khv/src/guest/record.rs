@@ -1,6 +1,7 @@
 //! What the module keeps of a guest for the tools.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use khv_abi::ioctl::NOTE_SIZE;
 use khv_abi::records::NOTE_VERSION;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::spec::{Policy, Spec};
 use crate::board::Board;
+use crate::board::channels::Joined;
 use crate::board::cpus::Cpus;
 use crate::board::owned::Owned;
 use crate::board::tree::ROOT_TREE;
@@ -33,6 +35,12 @@ pub struct Record {
     pub on_crash: Policy,
     /// The root's devices that it owns.
     pub owned: Vec<Owned>,
+    /// The channels that it is a member of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub channels: Vec<Joined>,
+    /// How long its watchdog waits, from its next start on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watchdog: Option<Duration>,
     /// Kept here so that a start need not read the root's device tree.
     pub(crate) cpus: Cpus,
     /// The process that created the guest. Its daemons are younger.
@@ -44,6 +52,9 @@ pub struct Record {
 impl Record {
     /// The record of a guest that owns no device yet, and has nothing in its memory.
     pub(super) fn new(board: &Board, spec: &Spec) -> Result<Self> {
+        if spec.watchdog.is_some() {
+            board.require(khv_abi::FEATURE_WATCHDOG)?;
+        }
         let cpus = Cpus::read(Path::new(ROOT_TREE), board.usable_harts()?)?;
         Ok(Self {
             version: NOTE_VERSION,
@@ -53,6 +64,8 @@ impl Record {
             on_reboot: spec.on_reboot,
             on_crash: spec.on_crash,
             owned: Vec::new(),
+            channels: Vec::new(),
+            watchdog: spec.watchdog,
             cpus: if spec.cluster.is_some() {
                 cpus.in_vm()
             } else {
@@ -61,6 +74,12 @@ impl Record {
             creator: std::process::id(),
             loaded: None,
         })
+    }
+
+    /// The watchdog's time as the firmware takes it.
+    pub(super) fn watchdog_milliseconds(&self) -> u32 {
+        self.watchdog
+            .map_or(0, |it| it.as_micros().div_ceil(1000) as u32)
     }
 
     fn read(note: &[u8]) -> Result<Self> {

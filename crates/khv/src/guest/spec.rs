@@ -1,13 +1,16 @@
 //! A guest to create, and what can be wrong with it.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use khv_abi::channel::MAX_GUEST_CHANNELS;
 use khv_abi::vm::{VM_MEMORY_BASE, VM_MEMORY_MAX};
 use khv_abi::{MAX_GUEST_HARTS, MEMORY_GRAIN};
 use khv_client::{Error, Name, Result};
-use khv_units::Size;
+use khv_units::{Size, Time};
 use serde::{Deserialize, Serialize};
 
+use crate::board::channels::Membership;
 use crate::board::{check_size, harts};
 use crate::boot::Boot;
 use crate::boot::image::Images;
@@ -60,6 +63,12 @@ pub struct Spec {
     pub devices: Vec<String>,
     /// It may own devices whose DMA is not fenced in.
     pub trusted: bool,
+    /// The channels that it is a member of.
+    #[serde(default, rename = "channel")]
+    pub channels: Vec<Membership>,
+    /// It has a watchdog, which waits this long for the next pet.
+    #[serde(default)]
+    pub watchdog: Option<Duration>,
     /// What it boots.
     pub boot: Boot,
     /// What follows a reboot.
@@ -92,6 +101,8 @@ impl Spec {
             seal_off: false,
             devices: Vec::new(),
             trusted: false,
+            channels: Vec::new(),
+            watchdog: None,
             boot,
             on_reboot: Policy::Restart,
             on_crash: Policy::Stop,
@@ -122,7 +133,13 @@ impl Spec {
             .boot
             .traits(images.as_ref().is_ok_and(Images::is_linux), true);
         let line = traits.and_then(|traits| self.boot.command_line(traits, self.harts));
-        let problems = [self.check_harts().err(), memory.err(), line.err()];
+        let problems = [
+            self.check_harts().err(),
+            memory.err(),
+            line.err(),
+            self.check_channels().err(),
+            self.watchdog.and_then(|it| check_watchdog(it).err()),
+        ];
         let mut problems: Vec<_> = problems.into_iter().flatten().collect();
         match images {
             Ok(images) if problems.is_empty() => return Ok(images),
@@ -174,6 +191,24 @@ impl Spec {
             Ok(())
         } else {
             check_size("shared memory", shared)
+        }
+    }
+
+    fn check_channels(&self) -> Result<()> {
+        let names = Vec::from_iter(self.channels.iter().map(|it| &it.name));
+        if names.len() > MAX_GUEST_CHANNELS {
+            return Err(Error::invalid(format!(
+                "a guest can have {MAX_GUEST_CHANNELS} channels, not {}",
+                names.len()
+            ))
+            .remedy("put several queues into one channel"));
+        }
+        match (1..names.len()).find(|&at| names[..at].contains(&names[at])) {
+            Some(at) => Err(
+                Error::invalid(format!("the channel {} is given twice", names[at]))
+                    .remedy("give it once"),
+            ),
+            None => Ok(()),
         }
     }
 
@@ -259,6 +294,17 @@ impl Spec {
             .remedy(format!("use {:#x}", base - base % MEMORY_GRAIN))),
             None => Ok(()),
         }
+    }
+}
+
+pub(crate) fn check_watchdog(time: Duration) -> Result<()> {
+    match (Duration::from_millis(1)..=Duration::from_secs(24 * 3600)).contains(&time) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!(
+            "a watchdog can wait from 1 ms to 24 hours, not {}",
+            Time(time)
+        ))
+        .remedy("give a time such as 5s, or off")),
     }
 }
 

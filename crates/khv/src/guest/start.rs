@@ -5,12 +5,15 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use khv_abi::ioctl::{Prepare, Start};
+use khv_abi::FEATURE_WATCHDOG;
+use khv_abi::ioctl::{Prepare, SetWatchdog, Start};
+use khv_abi::traits::TRAIT_PAUSED;
 use khv_client::{Context, Error, ErrorKind, Result, Slot, SlotState, State};
 
 use super::digest::{self, Measure};
 use super::handle::Guest;
 use super::machine::{has_private_part, image_room};
+use super::pause::check_pausable;
 use super::pending::Search;
 use super::record::Record;
 use crate::board::Board;
@@ -72,7 +75,18 @@ impl Guest {
 
     /// Starts the guest, from fresh copies of its images if it has run or they have changed.
     pub fn start(&self, board: &Board) -> Result<()> {
-        let started = self.prepare(board).and_then(|it| self.launch(board, it));
+        self.begin(board, false)
+    }
+
+    /// Like [`start`](Self::start), but it is [paused](Self::pause) at its first instruction.
+    pub fn start_paused(&self, board: &Board) -> Result<()> {
+        self.begin(board, true)
+    }
+
+    fn begin(&self, board: &Board, paused: bool) -> Result<()> {
+        let started = self
+            .prepare(board)
+            .and_then(|it| self.launch(board, it, paused));
         started.context(|| format!("cannot start guest {}", self.number()))
     }
 
@@ -108,8 +122,11 @@ impl Guest {
         })
     }
 
-    pub(crate) fn launch(&self, board: &Board, prepared: Prepared) -> Result<()> {
+    pub(crate) fn launch(&self, board: &Board, prepared: Prepared, paused: bool) -> Result<()> {
         let (_lock, status) = self.lock()?;
+        if paused {
+            check_pausable(board, &status)?;
+        }
         let mut record = board.record(self.number())?;
         let (room, in_place) = (image_room(&status), record.loaded.take());
         let loaded = match (prepared.images, in_place) {
@@ -163,10 +180,18 @@ impl Guest {
         }
         memory.bytes(offset, TREE_SIZE).copy_from(&tree);
         drop(memory);
+        if record.watchdog.is_some() || board.has(FEATURE_WATCHDOG) {
+            board.require(FEATURE_WATCHDOG)?;
+            board.ask(SetWatchdog {
+                guest: self.number(),
+                milliseconds: record.watchdog_milliseconds(),
+                ..Default::default()
+            })?;
+        }
         board
             .ask(Start {
                 guest: self.number(),
-                flags: record.traits(board)?,
+                flags: record.traits(board)? | if paused { TRAIT_PAUSED } else { 0 },
                 entry,
                 argument: status.memory_base + offset,
                 ..Default::default()

@@ -41,6 +41,8 @@ pub struct Supervisor<'a, L> {
     back_off: BackOff,
     /// Somebody else shows the user its log.
     pub log_is_shown: bool,
+    /// Its next start leaves it paused at its first instruction.
+    pub starts_paused: bool,
 }
 
 impl<'a, L: Launcher> Supervisor<'a, L> {
@@ -66,6 +68,7 @@ impl<'a, L: Launcher> Supervisor<'a, L> {
             has_run,
             back_off: BackOff::default(),
             log_is_shown: false,
+            starts_paused: false,
         })
     }
 
@@ -152,9 +155,10 @@ impl<'a, L: Launcher> Supervisor<'a, L> {
             return Ok(Boot::Remake);
         };
         // This is short, and is never cancelled: nobody would know whether the guest runs.
+        let paused = std::mem::take(&mut self.starts_paused);
         let started = self
             .life
-            .with_guest(|board, guest| guest.launch(board, prepared))
+            .with_guest(move |board, guest| guest.launch(board, prepared, paused))
             .await;
         started
             .map(|()| Boot::Started)

@@ -5,15 +5,15 @@ use xtask::command::{Run, tool};
 use xtask::{files, workspace};
 
 /// Runs `make` in a copy of the kit, and puts the program's two forms into the board's folder.
-fn build(board: &Board, program: &str, arguments: &[&str]) {
+pub fn build(board: &Board, program: &str, arguments: &[&str]) -> tempfile::TempDir {
     let kit = tempfile::tempdir().unwrap();
     files::overlay(&workspace::path("c-kit"), kit.path()).unwrap();
-    let corners = workspace::path("tests/guests/c/corners.c");
-    files::copy(&corners, &kit.path().join("corners.c")).unwrap();
+    files::overlay(&workspace::path("tests/guests/c"), kit.path()).unwrap();
     let mut make = tool("make");
     make.args(arguments).current_dir(&kit).capture().unwrap();
     board.copy_in(kit.path().join(program));
     board.copy_in(kit.path().join(program).with_extension("bin"));
+    kit
 }
 
 /// Asserts that these are the example's four reports.

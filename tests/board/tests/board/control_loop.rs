@@ -1,6 +1,5 @@
 //! khv-guest's example, a control loop, and what the root cannot do to it once it is sealed.
 
-use khv_abi::pages::{BLOCK_LOG, LOG_SIZE};
 use khv_board_tests::{Board, Interrupts, RTC};
 use serde_json::{Value, json};
 use xtask::kernel::Kernel;
@@ -39,8 +38,7 @@ fn the_example_runs_as_an_elf_file_and_as_a_flat_one_at_a_fixed_address_and_anyw
 
 /// The control loop's latest report in its log, read from outside the board.
 fn last_report(board: &Board) -> Value {
-    let log = board.read_memory(board.layout().control.start + BLOCK_LOG, LOG_SIZE as usize);
-    let log = String::from_utf8_lossy(&log);
+    let log = board.read_log(1);
     let mut reports = log.lines().rev().map(serde_json::from_str);
     reports.find_map(Result::ok).unwrap_or_default()
 }

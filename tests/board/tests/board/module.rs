@@ -26,11 +26,13 @@ fn a_guest_outlives_the_file_system_of_the_nodes_that_it_was_made_through() {
 fn a_module_that_is_built_without_a_feature_refuses_it_and_runs_other_guests() {
     const NO_VM_GUESTS: &str = "KHV_VM_GUESTS=n";
     const NO_PASS_THROUGH: &str = "KHV_PASS_THROUGH=n";
+    const NO_CHANNELS: &str = "KHV_CHANNELS=n";
+    const NO_DEBUGGING: &str = "KHV_DEBUGGING=n";
 
     let (kernel, workspace) = (Kernel::riscv().unwrap(), Workspace::load().unwrap());
     let board = Board::builder().without_module().boot();
     for options in [
-        &[NO_VM_GUESTS, NO_PASS_THROUGH][..],
+        &[NO_VM_GUESTS, NO_PASS_THROUGH, NO_CHANNELS, NO_DEBUGGING][..],
         &[NO_VM_GUESTS],
         &[NO_PASS_THROUGH],
     ] {
@@ -52,6 +54,16 @@ fn a_module_that_is_built_without_a_feature_refuses_it_and_runs_other_guests() {
             board.assert_refused(&format!("{CREATE} {clock}"), &["KHV_PASS_THROUGH=y"]);
         } else {
             board.probe(clock, "alarms,1,1");
+        }
+        if options.contains(&NO_CHANNELS) {
+            board.assert_refused("khv channel create link --size 4K", &["KHV_CHANNELS=y"]);
+        }
+        if options.contains(&NO_DEBUGGING) {
+            board.assert_refused(
+                &format!("{CREATE}; khv start 1 --wait"),
+                &["KHV_DEBUGGING=y"],
+            );
+            board.sh("khv destroy 1");
         }
         board.sh("await 'rmmod khv'");
     }
