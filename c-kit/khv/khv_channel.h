@@ -67,7 +67,7 @@ static inline uint32_t khv_channel_take(const struct khv_channel *channel)
 	return khv_channel_get_(channel, 0x08);
 }
 
-/* Has these members' rings wait until they are unmasked. */
+/* Has these bits of khv_channel_take wait until they are unmasked. */
 static inline void khv_channel_mask(const struct khv_channel *channel,
 				    uint32_t members)
 {

@@ -76,6 +76,7 @@ static void probe(struct sbi_scratch *scratch)
 	for (u32 id = 0; id < KHV_MAX_HARTS; id++) {
 		u32 index = sbi_hartid_to_hartindex(id);
 
+		khv.harts[id].opensbis = index;
 		if (sbi_hartindex_valid(index))
 			khv.harts[id].place =
 				sbi_domain_is_assigned_hart(&root, index)

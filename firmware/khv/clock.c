@@ -95,12 +95,12 @@ u32 khv_clock_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 		value = read_clock(&guest->clock, offset, now);
 	khv_unlock(&guest->lock);
 	self->minds_alarm |= write;
+	self->retime |= write;
 	return value;
 }
 
 /*
- * Rings the alarm if it is due, and returns when to look again. It is called at the
- * end of each trap for as long as the hart minds the alarm.
+ * Rings the alarm if it is due, and returns when to look again.
  */
 u64 khv_clock_tick(struct khv_hart *self)
 {

@@ -101,9 +101,9 @@ bool khv_serve(struct khv_hart *self)
 	if (events & KHV_EVENT_IPI)
 		khv_machine_raise_ipi();
 	if (events & KHV_EVENT_ALARM)
-		self->minds_alarm = true;
+		self->retime = self->minds_alarm = true;
 	if (events & KHV_EVENT_WATCHDOG)
-		self->minds_watchdog = true;
+		self->retime = self->minds_watchdog = true;
 	return !(events & KHV_EVENT_LEAVE);
 }
 
@@ -113,6 +113,7 @@ void khv_set_timer(struct khv_hart *self)
 	u64 alarm    = self->minds_alarm ? khv_clock_tick(self) : -1ULL;
 	u64 watchdog = khv_watchdog_tick(self);
 
+	self->retime = false;
 	khv_machine_set_timers(self->timer,
 			       alarm < watchdog ? alarm : watchdog);
 }

@@ -4,7 +4,7 @@
  * from the SBI specification, version 2.0.
  *
  * All else is refused: other extensions act on the whole machine, or write
- * memory from M-mode.
+ * memory from M-mode. io_read and io_write do not come here (quick.S).
  */
 
 #include "machine.h"
@@ -244,21 +244,6 @@ static long console_call(struct khv_hart *self, u64 function, const u64 *args,
 	return 0;
 }
 
-/* False unless the call reads or writes a register that exists. */
-static bool window_call(struct khv_hart *self, u64 function, const u64 *args,
-			struct khv_result *result)
-{
-	bool write = function == KHV_SBI_IO_WRITE;
-	u32 data   = args[2];
-
-	if (!write && function != KHV_SBI_IO_READ)
-		return false;
-	if (!khv_window_access(self, args[0], args[1], write, &data))
-		return false;
-	*result = (struct khv_result){ 0, write ? 0 : data };
-	return true;
-}
-
 static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
 		     u64 *value)
 {
@@ -269,10 +254,6 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
 	case KHV_SBI_FEATURES:
 		*value = KHV_FIRMWARE_FEATURES;
 		return 0;
-	case KHV_SBI_IO_READ:
-	case KHV_SBI_IO_WRITE:
-		/* window_call found no such register. */
-		return KHV_INVALID_ADDRESS;
 	case KHV_SBI_OWN_DIGEST:
 		return khv_digest(self->runs, args[0], value)
 			       ? KHV_INVALID_PARAM
@@ -303,10 +284,6 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 {
 	*result = (struct khv_result){ KHV_NOT_SUPPORTED, 0 };
 
-	/* An access to the device window is counted there, as a trap. */
-	if (extension == KHV_SBI_EXTENSION &&
-	    window_call(self, function, args, result))
-		return KHV_ANSWERED;
 	khv_count(&self->runs->page->calls);
 
 	switch (extension) {
@@ -321,8 +298,7 @@ enum khv_verdict khv_guest_call(struct khv_hart *self, u64 extension,
 		if (extension == LEGACY_SET_TIMER || function == 0)
 			self->timer = args[0];
 		/* OpenSBI may overwrite the machine timer. */
-		if (self->minds_watchdog)
-			khv_set_bits(&self->events, KHV_EVENT_WATCHDOG);
+		self->retime |= self->minds_alarm || self->minds_watchdog;
 		return KHV_FOR_OPENSBI;
 	case LEGACY_CLEAR_IPI:
 		return KHV_FOR_OPENSBI;

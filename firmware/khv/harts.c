@@ -153,9 +153,9 @@ void khv_hart_leave(struct khv_hart *self)
 	 */
 	khv_release(&self->events, 0);
 	self->plic_line	  = false;
-	self->minds_alarm = self->minds_watchdog = false;
-	self->runs				 = NULL;
-	self->place				 = KHV_HART_PARKED;
+	self->minds_alarm = self->minds_watchdog = self->retime = false;
+	self->runs						= NULL;
+	self->place = KHV_HART_PARKED;
 	/* A post that was left to this hart goes to the others. */
 	khv_plic_unlock(NULL, guest);
 

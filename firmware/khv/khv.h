@@ -65,12 +65,14 @@ struct khv_hart {
 	u32 events;
 	u32 plic_line;
 	u32 rung;     /* the doorbell waits for it, as a hart of the root */
+	u32 opensbis; /* OpenSBI's index for it */
 	u32 index;    /* the guest's number for this hart */
 	bool entered; /* it is in the guest; only the hart itself uses this */
-	/* What its machine timer serves. Only it uses these three. */
+	/* What its machine timer serves. Only it uses these four. */
 	bool minds_alarm, minds_watchdog;
-	u64 timer; /* the guest's last set_timer */
-	u64 muted; /* bits of the guest's sie that are off for a step */
+	bool retime; /* that timer must be set at the end of this trap */
+	u64 timer;   /* the guest's last set_timer */
+	u64 muted;   /* bits of the guest's sie that are off for a step */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
 	/* What its PMP is good for, as a hart of the root. */

@@ -9,7 +9,7 @@
 
 void khv_machine_kick(struct khv_hart *hart)
 {
-	sbi_ipi_raw_send(sbi_hartid_to_hartindex(khv_hart_id(hart)));
+	sbi_ipi_raw_send(hart->opensbis);
 }
 
 void khv_machine_doorbell(void)

@@ -4,7 +4,7 @@
 
 # data_path.c includes the other files.
 khv-objs := board clock data_path entry floats guest halt harts hold iopmp layout log park pmp
-khv-objs += record root root_calls scrub seal serial sha256 socs time watchdog
+khv-objs += quick record root root_calls scrub seal serial sha256 socs time watchdog
 
 libsbi-objs-y += $(khv-objs:%=khv/%.o)
 carray-sbi_ecall_exts-y += ecall_khv

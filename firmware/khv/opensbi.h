@@ -101,8 +101,13 @@ void khv_record(const struct khv_hart *self, const struct sbi_trap_regs *regs);
 /* scrub.c */
 void khv_scrub(void);
 
-/* time.S */
-void khv_time_trap(void);
+/* quick.S has a vector for each kind of hart, and calls trap.c. */
+void khv_quick_trap(void);
+void khv_quick_trap_hyp(void);
+void khv_quick_trap_time(void);
+bool khv_quick_kick(void);
+struct khv_result khv_quick_call(u64 offset, u64 width, u64 written,
+				 bool write);
 
 /* entry.S */
 void khv_zero_vectors(void);

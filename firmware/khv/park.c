@@ -113,15 +113,18 @@ static void run_guest(struct khv_hart *self, struct sbi_scratch *scratch)
 		return;
 
 	/* The root's warm start puts OpenSBI's own back. */
-	if (khv_time_register && !misa_extension('H'))
-		csr_write(CSR_MTVEC, khv_time_trap);
+	if (misa_extension('H'))
+		csr_write(CSR_MTVEC, khv_quick_trap_hyp);
+	else if (khv_time_register)
+		csr_write(CSR_MTVEC, khv_quick_trap_time);
+	else
+		csr_write(CSR_MTVEC, khv_quick_trap);
 	csr_write(CSR_MIE, MIP_MSIP | khv_irqchip_enables(self->runs));
 	/*
 	 * Only the end of a trap sets the timer or holds the hart. So one comes
 	 * before the guest's first instruction.
 	 */
-	if (self->minds_alarm || self->minds_watchdog ||
-	    khv_peek(&self->events) & KHV_EVENT_HOLD) {
+	if (self->retime || khv_peek(&self->events) & KHV_EVENT_HOLD) {
 		khv_machine_kick(self);
 		wfi();
 	}

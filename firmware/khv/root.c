@@ -177,13 +177,12 @@ bool khv_root_pmp(struct sbi_scratch *scratch)
  */
 static bool is_behind(struct khv_hart *hart, u64 generation)
 {
-	u32 index = sbi_hartid_to_hartindex(khv_hart_id(hart));
 	int state;
 
 	if (khv_peek(&hart->place) != KHV_HART_ROOT ||
 	    khv_acquire(&hart->root_generation) >= generation)
 		return false;
-	state = __sbi_hsm_hart_get_state(index);
+	state = __sbi_hsm_hart_get_state(hart->opensbis);
 	return state != SBI_HSM_STATE_STOPPED &&
 	       state != SBI_HSM_STATE_SUSPENDED;
 }

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The trap vector of a guest's hart that has no time CSR, such as a U74. It
+ * Comes after quick.S on a guest's hart that has no time CSR, such as a U74. It
  * answers rdtime without saving the registers, and leaves all else to OpenSBI.
  */
 

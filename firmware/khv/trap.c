@@ -5,6 +5,7 @@
 #include <sbi/sbi_ecall_interface.h>
 
 #include "opensbi.h"
+#include "quick.h"
 
 /* The calling hart, if it runs a guest. */
 static struct khv_hart *guest_hart(void)
@@ -81,7 +82,7 @@ static void crash(struct khv_hart *self)
 	khv_guest_end(self, KHV_STOP_CRASH);
 }
 
-bool khv_trap(struct sbi_trap_context *context)
+bool __attribute__((flatten)) khv_trap(struct sbi_trap_context *context)
 {
 	struct khv_hart *self	   = guest_hart();
 	struct sbi_trap_regs *regs = &context->regs;
@@ -153,7 +154,45 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 
 	if (self && !(context->trap.cause & MCAUSE_IRQ_MASK) &&
 	    context->regs.a7 != SBI_EXT_HSM && !khv_peek(&self->events) &&
-	    !self->minds_alarm)
+	    !self->retime)
 		return true;
 	return finish_trap(self, context);
+}
+
+/*
+ * The two ways in from quick.S. They have no frame with the guest's registers,
+ * so they leave to a whole trap what needs one.
+ */
+
+_Static_assert(QUICK_EXTENSION == KHV_SBI_EXTENSION &&
+		       QUICK_FUNCTIONS == KHV_SBI_IO_READ &&
+		       QUICK_FUNCTIONS + 1 == KHV_SBI_IO_WRITE,
+	       "quick.h is behind");
+
+/* False if the whole trap is to follow at once. */
+bool __attribute__((flatten)) khv_quick_kick(void)
+{
+	struct khv_hart *self = &khv.harts[current_hartid()];
+
+	sbi_ipi_process();
+	/* As in finish_trap. */
+	mb();
+	return khv_serve(self) && !khv_peek(&self->events) && !self->retime;
+}
+
+struct khv_result __attribute__((flatten)) khv_quick_call(u64 offset, u64 width,
+							  u64 written,
+							  bool write)
+{
+	struct khv_hart *self = &khv.harts[current_hartid()];
+	u32 value	      = written;
+	bool done = khv_window_access(self, offset, width, write, &value);
+
+	/* An event from another hart has a kick of its own. */
+	if (self->retime)
+		khv_machine_kick(self);
+	if (done)
+		return (struct khv_result){ 0, write ? 0 : value };
+	khv_count(&self->runs->page->calls);
+	return (struct khv_result){ KHV_INVALID_ADDRESS, 0 };
 }

@@ -42,7 +42,7 @@ static void wind_up(struct khv_watchdog *watchdog, bool runs)
 static void unlock_and_mind(struct khv_hart *self)
 {
 	khv_unlock(&self->runs->lock);
-	khv_set_bits(&self->events, KHV_EVENT_WATCHDOG);
+	self->retime = self->minds_watchdog = true;
 }
 
 bool khv_watchdog_pet(struct khv_hart *self)

@@ -136,6 +136,31 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	return read_absent(self->runs, offset, 0);
 }
 
+/*
+ * A take also withdraws an interrupt that nobody has claimed, so a loop with no
+ * handler traps once for a ring and not three times. A claim from the mirror is
+ * not seen, so there it must stay.
+ */
+static bool channel_access(struct khv_hart *self, u32 index, u32 offset,
+			   bool write, u32 *value)
+{
+	struct khv_guest *guest = self->runs;
+	u64 line		= KHV_BIT(KHV_SOURCE_CHANNELS + index);
+
+	/* First, or it could swallow the interrupt of a ring that is not taken. */
+	if (!write && offset == KHV_CHANNEL_TAKE &&
+	    khv_peek(&guest->plic.edge) & line &&
+	    !khv_peek(&guest->plic.mirrored)) {
+		khv_lock(&guest->lock);
+		guest->plic.edge &= ~line;
+		guest->plic.again &= ~line;
+		khv_plic_unlock(self, guest);
+	}
+	return khv_channel_access(guest->channels[index],
+				  khv_guest_number(guest), offset, write,
+				  value);
+}
+
 /* False if there is no such register, and the access is a fault. */
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		       u32 *value)
@@ -169,10 +194,8 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		*value = khv_watchdog_access(self, offset - KHV_WINDOW_WATCHDOG,
 					     write, *value);
 	else if (channel >= self->runs->channel_count || width != 4 ||
-		 !khv_channel_access(self->runs->channels[channel],
-				     khv_guest_number(self->runs),
-				     offset % KHV_WINDOW_SLOT_SIZE, write,
-				     value))
+		 !channel_access(self, channel, offset % KHV_WINDOW_SLOT_SIZE,
+				 write, value))
 		return false;
 	khv_count(&self->runs->page->traps);
 	return true;

@@ -128,6 +128,19 @@ TEST(a_peer_that_rings_without_end_kicks_once_and_not_at_all_when_masked)
 	EQUAL(handle(peer), 0);
 }
 
+TEST(a_take_withdraws_the_interrupt_unless_it_may_have_been_claimed_unseen)
+{
+	struct khv_hart *self = member(1, false);
+
+	for (u32 mirrored = 0; mirrored < 2; mirrored++) {
+		self->runs->plic.mirrored = mirrored;
+		EQUAL(root(KHV_SBI_CHANNEL_ACCESS, 0, KHV_CHANNEL_RING, 2), 0);
+		CHECK(khv_serve(self) && self->plic_line);
+		EQUAL(get(self, REGISTERS + KHV_CHANNEL_TAKE), 1);
+		EQUAL(self->plic_line, mirrored);
+	}
+}
+
 TEST(a_member_is_told_of_a_peers_start_crash_and_end)
 {
 	const u32 peer_2      = REGISTERS + KHV_CHANNEL_PEERS + 4 * 2,

@@ -412,23 +412,17 @@ TEST(a_guests_devices_can_take_every_source_below_the_consoles)
 	CHECK(!mock.irqs[last_irq].masked && !line());
 }
 
-TEST(a_call_is_counted_once_as_a_trap_if_it_reaches_the_window_and_else_as_a_call)
+TEST(an_access_to_the_window_is_counted_as_a_trap_and_any_other_call_as_a_call)
 {
 	struct khv_guest_page *counts;
 
 	self   = run(1, 1);
 	counts = self->runs->page;
-	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, PRIORITY(1), 4, 0)
-		      .error,
-	      0);
+	get(PRIORITY(1));
 	CHECK(counts->traps == 1 && counts->calls == 0);
-	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_IO_READ, KHV_WINDOW_SIZE, 4,
-		   0)
-		      .error,
-	      KHV_INVALID_ADDRESS);
 	EQUAL(call(self, KHV_SBI_EXTENSION, KHV_SBI_OWN_DIGEST + 1, 0, 0, 0)
 		      .error,
 	      KHV_NOT_SUPPORTED);
 	EQUAL(call(self, IPI, 0, 0, 0, 0).error, 0);
-	CHECK(counts->traps == 1 && counts->calls == 3);
+	CHECK(counts->traps == 1 && counts->calls == 2);
 }

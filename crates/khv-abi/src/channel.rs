@@ -19,7 +19,8 @@ pub const CHANNEL_MEMBER: u32 = 0x00;
 /// Write: rings this set of members, after all of the writer's earlier stores.
 pub const CHANNEL_RING: u32 = 0x04;
 /// Read: the members that have rung since the last read, and [`CHANNEL_CHANGED`]. Until this is
-/// read, a further ring by the same member raises no interrupt.
+/// read, a further ring by the same member raises no interrupt. The read withdraws an interrupt that
+/// has not been claimed, except in a guest that uses the PLIC's mirror.
 pub const CHANNEL_TAKE: u32 = 0x08;
 /// Write: these bits of [`CHANNEL_TAKE`] raise no interrupt, and wait there until they are unmasked.
 pub const CHANNEL_MASK: u32 = 0x0c;

@@ -99,10 +99,15 @@ impl Channel {
         Ok(Peer::from_bits(bits.unwrap_or(0)))
     }
 
-    /// Has these members' rings wait until they are unmasked. It holds for every program of this
-    /// system, until the last closes the channel.
-    pub fn mask(&self, members: Members) -> io::Result<()> {
-        ioctl::call(&self.file, &mut MaskChannel { mask: members.0 })
+    /// Has these members' rings, and with `changes` the news of peers, wait until they are unmasked.
+    /// It holds for every program of this system, until the last closes the channel.
+    pub fn mask(&self, members: Members, changes: bool) -> io::Result<()> {
+        let mask = Rung {
+            members,
+            changed: changes,
+        }
+        .to_bits();
+        ioctl::call(&self.file, &mut MaskChannel { mask })
     }
 
     /// Sleeps until a member rings or changes. Gives nothing if `timeout` is over first.

@@ -33,6 +33,11 @@ pub struct Rung {
 }
 
 impl Rung {
+    /// Its bits in `CHANNEL_TAKE` and `CHANNEL_MASK`.
+    pub fn to_bits(self) -> u32 {
+        self.members.0 | if self.changed { CHANNEL_CHANGED } else { 0 }
+    }
+
     /// Reads the register `CHANNEL_TAKE`.
     pub fn from_bits(bits: u32) -> Self {
         Self {

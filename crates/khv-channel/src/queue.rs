@@ -143,10 +143,13 @@ impl<'a, T: Message, D: Doorbell> Sender<'a, T, D> {
         number.store(0, Relaxed);
         // Pairs with the fence in `receive`: whoever copies any new word finds the number changed.
         fence(Release);
-        for (word, bytes) in words.iter().zip(message.as_bytes().chunks(8)) {
-            let mut whole = [0; 8];
-            whole[..bytes.len()].copy_from_slice(bytes);
-            word.store(u64::from_ne_bytes(whole), Relaxed);
+        let (whole, rest) = message.as_bytes().as_chunks();
+        for (word, &bytes) in words.iter().zip(whole) {
+            word.store(u64::from_ne_bytes(bytes), Relaxed);
+        }
+        if let Some(word) = words.get(whole.len()) {
+            let bytes = core::array::from_fn(|at| rest.get(at).copied().unwrap_or(0));
+            word.store(u64::from_ne_bytes(bytes), Relaxed);
         }
         self.head = self.head.wrapping_add(1);
         number.store(self.head, Relaxed);
@@ -209,8 +212,12 @@ impl<'a, T: Message> Receiver<'a, T> {
         }
         let (number, words) = self.queue.slot(self.tail);
         let mut message = T::new_zeroed();
-        for (word, bytes) in words.iter().zip(message.as_mut_bytes().chunks_mut(8)) {
-            bytes.copy_from_slice(&word.load(Relaxed).to_ne_bytes()[..bytes.len()]);
+        let (whole, rest) = message.as_mut_bytes().as_chunks_mut();
+        for (word, bytes) in words.iter().zip(&mut *whole) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
+        if let Some(word) = words.get(whole.len()) {
+            rest.copy_from_slice(&word.load(Relaxed).to_ne_bytes()[..rest.len()]);
         }
         fence(Acquire);
         if number.load(Relaxed) != self.tail.wrapping_add(1) {

@@ -54,13 +54,22 @@ impl Channel {
     }
 
     /// What has happened since the last call. A member that has rung interrupts again only after this.
+    ///
+    /// It also withdraws the channel's interrupt, so a loop with no handler need not claim that.
     pub fn take(&self) -> Rung {
         Rung::from_bits(self.read(CHANNEL_TAKE))
     }
 
-    /// Has these members' rings wait until they are unmasked.
-    pub fn mask(&self, members: Members) {
-        self.write(CHANNEL_MASK, members.0);
+    /// Has these members' rings, and with `changes` the news of peers, wait until they are unmasked.
+    pub fn mask(&self, members: Members, changes: bool) {
+        self.write(
+            CHANNEL_MASK,
+            Rung {
+                members,
+                changed: changes,
+            }
+            .to_bits(),
+        );
     }
 
     /// What the firmware says of a member.

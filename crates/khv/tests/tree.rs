@@ -53,8 +53,12 @@ fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
     let machine = Machine {
         model: "KHV guest 1".into(),
         cpus,
-        channels: &[],
-        watchdog: None,
+        channels: &[khv::Joined {
+            name: "link".parse().unwrap(),
+            memory: 0x1_4000_0000..0x1_4000_1000,
+            read_only: true,
+        }],
+        watchdog: Some(std::time::Duration::from_millis(2500)),
         memory: 0x1_2000_0000..0x1_3000_0000,
         map,
         harts: cpus.count,
@@ -103,6 +107,11 @@ fn the_tree_is_valid_and_describes_memory_harts_and_slots() {
     let get = |kind, node, property| tool("fdtget", &["-t", kind], blob.path(), &[node, property]);
 
     assert_eq!(get("x", "/memory", "reg"), "1 20000000 0 10000000");
+    assert_eq!(
+        get("x", "/soc/channel", "reg"),
+        "1 40000000 0 1000 0 40320000 0 1000"
+    );
+    assert_eq!(get("u", "/soc/watchdog", "timeout-sec"), "3");
     assert_eq!(get("x", "/chosen", "linux,initrd-end"), "1 2f001234");
     assert!(get("s", "/chosen", "bootargs").ends_with("maxcpus=2 a=\"b\"; };"));
     assert_eq!(

@@ -44,7 +44,10 @@ static u64 window_offset(void)
 	static const u32 plic[] = { 0,	    0x1000,   0x2000,
 				    0x2080, 0x200000, 0x201000 };
 
-	switch (below(4)) {
+	switch (below(5)) {
+	case 3:
+		return (below(4) ? KHV_WINDOW_CHANNELS : KHV_WINDOW_WATCHDOG) +
+		       below(2) * KHV_WINDOW_SLOT_SIZE + 4 * below(36);
 	case 0:
 		return KHV_WINDOW_SLOTS +
 		       below(KHV_MAX_SLOTS + 1) * KHV_WINDOW_SLOT_SIZE +
@@ -112,6 +115,8 @@ static void root_call(u64 function, u64 a0, u64 a1, u64 a2)
 		      guest->shut == was->shut &&
 		      guest->private_size == was->private_size &&
 		      guest->routed == was->routed &&
+		      guest->hold == was->hold &&
+		      guest->channel_count == was->channel_count &&
 		      guest->devices.count == was->devices.count &&
 		      guest->partition == was->partition);
 		khv_for_each_hart(hart)
@@ -125,7 +130,7 @@ static void root_call(u64 function, u64 a0, u64 a1, u64 a2)
 
 static void any_root_call(void)
 {
-	u64 function = below(4) ? KHV_SBI_GUEST_CREATE + below(16) : take(1);
+	u64 function = below(4) ? KHV_SBI_GUEST_CREATE + below(20) : take(1);
 	u64 a0 = value(), a1 = value();
 
 	root_call(function, a0, a1, value());
@@ -143,6 +148,13 @@ static void create_guest(void)
 	root(KHV_SBI_PARTITION_ADD, partition, memory_of(guest),
 	     (1 + below(2)) * KHV_MEMORY_GRAIN);
 	root(KHV_SBI_GUEST_CREATE, guest, partition, 0);
+	if (below(2)) {
+		u64 channel = below(3);
+
+		root(KHV_SBI_CHANNEL_CREATE, channel,
+		     memory_of(GUESTS + 1 + channel), (1 + below(4)) * 4096);
+		root(KHV_SBI_CHANNEL_JOIN, channel, guest, below(2));
+	}
 	root(KHV_SBI_GUEST_LIMIT, guest, 3, below(2));
 	root(KHV_SBI_HART_MOVE, guest, KHV_KEEPER_ROOT, guest);
 	root(KHV_SBI_HART_MOVE, GUESTS + 1, KHV_KEEPER_ROOT, KHV_KEEPER_POOL);
@@ -212,10 +224,13 @@ static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 		      !memcmp(guest, &before.guests[guest - khv.guests],
 			      sizeof(*guest)));
 	khv_for_each_hart(hart) {
-		const struct khv_hart *was = &before.harts[khv_hart_id(hart)];
+		struct khv_hart *was = &before.harts[khv_hart_id(hart)];
 		const struct khv_guest *user =
 			was->runs ? was->runs : was->reserved_for;
 
+		/* A channel's member may be rung. */
+		if (user && user->channel_count && own->channel_count)
+			was->events |= hart->events & KHV_EVENT_PLIC;
 		if (was->place <= KHV_HART_ROOT || (user && user != own))
 			EQUAL(memcmp(hart, was, sizeof(*hart)), 0);
 	}
@@ -245,6 +260,19 @@ static bool owns(const struct khv_guest *guest, u64 address)
 	       khv_partition_contains(&guest->devices, address, 1);
 }
 
+static bool writes_channel(const struct khv_guest *guest, u64 address)
+{
+	for (u32 i = 0; i < KHV_MAX_CHANNELS; i++) {
+		const struct khv_channel *channel = &khv.channels[i];
+		u32 bits = channel->peers[khv_guest_number(guest)];
+
+		if (address - channel->memory.base < channel->memory.size)
+			return bits & KHV_PEER_MEMBER &&
+			       !(bits & KHV_PEER_READ_ONLY);
+	}
+	return false;
+}
+
 /*
  * At this address, each plan opens what its guest owns; and no two guests own
  * it.
@@ -265,11 +293,13 @@ static void check_address(u64 address)
 		for (u32 i = 0; i < plan.count; i++)
 			plan.address[i] %= KHV_BIT(54);
 		EQUAL(pmp_allows(&plan, address % KHV_BIT(56)),
-		      owns(guest, address % KHV_BIT(56)));
+		      owns(guest, address % KHV_BIT(56)) ||
+			      writes_channel(guest, address % KHV_BIT(56)));
 		if (!owns(guest, address))
 			continue;
 		CHECK(address - khv.control >= KHV_CONTROL_SIZE &&
 		      address - FIRMWARE >= MIB);
+		CHECK(!khv_channels_overlap(address, 1));
 		CHECK(!khv_partition_contains(&khv.guarded, address, 1));
 		CHECK(!khv_partition_contains(&khv.iopmp, address, 1));
 		CHECK(!owner ||
@@ -308,6 +338,11 @@ static void check_edges(const struct khv_partition *partition)
 
 static void check_plans(void)
 {
+	for (u32 i = 0; i < KHV_MAX_CHANNELS; i++) {
+		if (khv.channels[i].members)
+			check_edges(&(struct khv_partition){
+				1, { khv.channels[i].memory } });
+	}
 	khv_for_each_guest(guest) {
 		if (guest->state) {
 			check_edges(guest->partition);

@@ -51,7 +51,7 @@ fn doorbell(bench: &mut Bench, board: &Board, counter: &Counter) {
         .measured("the ring, with its return", &[ringing])
         .measured("to the peer's trap", &[pending])
         .measured("to its handler, with the claim", &[handler])
-        .limit(1200.0, "to the peer's trap")
+        .limit(1200.0, "to its handler, with the claim")
         .run();
 }
 

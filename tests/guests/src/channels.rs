@@ -25,11 +25,15 @@ fn listen(machine: &Machine) -> Channel {
 /// Sleeps until the channel's interrupt. The power button ends the guest.
 fn await_ring(channel: &Channel) -> Rung {
     await_interrupt(EXTERNAL_INTERRUPT);
-    if Plic::of_hart(0).claim() != Some(channel.source()) {
+    let rung = channel.take();
+    if rung == Rung::default()
+        && Plic::of_hart(0)
+            .claim()
+            .inspect(|&it| Plic::of_hart(0).complete(it))
+            == Some(POWER_BUTTON)
+    {
         khv_guest::power_off();
     }
-    let rung = channel.take();
-    Plic::of_hart(0).complete(channel.source());
     rung
 }
 
@@ -132,7 +136,7 @@ pub fn endure(machine: &Machine, errors: usize) {
         met += usize::from(receiver.receive().is_err());
         let _ = sender.send(&[0u64; 8]);
     }
-    channel.mask(flooders);
+    channel.mask(flooders, false);
     // An interrupt from before the mask may still come.
     let mut interrupts = 1;
     say!("masked");

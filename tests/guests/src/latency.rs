@@ -58,7 +58,7 @@ pub fn timer(machine: &Machine, count: usize) {
 /// Up to a handler that has its source claimed for it, or else only until the interrupt is pending.
 pub fn channel(machine: &Machine, count: usize, to_handler: bool) {
     let (channel, plic) = (link(machine), Plic::of_hart(0));
-    channel.mask(Members::only(FLOODER));
+    channel.mask(Members::only(FLOODER), true);
     if to_handler {
         interrupts::on_source(channel.source(), 1, handler);
         measure(count, || _ = channel.take());

@@ -8,9 +8,7 @@ use khv_abi::window::SOURCE_SLOTS;
 
 use crate::attempt::{EXTERNAL_INTERRUPT, await_interrupt};
 use crate::cost::marked;
-use crate::devices::{
-    AVAILABLE, INTERRUPT_ACK, PLIC_CLAIM, QUEUE_NOTIFY, RING_SIZE, SLOT_0, USED, Window,
-};
+use crate::devices::{AVAILABLE, INTERRUPT_ACK, QUEUE_NOTIFY, RING_SIZE, SLOT_0, USED, Window};
 use crate::start::Machine;
 
 const PINGS_CID: u64 = 3;
@@ -138,9 +136,8 @@ impl Stream {
         loop {
             while get::<u16>(self.receive.page + USED + 2) == self.receive.taken {
                 await_interrupt(EXTERNAL_INTERRUPT);
-                Window::Calls.read(PLIC_CLAIM);
+                // That lowers the line, so it needs no claim.
                 Window::Calls.write(SLOT_0 + INTERRUPT_ACK, 1);
-                Window::Calls.write(PLIC_CLAIM, SOURCE_SLOTS);
             }
             fence(SeqCst);
             let packet: Packet = get(self.receive.buffer(self.receive.taken.into()));

@@ -38,7 +38,7 @@ const BOARD_MODULES: &[(&str, &[&str])] = &[
     ("c_kit", &["khv-console"]),
     ("channels", &[]),
     ("control_loop", &["khv-vsock"]),
-    ("debugging", &[]),
+    ("debugging", &["khv-console"]),
     ("disk_boot", &["khv-blk", "khv-console", "khv-vsock"]),
     ("dma", &["khv-balloon"]),
     ("every_key", DAEMONS),

@@ -191,7 +191,10 @@ fn parse_watchdog(text: &str) -> Result<Duration> {
         return Ok(Duration::ZERO);
     }
     let time = parse_timeout(text)?;
-    check_watchdog(time).map(|()| time)
+    if !time.is_zero() {
+        check_watchdog(time)?;
+    }
+    Ok(time)
 }
 
 /// Reads a duration. A bare number is seconds, as it is for timeout(1).

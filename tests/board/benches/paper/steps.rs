@@ -98,7 +98,7 @@ fn clock_without_csr(bench: &mut Bench) {
     let mut case = bench.case("steps: reading the time by a trap", "instructions");
     let sifive_u = || Board::builder().interrupts(Interrupts::SifiveU);
     let long_way =
-        sifive_u().edit_firmware("lib/sbi/khv/park.c", "khv_time_register &&", "false &&");
+        sifive_u().edit_firmware("lib/sbi/khv/park.c", "if (khv_time_register)", "if (false)");
     for (name, builder) in [("OpenSBI's way", long_way), ("short path", sifive_u())] {
         let counter = Counter::new();
         counter

@@ -22,7 +22,10 @@ fn board(kind: Kind) -> Board {
         "-device",
         "virtio-serial-pci,id=extra,addr=0x10",
     ];
-    let device = ["-device", "virtserialport,bus=extra.0,chardev=gdb,name=gdb,nr=2"];
+    let device = [
+        "-device",
+        "virtserialport,bus=extra.0,chardev=gdb,name=gdb,nr=2",
+    ];
     Board::builder()
         .qemu_args(&port)
         .qemu_args(&device)
@@ -234,7 +237,9 @@ fn gdb_follows_a_c_program_from_its_first_instruction_line_by_line_with_the_targ
         "set osabi none",
         "break khv_find_channel",
         "continue",
-        "next",
+        "step",
+        "backtrace",
+        "up",
         "finish",
         "print answered",
         "continue",
@@ -245,6 +250,7 @@ fn gdb_follows_a_c_program_from_its_first_instruction_line_by_line_with_the_targ
         &[
             "_start in section",
             "\"link\")",
+            "#0  nth_property",
             "Value returned is $1 = false",
             "$2 = 0",
             "SIGABRT",

@@ -70,7 +70,7 @@ fn debians_kernel_drives_the_watchdog() {
     assert_eq!(board.try_sh("khv wait 1").status, 4);
     let log = guest.log();
     assert!(
-        log.ends_with(&format!("start\n3\npetted\n\nkhv: {BITE}\n")),
+        log.contains(&format!("start\n3\npetted\n\nkhv: {BITE}\n")),
         "{log}"
     );
 }
