@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: BSD-2-Clause */
 /*
- * The trap vector of a guest's hart. A kick, and a call to the device window,
- * go straight to trap.c, with only those registers saved that C may change.
- * All else goes on to the vector that the hart would otherwise have.
+ * The trap vector of a guest's hart. A kick, a device's interrupt and a call to
+ * the device window go straight to trap.c, with only those registers saved that
+ * C may change. All else goes on to the hart's usual vector.
  */
 
 #include <sbi/riscv_encoding.h>
@@ -53,13 +53,14 @@
 	csrrw	tp, mscratch, tp
 	j	\otherwise
 
-2:	andi	t0, t0, 63
+2:	andi	t0, t0, 63 & ~(IRQ_M_SOFT ^ IRQ_M_EXT)
 	addi	t0, t0, -IRQ_M_SOFT
 	bnez	t0, 1b
 	enter
 	sd	a0, 15 * 8(sp)
 	sd	a1, 16 * 8(sp)
-	call	khv_quick_kick
+	csrr	a0, mcause
+	call	khv_quick_interrupt
 	ld	a1, 16 * 8(sp)
 	beqz	a0, 4f
 	ld	a0, 15 * 8(sp)

@@ -170,11 +170,14 @@ _Static_assert(QUICK_EXTENSION == KHV_SBI_EXTENSION &&
 	       "quick.h is behind");
 
 /* False if the whole trap is to follow at once. */
-bool __attribute__((flatten)) khv_quick_kick(void)
+bool __attribute__((flatten)) khv_quick_interrupt(u64 cause)
 {
 	struct khv_hart *self = &khv.harts[current_hartid()];
 
-	sbi_ipi_process();
+	if (cause == (MCAUSE_IRQ_MASK | IRQ_M_SOFT))
+		sbi_ipi_process();
+	else if (sbi_irqchip_process())
+		return false;
 	/* As in finish_trap. */
 	mb();
 	return khv_serve(self) && !khv_peek(&self->events) && !self->retime;

@@ -1,3 +1,5 @@
+//! The queue, over plain memory.
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -43,7 +45,7 @@ fn a_read_only_receiver_writes_nothing_and_is_told_how_many_it_lost() {
     let mut sender = Sender::new(Region::new(&memory, true), &bell).unwrap();
     let read_only = Region::new(&memory, false);
     let mut receiver = Receiver::<[u64; 2]>::new(read_only).unwrap();
-    (0..7).for_each(|it| sender.overwrite(&[it; 2]));
+    (0..7u64).for_each(|it| sender.overwrite(&[it; 2]));
     let before = format!("{memory:?}");
     receiver.set_polling(true);
     assert_eq!(receiver.receive(), Err(Error::Lost(3)));
@@ -114,7 +116,7 @@ proptest! {
         for (word, value, step) in scribbles {
             memory[word].store(value, Relaxed);
             match step {
-                0 => _ = sender.send(&[1, 1]),
+                0 => _ = sender.send(&[1u64, 1]),
                 1 => _ = receiver.receive(),
                 _ => {}
             }

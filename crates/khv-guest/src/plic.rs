@@ -39,6 +39,7 @@ impl Plic {
     }
 
     /// Takes the most urgent source that is pending. It stays silent until it is completed.
+    #[inline]
     pub fn claim(self) -> Option<u32> {
         Some(read(self.claim)).filter(|&source| source != 0)
     }
@@ -58,6 +59,7 @@ impl Plic {
     }
 }
 
+#[inline]
 fn read(register: u32) -> u32 {
     io::read(WINDOW_PLIC + register, 4).expect("the PLIC has this register")
 }

@@ -5,6 +5,8 @@ use khv_rig::bench::{Bench, median};
 
 const TRIPS: usize = 200;
 const ROUNDS: usize = 3;
+/// Sleeps for two seconds, so that the root's own commands are not counted.
+const SETTLE: &str = "pet,200";
 
 fn values(counts: &[Counts], pick: fn(&Counts) -> u64) -> Vec<f64> {
     assert_eq!(counts.len(), TRIPS);
@@ -13,7 +15,7 @@ fn values(counts: &[Counts], pick: fn(&Counts) -> u64) -> Vec<f64> {
 
 fn round_trip(board: &Board, counter: &Counter, by_vsock: bool) -> f64 {
     if by_vsock {
-        board.create_probe(1, "", &format!("vsock-ping,{TRIPS}"));
+        board.create_probe(1, "", &format!("{SETTLE} vsock-ping,{TRIPS}"));
         board.create_probe(2, "", "vsock-pong");
         board.serve(
             1,
@@ -24,7 +26,7 @@ fn round_trip(board: &Board, counter: &Counter, by_vsock: bool) -> f64 {
             "khv-vsock --poll off --uds-path pong --guest-cid 4 --peer 3=ping",
         );
     } else {
-        board.create_probe(1, "--channel link", &format!("ping,{TRIPS}"));
+        board.create_probe(1, "--channel link", &format!("{SETTLE} ping,{TRIPS}"));
         board.create_probe(2, "--channel link", &format!("pong,{TRIPS}"));
     }
     board.sh("khv start 2");

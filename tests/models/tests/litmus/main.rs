@@ -87,3 +87,8 @@ fn accesses_and_resets_keep_their_order_on_weak_memory() {
 fn harts_miss_no_kick_or_store_on_weak_memory() {
     check("harts.txt");
 }
+
+#[test]
+fn no_post_or_ring_is_lost_on_weak_memory() {
+    check("posts.txt");
+}
