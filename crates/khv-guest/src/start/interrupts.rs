@@ -5,6 +5,9 @@
 //! reaches the rest of the program through statics: atomics, or a [`Lock`].
 
 use core::arch::asm;
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use khv_abi::MAX_GUEST_HARTS;
 use khv_abi::window::SOURCE_LAST;
@@ -29,7 +32,9 @@ const NONE: Handlers = Handlers {
 };
 
 static HARTS: [Lock<Handlers>; MAX_GUEST_HARTS as usize] = [const { Lock::new(NONE) }; _];
-static SOURCES: [Lock<Option<fn()>>; SOURCE_LAST as usize + 1] = [const { Lock::new(None) }; _];
+/// Each is null or a `fn()`. They have no lock, as one is read for every interrupt.
+static SOURCES: [AtomicPtr<()>; SOURCE_LAST as usize + 1] =
+    [const { AtomicPtr::new(null_mut()) }; _];
 
 fn own() -> &'static Lock<Handlers> {
     &HARTS[Home::own().hart]
@@ -52,7 +57,7 @@ pub fn on_source(source: u32, priority: u32, handler: fn()) {
         let Some(place) = SOURCES.get(source as usize) else {
             panic!("the PLIC has sources 1 to {SOURCE_LAST}, not {source}");
         };
-        place.with(|place| *place = Some(handler));
+        place.store(handler as *mut (), Release);
         Plic::of_hart(Home::own().hart).enable(source, priority);
         change(|handlers| handlers.mask |= EXTERNAL_INTERRUPT);
     });
@@ -140,7 +145,10 @@ pub(super) fn dispatch(interrupt: usize) {
             let plic = Plic::of_hart(Home::own().hart);
             // Another hart may have claimed it.
             let Some(source) = plic.claim() else { return };
-            let Some(handler) = SOURCES[source as usize].with(|handler| *handler) else {
+            let handler = SOURCES[source as usize].load(Acquire);
+            // SAFETY: only `on_source` stores there.
+            let Some(handler) = (unsafe { core::mem::transmute::<*mut (), Option<fn()>>(handler) })
+            else {
                 panic!("source {source} has no handler; enable it with interrupts::on_source");
             };
             handler();
