@@ -12,7 +12,7 @@ use nix::sys::stat::Mode;
 
 use crate::{Error, Header, MAX_DEPTH, Problem};
 
-/// One backing file.
+/// One backing file, or the external data file of one.
 #[derive(Debug)]
 pub struct Layer {
     /// Its name in the header above it.
@@ -23,6 +23,8 @@ pub struct Layer {
     pub real: PathBuf,
     /// Whether it is a qcow2 image. If not, it is raw.
     pub is_qcow2: bool,
+    /// The file that holds its data, if that is another.
+    pub data: Option<Box<Layer>>,
     file: File,
 }
 
@@ -58,29 +60,66 @@ pub fn follow(path: &Path, file: &File, allowed: &[PathBuf]) -> Result<Vec<Layer
         };
         let above: Vec<_> = layers.iter().map(|it| &it.file).chain([file]).collect();
         match below(overlay, open, &above, &allowed).map_err(at(overlay))? {
-            Some(layer) => layers.push(layer),
+            Some(mut layer) => {
+                layer.data = data_of(&layer, &allowed).map_err(at(&layer.named))?;
+                layers.push(layer);
+            }
             None => return Ok(layers),
         }
     }
 }
 
-fn below(
-    overlay: &Path,
-    mut file: &File,
-    above: &[&File],
-    allowed: &[PathBuf],
-) -> Result<Option<Layer>, Problem> {
+/// Refuses the qcow2 image `file`, which is at `path`, unless a data file is `given` just if it has
+/// one. The guest writes to that file, so the name in the header is never followed.
+pub fn check_data_file(path: &Path, file: &File, given: Option<&Path>) -> Result<(), Error> {
+    let check = || match (header(file)?.as_ref().map(Header::data_file), given) {
+        (Some(Some(name)), None) => {
+            let named = (!name.is_empty()).then(|| beside(path, name));
+            let real = named.map(|named| named.canonicalize().unwrap_or(named));
+            Err(Problem::DataFileNotGiven(real))
+        }
+        (Some(None), Some(_)) => Err(Problem::NeedlessDataFile),
+        _ => Ok(()),
+    };
+    let image = path.into();
+    check().map_err(|problem| Error { image, problem })
+}
+
+/// What is no qcow2 image has none, and is for whoever serves it to refuse.
+fn header(mut file: &File) -> Result<Option<Header>, Problem> {
     let header = Header::read(|mut bytes| {
         file.rewind()?;
         io::copy(&mut file.take(bytes.len() as u64), &mut bytes).map(drop)
     });
-    // What is no qcow2 image names nothing, and is for whoever serves it to refuse.
-    let header = header.map_err(Problem::Unreadable)?;
+    header.map_err(Problem::Unreadable)
+}
+
+/// Where a name in the header of `image` leads. `file:` is QEMU's way to say that a path follows.
+fn beside(image: &Path, name: &[u8]) -> PathBuf {
+    let path = name.strip_prefix(b"file:").unwrap_or(name);
+    image.with_file_name(OsStr::from_bytes(path))
+}
+
+fn data_of(layer: &Layer, allowed: &[PathBuf]) -> Result<Option<Box<Layer>>, Problem> {
+    let header = layer.is_qcow2.then(|| header(&layer.file)).transpose()?;
+    match header.flatten().as_ref().and_then(Header::data_file) {
+        None => Ok(None),
+        Some([]) => Err(Problem::NamelessDataFile),
+        Some(name) => admit(&layer.named, name, &[], allowed).map(|it| Some(it.into())),
+    }
+}
+
+fn below(
+    overlay: &Path,
+    file: &File,
+    above: &[&File],
+    allowed: &[PathBuf],
+) -> Result<Option<Layer>, Problem> {
+    let header = header(file)?;
     let Some(name) = header.as_ref().and_then(Header::backing_name) else {
         return Ok(None);
     };
-    let name = OsStr::from_bytes(name).to_owned();
-    let named = overlay.with_file_name(&name);
+    let named = beside(overlay, name);
     let is_qcow2 = match header.as_ref().and_then(Header::backing_format) {
         Some(b"raw" | b"file" | b"host_device") => false,
         Some(b"qcow2") => true,
@@ -90,7 +129,17 @@ fn below(
         }
         None => return Err(Problem::NoFormat(named)),
     };
+    admit(overlay, name, above, allowed).map(|layer| Some(Layer { is_qcow2, ..layer }))
+}
 
+/// Opens a file that the header of `image` names, as a raw one, if it is allowed.
+fn admit(
+    image: &Path,
+    name: &[u8],
+    above: &[&File],
+    allowed: &[PathBuf],
+) -> Result<Layer, Problem> {
+    let named = beside(image, name);
     let missing = |cause| Problem::Missing(named.clone(), cause);
     let real = named.canonicalize().map_err(missing)?;
     let found = real.metadata().map_err(missing)?;
@@ -111,13 +160,14 @@ fn below(
         let cause = "it was replaced while being opened";
         return Err(missing(io::Error::other(cause)));
     }
-    Ok(Some(Layer {
-        name,
+    Ok(Layer {
+        name: OsStr::from_bytes(name).to_owned(),
         named,
         real,
-        is_qcow2,
+        is_qcow2: false,
+        data: None,
         file,
-    }))
+    })
 }
 
 fn same(file: &File, other: &Metadata) -> bool {

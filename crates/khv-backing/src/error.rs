@@ -29,6 +29,12 @@ pub enum Problem {
     NoFormat(PathBuf),
     /// This backing file has this format, which is neither raw nor qcow2.
     OtherFormat(PathBuf, String),
+    /// The image keeps its data in another file, and the user has given none. The header names this.
+    DataFileNotGiven(Option<PathBuf>),
+    /// The user has given a data file for an image that has none.
+    NeedlessDataFile,
+    /// A backing file keeps its data in another file, and does not say in which.
+    NamelessDataFile,
     /// The chain leads back to one of its files, or is too long.
     Endless,
 }
@@ -41,6 +47,12 @@ impl Error {
                 let word = shell_word(file);
                 return format!("if the guest may read that file, add --backing {word}");
             }
+            Problem::DataFileNotGiven(file) => {
+                let word = file.as_deref().map_or("FILE".into(), shell_word);
+                return format!("if the guest may read and write that file, add --data-file {word}");
+            }
+            Problem::NeedlessDataFile => "leave the data file out",
+            Problem::NamelessDataFile => "record it with `qemu-img amend -o data_file=FILE`",
             Problem::BadAllowance(..) => "name a file or a folder that exists",
             Problem::Unreadable(_) => "check the storage that holds it",
             Problem::Missing(..) => {
@@ -77,6 +89,16 @@ impl fmt::Display for Error {
             ),
             Problem::OtherFormat(file, format) => {
                 write!(f, "its backing file {file:?} has the format {format:?}")
+            }
+            Problem::DataFileNotGiven(Some(file)) => write!(
+                f,
+                "it keeps its data in the external file {file:?}, which has not been allowed"
+            ),
+            Problem::DataFileNotGiven(None) | Problem::NamelessDataFile => {
+                f.write_str("it keeps its data in an external file that it does not name")
+            }
+            Problem::NeedlessDataFile => {
+                f.write_str("a data file was given, but it keeps its data in itself")
             }
             Problem::Endless => write!(
                 f,

@@ -12,7 +12,7 @@ mod obstacle;
 mod signature;
 mod storage;
 
-pub use chain::{Layer, follow};
+pub use chain::{Layer, check_data_file, follow};
 pub use error::{Error, Problem, shell_word};
 pub use header::Header;
 pub use obstacle::obstacle;

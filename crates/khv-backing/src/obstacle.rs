@@ -4,11 +4,11 @@ use crate::header::Header;
 use crate::signature::FirstSector;
 
 /// What keeps khv-blk from serving the qcow2 image that starts so, and the remedy.
-pub fn obstacle(sector: &FirstSector, writable: bool) -> Option<(&'static str, &'static str)> {
+pub fn obstacle(sector: &FirstSector) -> Option<(&'static str, &'static str)> {
     const CONVERT: &str = "make a plain copy with `qemu-img convert -O qcow2`";
     let word = |at: usize| u32::from_be_bytes(sector.as_chunks().0[at / 4]);
     let (version, encryption, incompatible_features) = (word(4), word(32), word(76));
-    let has = |bit: u32| version > 2 && incompatible_features & 1 << bit != 0;
+    let is_corrupt = version > 2 && incompatible_features & 2 != 0;
     Some(if !Header::starts(sector) {
         (
             "it has no qcow2 header",
@@ -16,21 +16,10 @@ pub fn obstacle(sector: &FirstSector, writable: bool) -> Option<(&'static str, &
         )
     } else if encryption != 0 {
         ("it is encrypted", CONVERT)
-    } else if has(1) {
+    } else if is_corrupt {
         (
             "it is marked as corrupt",
             "repair it with `qemu-img check -r all`",
-        )
-    } else if has(2) {
-        ("it keeps its data in an external file", CONVERT)
-    } else if has(3) {
-        ("it is compressed with zstd", CONVERT)
-    } else if has(4) {
-        ("it has extended L2 entries", CONVERT)
-    } else if version == 2 && writable {
-        (
-            "it is a qcow2 version 2 image",
-            "use --read-only, or `qemu-img amend -o compat=1.1`",
         )
     } else {
         return None;

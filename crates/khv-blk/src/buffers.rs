@@ -94,6 +94,16 @@ impl<'a> Buffers<'a> {
         unsafe { self.take(target.len()).copy_to_raw(target.as_mut_ptr()) }
     }
 
+    /// Whether every byte was zero when it was looked at.
+    pub fn is_zero(self) -> bool {
+        const ZEROS: [u8; 512] = [0; _];
+        (0..self.len()).step_by(ZEROS.len()).all(|done| {
+            let mut sector = ZEROS;
+            self.skip(done).copy_to(&mut sector);
+            sector == ZEROS
+        })
+    }
+
     pub fn fill_zeroes(self) {
         for piece in self.pieces() {
             // SAFETY: the piece is valid by `new`'s contract.

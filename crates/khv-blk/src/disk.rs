@@ -1,6 +1,7 @@
 //! Opening a disk, and changing it while it runs.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,7 +17,7 @@ use crate::fingerprint::Fingerprint;
 use crate::image::{FlushRecord, ImageFile, flush_backing_file};
 use crate::serial::Serial;
 use crate::shared::{Limits, Shared, Turn};
-use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, error, foreign};
+use crate::{Config, Counts, Engine, Error, Format, SECTOR_SIZE, error, foreign, qcow2};
 
 /// A virtio block device on an image. Clones are the same disk; dropping the last closes it.
 ///
@@ -30,7 +31,11 @@ impl Disk {
         config.check()?;
         let path = path.as_ref();
         let start = Instant::now();
-        let image = Arc::new(ImageFile::open_disk(path, config)?);
+        let mut image = ImageFile::open_disk(path, config)?;
+        if config.format == Some(Format::Qcow2) {
+            qcow2::suit_to_clusters(&mut image)?;
+        }
+        let image = Arc::new(image);
         let mut config = config.clone();
         config.read_only = !image.is_writable();
         let config = &config;
@@ -52,7 +57,7 @@ impl Disk {
             let qcow2 = store.qcow2();
             let backing = || qcow2.iter().flat_map(|qcow2| qcow2.backing_files());
             if !config.read_only {
-                backing().for_each(flush_backing_file);
+                (backing().filter(|file| !file.is_writable())).for_each(flush_backing_file);
             }
             let format = config.format.unwrap_or(Format::Raw);
             Fingerprint::new(format, &image, backing())?
@@ -65,7 +70,7 @@ impl Disk {
             cache: WriteCache::new(image.clone(), config.write_cache),
             serial: Serial::new(config.serial.as_deref(), path),
             physical_block_size: (config.physical_block_size)
-                .unwrap_or_else(|| image.physical_block_size().max(config.block_size)),
+                .unwrap_or_else(|| store.file(0).physical_block_size().max(config.block_size)),
             allocation_unit,
             config_changed: Signal::new().map_err(error::io("serve", path))?,
             limits: Limits::default(),
@@ -143,7 +148,7 @@ impl Disk {
 
     /// Tells the guest if something else has made the image grow. Call it now and then.
     pub fn refresh(&self) -> Result<(), Error> {
-        // A qcow2 image grows only through us, and its lock belongs to the queues.
+        // A qcow2 image grows only through us.
         match self.format() {
             Format::Raw => self.0.refresh(),
             _ => Ok(()),
@@ -200,7 +205,7 @@ impl Disk {
                 return Ok(());
             }
             let grown = match disk.store.qcow2() {
-                Some(mut qcow2) => qcow2.grow(size),
+                Some(qcow2) => qcow2.grow(size),
                 None => disk.image.set_len(size),
             };
             grown.map_err(error::io("resize", disk.image.path()))
@@ -208,6 +213,26 @@ impl Disk {
         disk.release(false);
         grown?;
         disk.refresh()
+    }
+
+    /// The parts of the disk that are not known to read as zeros, in order. Queues may be running.
+    pub fn data_ranges(&self) -> Result<Vec<Range<u64>>, Error> {
+        let disk = &*self.0;
+        disk.acquire(&mut disk.lease())?;
+        let (mut ranges, mut start, size) = (Vec::new(), 0, disk.size.load(Relaxed));
+        let mut survey = || {
+            while start < size {
+                let (is_zero, end) = disk.engines.storage.extent(start, size)?;
+                if !is_zero {
+                    qcow2::push_run(&mut ranges, start..end);
+                }
+                start = end;
+            }
+            Ok(())
+        };
+        let surveyed = survey().map_err(error::io("read", disk.image.path()));
+        disk.release(false);
+        surveyed.map(|()| ranges)
     }
 
     /// Flushes the image, and unlocks it. No queue may be running.

@@ -28,7 +28,13 @@ impl Fingerprint {
         for file in backing {
             let identity = identify(file)?;
             // A backing file may be shorter than its overlay, so a lost end would read as zeros.
-            let len = file.len().map_err(error::io("measure", file.path()))?;
+            // A data file that is written grows with the disk.
+            let len = if file.is_writable() {
+                Ok(0)
+            } else {
+                file.len()
+            };
+            let len = len.map_err(error::io("measure", file.path()))?;
             lasting += &format!(" {} {len}", identity.lasting);
             of_this_boot += &format!(" {}", identity.of_this_boot);
         }

@@ -8,7 +8,6 @@ use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use khv_client::ErrorKind;
-use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::shared::{Lease, Shared};
 use crate::{Error, error};
@@ -23,9 +22,7 @@ impl Shared {
         let forget = self.config.forget_failed_flush && !lease.ever_held;
         let loaded = self.flushes.load(forget);
         loaded.map_err(error::io("forget the failed flush of", self.image.path()))?;
-        if let Some(mut qcow2) = self.store.qcow2() {
-            let measured = self.image.forget_length();
-            measured.map_err(error::io("measure", self.image.path()))?;
+        if let Some(qcow2) = self.store.qcow2() {
             qcow2.take_over()?;
         }
         self.refresh()?;
@@ -37,14 +34,8 @@ impl Shared {
     pub fn acquire(&self, lease: &mut Lease) -> Result<(), Error> {
         if !lease.held {
             self.image.lock(Duration::ZERO)?;
-            // On shared storage, another host may have written what this one has cached.
-            let _ = posix_fadvise(
-                self.image.file(),
-                0,
-                0,
-                PosixFadviseAdvice::POSIX_FADV_DONTNEED,
-            );
-            self.take_over(lease).inspect_err(|_| self.image.unlock())?;
+            self.image.forget_cached();
+            self.take_over(lease).inspect_err(|_| self.unlock())?;
         }
         lease.users += 1;
         Ok(())
@@ -80,9 +71,16 @@ impl Shared {
                 );
                 return;
             }
-            self.image.unlock();
+            self.unlock();
             lease.held = false;
         }
+    }
+
+    fn unlock(&self) {
+        if let Some(qcow2) = self.store.qcow2() {
+            qcow2.let_go();
+        }
+        self.image.unlock();
     }
 
     pub fn close(&self) -> Result<(), Error> {
@@ -99,7 +97,7 @@ impl Shared {
             false => Ok(()),
         };
         // An io_uring would hold the lock for some milliseconds after we close the file.
-        self.image.unlock();
+        self.unlock();
         lease.held = false;
         flushed.map_err(error::io("flush", self.image.path()))
     }

@@ -65,7 +65,7 @@ pub(crate) struct Pipeline {
     retry_at: Option<Instant>,
     /// The requests that the running flush answers.
     flushing: Vec<Request>,
-    /// Those that wait for the next flush, or for the batch's qcow2 commit.
+    /// Those that wait for the next flush.
     to_flush: Vec<Request>,
     /// Kept for the next write to the first sector.
     spare: Option<Box<FirstSector>>,
@@ -141,7 +141,7 @@ impl Pipeline {
         let needs_claim = match task.command.action {
             Action::Read | Action::Flush => false,
             // A buffered write is mostly over before the next request is looked at.
-            Action::Write => self.claims > 0 || self.disk.image.is_direct(),
+            Action::Write => self.claims > 0 || self.disk.store.file(0).is_direct(),
             Action::Discard | Action::Zero { .. } => true,
         };
         match needs_claim && !self.claim(&mut request) {
@@ -247,12 +247,7 @@ impl Pipeline {
 
     fn flush(&mut self, queue: &mut Queue) {
         self.flushing.append(&mut self.to_flush);
-        if (self.flushing.iter()).any(|request| request.task.command.durable) {
-            self.dispatch(queue, Job::Flush, Task::FLUSH);
-        } else {
-            let result = self.disk.engines.storage.commit();
-            self.flushed(queue, &result);
-        }
+        self.dispatch(queue, Job::Flush, Task::FLUSH);
     }
 
     #[inline]
@@ -261,25 +256,32 @@ impl Pipeline {
             Started::Done(job, result) => self.done(queue, job, result),
             Started::Away => {}
             Started::MayStall(job) => self.call(queue, job, task),
+            Started::Stalls(job) => self.hand_over(job, task, true),
         }
     }
 
     /// Makes a blocking call so that no read waits for it.
-    fn call(&mut self, queue: &mut Queue, mut job: Job, task: Task) {
+    fn call(&mut self, queue: &mut Queue, job: Job, task: Task) {
         self.collect(queue);
         let result = if self.draining {
             self.disk.engines.storage.execute(&task)
         } else if self.dispatcher.needs_thread() || self.understudy.is_wary() {
-            if let Job::Request(request @ Request { claim: None, .. }) = &mut job {
-                // This holds back later changes. Only another queue can have an earlier claim, and
-                // the kernel keeps buffered writes from harming that.
-                self.claim(request);
-            }
-            return self.dispatcher.hand_over(job, task);
+            return self.hand_over(job, task, false);
         } else {
             (self.understudy).cover(&self.disk, self.seat.counters(), queue, &task)
         };
         self.done(queue, job, result);
+    }
+
+    fn hand_over(&mut self, mut job: Job, task: Task, stalls: bool) {
+        if let Job::Request(request @ Request { claim: None, .. }) = &mut job
+            && task.command.action != Action::Read
+        {
+            // This holds back later changes. Only another queue can have an earlier claim, and
+            // the kernel keeps buffered writes from harming that.
+            self.claim(request);
+        }
+        self.dispatcher.hand_over(job, task, stalls);
     }
 
     #[inline]
@@ -294,7 +296,7 @@ impl Pipeline {
     fn executed(&mut self, queue: &mut Queue, mut request: Request, mut result: io::Result<()>) {
         let (storage, command) = (&self.disk.engines.storage, &request.task.command);
         if result.is_ok() && command.action != Action::Read {
-            if command.durable || storage.is_qcow2() {
+            if command.durable {
                 self.release(&mut request);
                 return self.to_flush.push(request);
             }
@@ -358,7 +360,7 @@ impl Pipeline {
 
     /// The bytes that the storage may rewrite for a task.
     fn blocks(&self, task: &Task) -> Range<u64> {
-        let (image, command) = (&self.disk.image, &task.command);
+        let (image, command) = (self.disk.store.file(0), &task.command);
         let block = match command.action {
             Action::Read | Action::Flush => return 0..0,
             Action::Discard | Action::Zero { .. } if image.is_direct() => {

@@ -1,4 +1,4 @@
-//! A libblkio client that keeps a number of random requests in flight.
+//! A libblkio client that keeps a number of requests in flight.
 
 use std::mem::MaybeUninit;
 use std::path::Path;
@@ -8,8 +8,20 @@ use blkio::{Blkio, Blkioq, Completion, ReqFlags};
 
 const MAX_DEPTH: usize = 32;
 
+/// qemu-img's default.
+pub const CLUSTER: u64 = 64 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Random,
+    Sequential,
+    /// Each request goes to another cluster, all over the disk. The run ends with the last.
+    FreshClusters,
+}
+
 #[derive(Clone, Copy)]
 pub struct Workload {
+    pub order: Order,
     pub write: bool,
     pub block: usize,
     pub depth: usize,
@@ -22,6 +34,7 @@ pub struct Client {
     buffers: *mut u8,
     workload: Workload,
     blocks: u64,
+    issued: u64,
     random: fastrand::Rng,
     _blkio: Blkio,
 }
@@ -67,6 +80,7 @@ impl Client {
             buffers,
             workload,
             blocks: blkio.get_u64("capacity").unwrap() / workload.block as u64,
+            issued: 0,
             random: fastrand::Rng::new(),
             _blkio: blkio,
         };
@@ -74,9 +88,23 @@ impl Client {
         client
     }
 
+    fn clusters(&self) -> u64 {
+        self.blocks * self.workload.block as u64 / CLUSTER
+    }
+
+    fn is_spent(&self) -> bool {
+        self.workload.order == Order::FreshClusters && self.issued >= self.clusters()
+    }
+
     fn issue(&mut self, slot: usize) {
         let len = self.workload.block;
-        let offset = self.random.u64(..self.blocks) * len as u64;
+        let offset = match self.workload.order {
+            Order::Random => self.random.u64(..self.blocks) * len as u64,
+            Order::Sequential => self.issued % self.blocks * len as u64,
+            // The factor is a prime, so no cluster comes twice.
+            Order::FreshClusters => self.issued * 2_654_435_761 % self.clusters() * CLUSTER,
+        };
+        self.issued += 1;
         let buffer = self.buffers.wrapping_add(slot * len);
         match self.workload.write {
             true => self
@@ -103,10 +131,24 @@ impl Client {
         })
     }
 
+    /// Discards a cluster and writes to another. Returns how long the write took. The depth must be 1.
+    pub fn write_after_discard(&mut self, discarded: u64, written: u64) -> Duration {
+        let none = ReqFlags::empty();
+        self.reap(1).for_each(drop);
+        self.queue.discard(discarded * CLUSTER, CLUSTER, 0, none);
+        self.reap(1).for_each(drop);
+        let (start, len) = (Instant::now(), self.workload.block);
+        (self.queue).write(written * CLUSTER, self.buffers, len, 0, none);
+        self.reap(1).for_each(drop);
+        let elapsed = start.elapsed();
+        self.issue(0);
+        elapsed
+    }
+
     /// Returns how many requests completed.
     pub fn run(&mut self, duration: Duration) -> u64 {
         let (start, mut completed) = (Instant::now(), 0);
-        while start.elapsed() < duration {
+        while start.elapsed() < duration && !self.is_spent() {
             for slot in self.reap(1) {
                 self.issue(slot);
                 completed += 1;

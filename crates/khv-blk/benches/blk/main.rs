@@ -1,6 +1,7 @@
 //! khv-blk, sandboxed, against qemu-storage-daemon at its best. See `docs/performance.md`.
 
 mod client;
+mod qcow2;
 
 use std::cell::LazyCell;
 use std::io::Write;
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use client::{Client, Workload};
+use client::{Client, Order, Workload};
 use khv_rig::Process;
 use khv_rig::bench::{self, Bench, Meter, Sample};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -57,12 +58,18 @@ impl Server {
 
     /// These settings are its fastest on tmpfs too.
     fn peer(image: &Path) -> Self {
+        Self::peer_with(image, "driver=file,")
+    }
+
+    /// `driver` has the options of the disk's node, up to the prefix for those of its file.
+    fn peer_with(image: &Path, driver: &str) -> Self {
+        let file = driver.rsplit(',').next().unwrap();
         Self::start(|socket| {
             let image = image.to_str().unwrap().replace(',', ",,");
             let mut command = Command::new(PEER);
             command.args(["--object", "iothread,id=io", "--blockdev"]);
             command.arg(format!(
-                "driver=file,node-name=d,filename={image},aio=native,cache.direct=on"
+                "{driver}filename={image},{file}aio=native,node-name=d,cache.direct=on"
             ));
             command.arg("--export").arg(format!(
                 "type=vhost-user-blk,id=e,node-name=d,iothread=io,writable=on,addr.type=unix,addr.path={socket}"
@@ -73,7 +80,9 @@ impl Server {
 
     fn measure(mut self, workload: Workload, duration: Duration) -> Sample {
         let mut client = Client::of_daemon(&self.socket, workload);
-        client.run(WARM_UP);
+        if workload.order != Order::FreshClusters {
+            client.run(WARM_UP);
+        }
         let meter = Meter::start(&self.process);
         let sample = meter.finish(client.run(duration));
         drop(client);
@@ -98,6 +107,7 @@ impl Server {
 
 fn workload(write: bool, kib: usize, depth: usize, spin: bool) -> Workload {
     Workload {
+        order: Order::Random,
         write,
         block: kib << 10,
         depth,
@@ -111,6 +121,7 @@ fn name(storage: &str, workload: Workload) -> String {
         block,
         depth,
         spin,
+        ..
     } = workload;
     let (verb, client) = (
         if write { "write" } else { "read" },
@@ -252,5 +263,6 @@ fn main() {
     on_disk(&mut bench);
     in_page_cache(&mut bench);
     at_rest(&mut bench);
+    qcow2::all(&mut bench);
     bench.finish();
 }

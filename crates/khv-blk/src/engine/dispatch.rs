@@ -9,8 +9,9 @@ use nix::libc;
 use super::helpers::Helpers;
 use super::rings::Borrower;
 use super::uring::Uring;
-use super::{Engines, Storage, Store, Tag, Task};
+use super::{Engines, Storage, Tag, Task};
 use crate::command::Action;
+use crate::qcow2::{Pin, Route};
 
 /// With direct I/O, submit each task at once while no more than this many are under way. A disk
 /// that gets them in a batch tends to complete them in one, and then waits for the next.
@@ -18,6 +19,8 @@ const SHALLOW: usize = 32;
 
 /// How many blocking calls of one queue can run at once, besides a write to the page cache.
 const HELPERS: usize = 16;
+/// On qcow2, writes that copy a cluster take a helper each, and share one flush.
+const QCOW2_HELPERS: usize = 32;
 
 /// What has become of a task. `J` is what the caller keeps with it.
 pub(crate) enum Started<J> {
@@ -27,6 +30,17 @@ pub(crate) enum Started<J> {
     /// Nothing yet. It takes a system call that is quickest on the queue's own thread, but that
     /// may stall. The caller makes it, or uses [`Dispatcher::hand_over`].
     MayStall(J),
+    /// Nothing yet. It will wait for the storage, so it is for [`Dispatcher::hand_over`].
+    Stalls(J),
+}
+
+/// Where a read or a write goes: to an offset in one of the store's files.
+#[derive(Default)]
+struct Spot {
+    file: usize,
+    offset: u64,
+    /// Keeps the cluster of a qcow2 image from being reused meanwhile.
+    pin: Option<Pin>,
 }
 
 struct Away<J> {
@@ -34,6 +48,8 @@ struct Away<J> {
     task: Task,
     /// For a task in the ring: the image's length before a write, or the number of a flush.
     note: u64,
+    /// For a task in the ring.
+    spot: Spot,
 }
 
 pub(crate) struct Dispatcher<J> {
@@ -61,7 +77,11 @@ impl<J> Dispatcher<J> {
             borrower: borrower.transpose()?,
             in_ring: 0,
             writer: helpers(1),
-            helpers: helpers(HELPERS),
+            helpers: helpers(if storage.is_qcow2() {
+                QCOW2_HELPERS
+            } else {
+                HELPERS
+            }),
             helpers_due: false,
             away: Vec::new(),
             free: Vec::new(),
@@ -73,62 +93,115 @@ impl<J> Dispatcher<J> {
     /// Only one flush may be under way.
     #[inline]
     pub fn start(&mut self, job: J, task: Task) -> Started<J> {
-        let (storage, offset) = (&*self.storage, task.command.offset);
-        let image = &*storage.image;
-        let concurrent = self.borrower.is_some();
-        let aligned = || image.is_aligned(task.data(), offset);
-        match (task.command.action, &*storage.store) {
-            // Reads would wait for its lock anyway.
-            (_, Store::Qcow2(_)) => Started::Done(job, storage.execute(&task)),
-            (Action::Read, _) if concurrent && aligned() => self.start_in_ring(job, task),
-            (Action::Read, _) => Started::Done(job, storage.execute(&task)),
-            // On most file systems a ring would hand a buffered write to a thread.
-            (Action::Write, _) if concurrent && image.is_direct() && aligned() => {
-                self.start_in_ring(job, task)
+        let (storage, action) = (&*self.storage, task.command.action);
+        if self.borrower.is_none() {
+            return self.start_here(job, task);
+        }
+        let (data, offset) = (task.data(), task.command.offset);
+        let route = match (action, storage.store.qcow2()) {
+            (Action::Discard | Action::Zero { .. }, _) | (Action::Flush, Some(_)) => {
+                Route::Blocking
             }
-            (Action::Flush, _) if concurrent => self.start_in_ring(job, task),
-            (Action::Discard | Action::Zero { .. }, _) if concurrent => {
-                self.hand_over(job, task);
-                Started::Away
+            (Action::Flush, None) => return self.start_in_ring(job, task, Spot::default()),
+            (_, None) => {
+                let (file, pin) = (0, None);
+                return self.transfer(job, task, Spot { file, offset, pin });
             }
+            (Action::Read, Some(qcow2)) => qcow2.route_read(data, offset),
+            (Action::Write, Some(qcow2)) => qcow2.route_write(data, offset),
+        };
+        match route {
+            Route::Done => Started::Done(job, Ok(())),
+            Route::Transfer { file, offset, pin } => {
+                let pin = Some(pin);
+                self.transfer(job, task, Spot { file, offset, pin })
+            }
+            Route::Blocking => Started::Stalls(job),
+        }
+    }
+
+    #[inline]
+    fn start_here(&self, job: J, task: Task) -> Started<J> {
+        match task.command.action {
+            Action::Read => Started::Done(job, self.storage.execute(&task)),
             _ => Started::MayStall(job),
         }
     }
 
+    #[inline]
+    fn transfer(&mut self, job: J, task: Task, spot: Spot) -> Started<J> {
+        let file = self.storage.store.file(spot.file);
+        // On most file systems a ring would hand a buffered write to a thread, and on tmpfs a read.
+        let suits = match task.command.action {
+            Action::Read => spot.file == 0 || !file.is_in_memory(),
+            _ => file.is_direct(),
+        };
+        if suits && file.is_aligned(task.data(), spot.offset) {
+            return self.start_in_ring(job, task, spot);
+        }
+        self.leave(spot);
+        self.start_here(job, task)
+    }
+
+    #[inline]
+    fn leave(&self, spot: Spot) {
+        if let Some((pin, qcow2)) = spot.pin.zip(self.storage.store.qcow2()) {
+            qcow2.unpin(pin);
+        }
+    }
+
     /// A queue that finds no ring free uses its helpers instead.
-    fn start_in_ring(&mut self, job: J, task: Task) -> Started<J> {
-        let (image, command) = (&*self.storage.image, &task.command);
+    fn start_in_ring(&mut self, job: J, task: Task, spot: Spot) -> Started<J> {
+        let (image, command) = (self.storage.store.file(spot.file), &task.command);
         if let Some(ring) = self.borrower.as_mut().and_then(Borrower::borrow) {
             let note = match command.action {
-                Action::Write => match image.begin_change(command.end()) {
+                Action::Write => match image.begin_change(spot.offset + command.len) {
                     Ok(len) => len,
-                    Err(error) => return Started::Done(job, Err(error)),
+                    Err(error) => {
+                        self.leave(spot);
+                        return Started::Done(job, Err(error));
+                    }
                 },
                 Action::Flush => self.storage.flusher.begin(),
                 _ => 0,
             };
             let tag = self.free.last().copied().unwrap_or(self.away.len());
-            if ring.push(tag, &task) {
+            if ring.push(tag, &task, spot.file, spot.offset) {
                 self.in_ring += 1;
                 if image.is_direct() && self.in_ring <= SHALLOW {
                     ring.submit();
                 }
-                self.keep(Away { job, task, note });
+                self.keep(Away {
+                    job,
+                    task,
+                    note,
+                    spot,
+                });
                 return Started::Away;
             }
         }
-        if command.action == Action::Read && image.read_if_cached(task.data(), command.offset) {
+        let cached =
+            command.action == Action::Read && image.read_if_cached(task.data(), spot.offset);
+        self.leave(spot);
+        if cached {
             return Started::Done(job, Ok(()));
         }
-        self.hand_over(job, task);
+        self.hand_over(job, task, false);
         Started::Away
     }
 
-    /// Has a helper carry out a task.
-    pub fn hand_over(&mut self, job: J, task: Task) {
-        let tag = self.keep(Away { job, task, note: 0 });
+    /// Has a helper carry out a task. If it `stalls` for certain, no other is to wait behind it.
+    pub fn hand_over(&mut self, job: J, task: Task, stalls: bool) {
+        let (note, spot) = Default::default();
+        let tag = self.keep(Away {
+            job,
+            task,
+            note,
+            spot,
+        });
         self.helpers_due = true;
-        match task.command.action == Action::Write && !self.storage.image.is_direct() {
+        let is_buffered = !self.storage.store.file(0).is_direct();
+        match task.command.action == Action::Write && is_buffered && !stalls {
             true => self.writer.give(tag, task),
             false => self.helpers.give(tag, task),
         }
@@ -187,9 +260,11 @@ impl<J> Dispatcher<J> {
         while let Some((tag, code)) = self.busy_ring().and_then(Uring::pop) {
             self.in_ring -= 1;
             let away = self.retrieve(tag);
-            match self.interpret(&away, code) {
+            let result = self.interpret(&away, code);
+            self.leave(away.spot);
+            match result {
                 Some(result) => return Some((away.job, result)),
-                None => self.hand_over(away.job, away.task),
+                None => self.hand_over(away.job, away.task, false),
             }
         }
         let (tag, result) = self.writer.take().or_else(|| self.helpers.take())?;
@@ -198,16 +273,17 @@ impl<J> Dispatcher<J> {
 
     /// The meaning of a ring's answer, or `None` if the task was cut short and is to be done again.
     fn interpret(&self, away: &Away<J>, code: i32) -> Option<io::Result<()>> {
-        let (image, command) = (&self.storage.image, &away.task.command);
+        let (image, command) = (self.storage.store.file(away.spot.file), &away.task.command);
+        let end = away.spot.offset + command.len;
         let result = match -code {
             _ if u64::try_from(code) == Ok(command.len) => Ok(()),
             ..=0 | libc::EAGAIN | libc::EINTR | libc::ECANCELED | libc::EINVAL => return None,
             errno => Err(io::Error::from_raw_os_error(errno)),
         };
         Some(match command.action {
-            Action::Write => image.end_change(command.end(), away.note, result),
+            Action::Write => image.end_change(end, away.note, result),
             Action::Flush => self.storage.flusher.judge(away.note, result),
-            _ => image.check_intact(command.end()).and(result),
+            _ => image.check_intact(end).and(result),
         })
     }
 

@@ -6,7 +6,6 @@
 mod dispatch;
 mod flusher;
 mod helpers;
-mod mapped;
 mod rings;
 mod setup;
 mod storage;

@@ -33,9 +33,9 @@ impl Rings {
         cpus.clamp(4, 16).min(queues.into())
     }
 
-    /// Makes a ring for each file, or as many as the user's limit on locked memory allows.
-    pub fn new(image: &ImageFile, flush_files: &[File]) -> io::Result<Self> {
-        let mut made = flush_files.iter().map(|file| Uring::new(image, file));
+    /// Makes a ring for each flush file, or as many as the user's limit on locked memory allows.
+    pub fn new(image: &ImageFile, data: &[&ImageFile], flush_files: &[File]) -> io::Result<Self> {
+        let mut made = flush_files.iter().map(|file| Uring::new(image, data, file));
         let first = made.next().transpose()?;
         let free: Vec<_> = first.into_iter().chain(made.flatten()).collect();
         Ok(Self {

@@ -3,15 +3,14 @@
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use super::flusher::Flusher;
-use super::mapped::Mapped;
 use super::rings::Rings;
 use super::{Storage, Store};
 use crate::claims::Claims;
 use crate::counters::Counters;
-use crate::image::{FlushRecord, ImageFile};
+use crate::image::{FlushRecord, ImageFile, Medium};
 use crate::qcow2::Qcow2;
 use crate::room::Room;
 use crate::{Config, Counts, Engine, Error, Format, error};
@@ -70,10 +69,10 @@ impl Engines {
     }
 
     pub fn kind(&self) -> Engine {
-        match *self.storage.store {
-            Store::Mapped(_) => Engine::Mmap,
-            _ if self.rings.is_some() => Engine::IoUring,
-            _ => Engine::Sync,
+        match self.rings {
+            _ if self.storage.store.medium().is_mapped() => Engine::Mmap,
+            Some(_) => Engine::IoUring,
+            None => Engine::Sync,
         }
     }
 
@@ -86,9 +85,7 @@ impl Engines {
     }
 
     pub fn seat(&self, queue: usize) -> io::Result<Seat> {
-        if let Store::Mapped(map) = &*self.storage.store {
-            map.open_up(&self.storage.image)?;
-        }
+        self.storage.store.medium().open_up()?;
         let queue = self.queues[queue].get_or_init(Arc::default);
         if queue.taken.swap(true, Acquire) {
             return Err(io::Error::other("the disk is serving another driver"));
@@ -103,31 +100,17 @@ impl Store {
         flushes: &Arc<FlushRecord>,
         config: &Config,
     ) -> Result<Self, Error> {
-        image.open_cached()?;
-        let path = image.path();
-        let wrong_engine = |reason: &str| Err(error::image(path, reason, "leave out --engine"));
-        match (config.format, config.engine) {
-            (Some(Format::Qcow2), _) => {
-                let qcow2 = Qcow2::open(image.clone(), flushes.clone(), config)?;
-                Ok(Self::Qcow2(Box::new(Mutex::new(qcow2))))
-            }
-            (_, Some(Engine::Mmap)) if !image.is_in_memory() => {
-                wrong_engine("the mmap engine needs an image in memory, as on tmpfs")
-            }
-            (_, Some(Engine::Mmap)) => Mapped::new(image)
-                .map(Self::Mapped)
-                .map_err(error::io("map", path)),
-            // An image too large for the address space is served by system calls.
-            (_, None) if image.is_in_memory() => {
-                Ok(Mapped::new(image).map_or(Self::Plain, Self::Mapped))
-            }
-            _ => Ok(Self::Plain),
+        if config.format == Some(Format::Qcow2) {
+            let qcow2 = Qcow2::open(image.clone(), flushes.clone(), config)?;
+            return Ok(Self::Qcow2(Box::new(qcow2)));
         }
+        image.open_cached()?;
+        Medium::new(image.clone(), config.engine, 0).map(Self::Raw)
     }
 }
 
 fn open_rings(image: &ImageFile, store: &Store, config: &Config) -> Result<Option<Rings>, Error> {
-    let suits_uring = matches!(store, Store::Plain) && !image.is_in_memory();
+    let suits_uring = !store.file(0).is_in_memory();
     if !config
         .engine
         .map_or(suits_uring, |engine| engine == Engine::IoUring)
@@ -137,7 +120,8 @@ fn open_rings(image: &ImageFile, store: &Store, config: &Config) -> Result<Optio
     let flush_files = (0..Rings::count(config.queues))
         .map(|_| image.reopen())
         .collect::<Result<Vec<_>, _>>()?;
-    match Rings::new(image, &flush_files) {
+    let data: Vec<_> = (0..store.files()).map(|it| store.file(it)).collect();
+    match Rings::new(image, &data, &flush_files) {
         Ok(rings) => Ok(Some(rings)),
         Err(error) if config.engine.is_some() => {
             let reason = format!("io_uring is not available: {error}");

@@ -1,28 +1,48 @@
 //! Carrying out a task on the calling thread, however long that takes.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::flusher::Flusher;
-use super::mapped::Mapped;
 use super::{Task, is_full};
 use crate::command::{Action, Command};
-use crate::image::ImageFile;
+use crate::image::{ImageFile, Medium};
 use crate::qcow2::Qcow2;
 
 /// How a disk's bytes are found in its image.
 pub(crate) enum Store {
-    /// `pread` and `pwrite`.
-    Plain,
-    Mapped(Mapped),
-    Qcow2(Box<Mutex<Qcow2>>),
+    Raw(Medium),
+    Qcow2(Box<Qcow2>),
 }
 
 impl Store {
-    pub fn qcow2(&self) -> Option<MutexGuard<'_, Qcow2>> {
+    #[inline]
+    pub fn qcow2(&self) -> Option<&Qcow2> {
         match self {
-            Self::Qcow2(image) => Some(image.lock().unwrap_or_else(PoisonError::into_inner)),
-            _ => None,
+            Self::Qcow2(image) => Some(image),
+            Self::Raw(_) => None,
+        }
+    }
+
+    /// The file that the guest's data is written to.
+    pub fn medium(&self) -> &Medium {
+        match self {
+            Self::Qcow2(image) => image.medium(),
+            Self::Raw(medium) => medium,
+        }
+    }
+
+    /// How many files hold the guest's data.
+    pub fn files(&self) -> usize {
+        self.qcow2().map_or(1, Qcow2::data_files)
+    }
+
+    /// One of them. Number 0 is that of [`Self::medium`].
+    #[inline]
+    pub fn file(&self, number: usize) -> &ImageFile {
+        match self {
+            Self::Qcow2(image) => image.data_file(number),
+            Self::Raw(medium) => &medium.file,
         }
     }
 }
@@ -36,64 +56,72 @@ pub(crate) struct Storage {
 
 impl Storage {
     pub fn is_qcow2(&self) -> bool {
-        matches!(*self.store, Store::Qcow2(_))
+        self.store.qcow2().is_some()
+    }
+
+    /// Whether the disk's byte at `start` is known to read as zero, and where a run of bytes like it
+    /// ends: after `start`, and by `end` at most. Any thread may ask.
+    pub fn extent(&self, start: u64, end: u64) -> io::Result<(bool, u64)> {
+        match &*self.store {
+            Store::Raw(medium) => medium.file.extent(start, end),
+            Store::Qcow2(qcow2) => qcow2.extent(start, end),
+        }
     }
 
     /// Does a task if that takes no more than a copy to or from a mapping, and says whether it did.
     #[inline]
     pub fn try_copy(&self, task: &Task) -> bool {
-        let (image, offset) = (&*self.image, task.command.offset);
+        let (data, offset) = (task.data(), task.command.offset);
         match (task.command.action, &*self.store) {
-            (Action::Read, Store::Mapped(map)) => map.try_read(image, task.data(), offset),
-            (Action::Write, Store::Mapped(map)) => map.try_write(image, task.data(), offset),
+            (Action::Read, Store::Raw(medium)) => medium.try_read(data, offset),
+            (Action::Write, Store::Raw(medium)) => medium.try_write(data, offset),
+            (Action::Read, Store::Qcow2(qcow2)) => qcow2.try_read(data, offset),
+            (Action::Write, Store::Qcow2(qcow2)) => qcow2.try_write(data, offset),
             _ => false,
         }
     }
 
-    /// Does a task by system calls. A durable change still needs a [`Task::FLUSH`].
+    /// Does a task by system calls, on any thread. A durable change still needs a [`Task::FLUSH`].
     #[inline]
     pub fn execute(&self, task: &Task) -> io::Result<()> {
-        let (image, data) = (&*self.image, task.data());
+        let data = task.data();
         let Command {
             action,
             offset,
             len,
             ..
         } = task.command;
-        match (action, &*self.store) {
-            (_, Store::Qcow2(_)) => self.with_qcow2(|qcow2| match action {
+        match &*self.store {
+            Store::Raw(medium) => match action {
+                Action::Read => medium.file.read(data, offset),
+                Action::Write => medium.write(data, offset),
+                Action::Flush => {
+                    medium.restamp();
+                    self.flusher.flush()
+                }
+                Action::Discard => medium.discard(offset, len),
+                Action::Zero { may_free } => medium.zero(offset, len, may_free),
+            },
+            Store::Qcow2(qcow2) => match action {
                 Action::Read => qcow2.read(data, offset),
                 Action::Write => qcow2.write(data, offset),
                 Action::Flush => qcow2.flush(),
                 Action::Discard => qcow2.discard(offset, len),
                 Action::Zero { may_free } => qcow2.zero(offset, len, may_free),
-            }),
-            (Action::Write, Store::Mapped(map)) => map.write(image, data, offset),
-            (Action::Read, _) => image.read(data, offset),
-            (Action::Write, _) => image.write(data, offset),
-            (Action::Flush, store) => {
-                if let Store::Mapped(map) = store {
-                    map.restamp();
-                }
-                self.flusher.flush()
             }
-            (Action::Discard, _) => self.making_hole(offset, len, || image.discard(offset, len)),
-            (Action::Zero { may_free }, _) => {
-                self.making_hole(offset, len, || image.zero(offset, len, may_free))
-            }
+            // Any change may flush, and a flush of the tables is not tried twice.
+            .map_err(|error| self.flusher.unless_final(error)),
         }
-    }
-
-    /// Puts the tables of a qcow2 image into its file, as its changes need before they complete.
-    pub fn commit(&self) -> io::Result<()> {
-        self.with_qcow2(Qcow2::commit)
     }
 
     /// Flushes an image that no queue is using.
     pub fn flush_at_rest(&self) -> io::Result<()> {
+        if let Some(qcow2) = self.store.qcow2() {
+            return qcow2.settle();
+        }
         match self.execute(&Task::FLUSH) {
             // The flusher gives this only if no completed write was waiting to be flushed.
-            Err(error) if is_full(&error) && !self.is_qcow2() => Ok(()),
+            Err(error) if is_full(&error) => Ok(()),
             result => result,
         }
     }
@@ -104,29 +132,5 @@ impl Storage {
         let Command { action, offset, .. } = task.command;
         let bypasses = || self.image.is_direct() && self.image.is_aligned(task.data(), offset);
         !self.image.is_in_memory() && (action != Action::Write || !bypasses())
-    }
-
-    fn with_qcow2(&self, work: impl FnOnce(&mut Qcow2) -> io::Result<()>) -> io::Result<()> {
-        let Some(mut qcow2) = self.store.qcow2() else {
-            return Ok(());
-        };
-        // Any change may flush, and a flush of the tables is not tried twice.
-        work(&mut qcow2).map_err(|error| self.flusher.unless_final(error))
-    }
-
-    fn making_hole(
-        &self,
-        offset: u64,
-        len: u64,
-        work: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<()> {
-        let Store::Mapped(map) = &*self.store else {
-            return work();
-        };
-        // Other threads go on copying meanwhile, and may find the range still present.
-        map.forget(offset, len);
-        let result = work();
-        map.forget(offset, len);
-        result
     }
 }

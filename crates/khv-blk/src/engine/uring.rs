@@ -1,4 +1,4 @@
-//! An io_uring that can only read, write and flush one raw image.
+//! An io_uring that can only read, write and flush the files of one disk.
 //!
 //! A batch takes one system call, and completions are read from shared memory. The kernel serves
 //! cached reads inside that call.
@@ -15,11 +15,12 @@ use super::{DEPTH, Tag, Task};
 use crate::command::Action;
 use crate::image::ImageFile;
 
-/// The ring's only files. They stay open until its last request has ended, even after `kill -9`,
-/// and a successor waits for two of them: the image with its lock, and a KHV guest's slot.
-const IMAGE: Fixed = Fixed(0);
+/// The ring's only files are the image, these two, and those that hold the data. They stay open
+/// until its last request has ended, even after `kill -9`, and a successor waits for two of them:
+/// the image with its lock, and a KHV guest's slot.
 const FLUSH_FILE: Fixed = Fixed(1);
 const HELD: Fixed = Fixed(2);
+const FIRST_DATA_FILE: u32 = 3;
 
 const REGISTER_FILES_UPDATE: u8 = 6;
 
@@ -41,7 +42,7 @@ pub(super) struct Uring {
 impl Uring {
     /// See [`FlushRecord::flush`](crate::image::FlushRecord::flush) for why each ring has a file of
     /// its own to flush through, and runs one flush at a time.
-    pub fn new(image: &ImageFile, flush_file: &File) -> io::Result<Self> {
+    pub fn new(image: &ImageFile, data: &[&ImageFile], flush_file: &File) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder.setup_r_disabled().setup_cqsize(DEPTH as u32);
         // Completions need not interrupt a thread that polls for them (Linux 5.19).
@@ -60,7 +61,9 @@ impl Uring {
         {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        kernel.register_files(&[image.file().as_raw_fd(), flush_file.as_raw_fd(), -1])?;
+        let mut files = vec![image.file().as_raw_fd(), flush_file.as_raw_fd(), -1];
+        files.extend(data.iter().map(|it| it.file().as_raw_fd()));
+        kernel.register_files(&files)?;
         // seccomp does not see what a ring does.
         let mut restrictions = Vec::from(OPERATIONS.map(Restriction::sqe_op));
         restrictions.push(Restriction::sqe_flags_required(
@@ -72,21 +75,22 @@ impl Uring {
         Ok(Self { ring })
     }
 
-    /// Queues a read, a write or a flush. Returns false if the kernel has no room for it.
-    pub fn push(&mut self, tag: Tag, task: &Task) -> bool {
-        let (offset, vectors) = (task.command.offset, task.vectors());
+    /// Queues a flush, or a read or a write at `offset` of data file number `file`. Returns false if
+    /// the kernel has no room for it.
+    pub fn push(&mut self, tag: Tag, task: &Task, file: usize, offset: u64) -> bool {
+        let (file, vectors) = (Fixed(FIRST_DATA_FILE + file as u32), task.vectors());
         let (len, count) = (task.command.len as u32, vectors.len() as u32);
         let entry = match (task.command.action, vectors) {
-            (Action::Read, [one]) => opcode::Read::new(IMAGE, one.iov_base.cast(), len)
+            (Action::Read, [one]) => opcode::Read::new(file, one.iov_base.cast(), len)
                 .offset(offset)
                 .build(),
-            (Action::Write, [one]) => opcode::Write::new(IMAGE, one.iov_base.cast(), len)
+            (Action::Write, [one]) => opcode::Write::new(file, one.iov_base.cast(), len)
                 .offset(offset)
                 .build(),
-            (Action::Read, _) => opcode::Readv::new(IMAGE, vectors.as_ptr(), count)
+            (Action::Read, _) => opcode::Readv::new(file, vectors.as_ptr(), count)
                 .offset(offset)
                 .build(),
-            (Action::Write, _) => opcode::Writev::new(IMAGE, vectors.as_ptr(), count)
+            (Action::Write, _) => opcode::Writev::new(file, vectors.as_ptr(), count)
                 .offset(offset)
                 .build(),
             (Action::Flush, _) => opcode::Fsync::new(FLUSH_FILE)
@@ -153,10 +157,12 @@ mod tests {
 
     use super::*;
 
+    const IMAGE: Fixed = Fixed(FIRST_DATA_FILE);
+
     #[test]
     fn the_ring_refuses_other_operations_and_other_files() {
         let (file, image) = ImageFile::for_test(&[]);
-        let mut engine = Uring::new(&image, file.as_file()).unwrap();
+        let mut engine = Uring::new(&image, &[&image], file.as_file()).unwrap();
         let mut run = |entry| {
             // SAFETY: the entries below point to nothing.
             unsafe { engine.ring.submission().push(&entry).unwrap() };

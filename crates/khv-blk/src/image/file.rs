@@ -147,6 +147,13 @@ impl ImageFile {
         })
     }
 
+    pub fn stop_direct(&mut self) -> Result<(), Error> {
+        let stopped = fcntl(&self.file, F_SETFL(OFlag::empty())).map_err(io::Error::from);
+        let io = stopped.and_then(|_| IoState::new(&self.file, false));
+        self.io = io.map_err(error::io("examine", &self.path))?;
+        Ok(())
+    }
+
     /// Opens the same file again, without direct I/O and without sharing its lock.
     pub fn reopen(&self) -> Result<File, Error> {
         let reopen = || {

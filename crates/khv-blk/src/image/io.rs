@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::libc;
 
 use super::ImageFile;
@@ -29,6 +30,42 @@ impl ImageFile {
             let _ = self.io.cached.set(self.reopen()?);
         }
         Ok(())
+    }
+
+    /// Makes [`Self::read_cached`] and [`Self::write_cached`] work under direct I/O. They then read
+    /// nothing ahead, so that the page cache holds none of the data beside the tables.
+    pub fn open_for_tables(&self) -> Result<(), Error> {
+        if self.is_direct() {
+            let _ = self.io.cached.set(self.reopen()?);
+            let _ = posix_fadvise(self.cached(), 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM);
+        }
+        Ok(())
+    }
+
+    /// On shared storage, another host may have written what this one has cached.
+    pub fn forget_cached(&self) {
+        let _ = posix_fadvise(self.file(), 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+    }
+
+    /// Reads through the page cache, with zeros for the bytes past the end of the file.
+    pub fn read_cached(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        let file = self.cached().as_raw_fd();
+        let read = Buffers::from(&mut *bytes).transfer(|vectors, done| {
+            let at = (offset + done as u64) as i64;
+            // SAFETY: `Buffers` vouches for the vectors.
+            unsafe { libc::preadv(file, vectors.as_ptr(), vectors.len() as _, at) }
+        })?;
+        if read < bytes.len() {
+            self.len()?;
+            bytes[read..].fill(0);
+        }
+        self.check_intact(offset + bytes.len() as u64)
+    }
+
+    /// Writes through the page cache.
+    pub fn write_cached(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        let end = offset + bytes.len() as u64;
+        self.change(end, || write_all(self.cached(), bytes.into(), offset))
     }
 
     pub(super) fn cached(&self) -> &File {

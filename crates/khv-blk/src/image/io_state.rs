@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Mutex, OnceLock};
 
 use khv_client::sys::{self, AtFlags, StatxFlags};
 use nix::unistd::{Whence, lseek};
@@ -66,6 +66,8 @@ pub(super) struct Length {
     pub(super) greatest: AtomicU64,
     /// Everything from here on has been missing at some time.
     pub(super) cut_at: AtomicU64,
+    /// Held to change `greatest`, and while we shorten the file ourselves.
+    pub(super) changing: Mutex<()>,
 }
 
 impl Length {
@@ -73,6 +75,7 @@ impl Length {
         Ok(Self {
             greatest: end_of(file)?.into(),
             cut_at: UNCUT.into(),
+            changing: Mutex::default(),
         })
     }
 }

@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{MutexGuard, PoisonError};
 
 use nix::unistd::{Whence, lseek};
 
@@ -24,7 +25,28 @@ impl ImageFile {
     /// Makes the file longer, unless that would fill what was cut off with zeros.
     pub fn set_len(&self, len: u64) -> io::Result<()> {
         self.check_uncut()?;
-        self.file().set_len(len)
+        self.file().set_len(len)?;
+        self.len().map(drop)
+    }
+
+    /// Makes the file shorter, which then does not count as a cut.
+    pub(super) fn shorten(&self, len: u64) -> io::Result<()> {
+        self.check_uncut()?;
+        let _changing = self.changing();
+        self.file().set_len(len)?;
+        self.io.length.greatest.store(len, SeqCst);
+        Ok(())
+    }
+
+    /// The greatest length that has been measured. It makes no system call.
+    #[inline]
+    pub fn known_len(&self) -> u64 {
+        self.io.length.greatest.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_known_cut(&self) -> bool {
+        self.io.length.cut_at.load(Relaxed) != UNCUT
     }
 
     /// Takes the file as it is, after another holder of its lock may have shortened it by right.
@@ -80,15 +102,21 @@ impl ImageFile {
     }
 
     fn measure(&self, file: &File) -> io::Result<u64> {
-        // Read first, or another thread's growth would make our figure look like a cut.
-        let greatest = self.io.length.greatest.load(SeqCst);
+        let (greatest, len) = (&self.io.length.greatest, end_of(file)?);
+        if len == greatest.load(SeqCst) {
+            return Ok(len);
+        }
+        // Or another thread's change of the length could make our figure look like a cut.
+        let _changing = self.changing();
         let len = end_of(file)?;
-        if len < greatest {
+        if len < greatest.fetch_max(len, SeqCst) {
             self.note_cut(len);
-        } else if len > greatest {
-            self.io.length.greatest.fetch_max(len, SeqCst);
         }
         Ok(len)
+    }
+
+    fn changing(&self) -> MutexGuard<'_, ()> {
+        (self.io.length.changing.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
     #[cold]

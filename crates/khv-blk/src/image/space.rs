@@ -7,6 +7,7 @@ use khv_client::sys;
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::libc;
+use nix::unistd::{Whence, lseek};
 
 use super::ImageFile;
 
@@ -39,6 +40,39 @@ impl ImageFile {
                 self.zero_blocks(start, end - start, may_free)?;
             }
             self.write_zeroes(end, offset + len - end)
+        })
+    }
+
+    /// Gives a hole its space, where the storage can.
+    pub(super) fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
+        (self.fallocate(FallocateFlags::empty(), offset, len)).map(drop)
+    }
+
+    /// How many of `len` bytes at `offset` are a hole, as far as the storage tells.
+    pub fn hole_len(&self, offset: u64, len: u64) -> io::Result<u64> {
+        let end = match lseek(self.file(), offset as i64, Whence::SeekData) {
+            Ok(data) => data as u64,
+            // No data follows, which may be because it has been cut off.
+            Err(Errno::ENXIO) => self.len()?,
+            Err(_) => offset,
+        };
+        let len = len.min(end.saturating_sub(offset));
+        self.check_intact(offset + len).map(|()| len)
+    }
+
+    /// Whether the byte at `start` is in a hole, and where the bytes like it end, by `end` at most.
+    pub fn extent(&self, start: u64, end: u64) -> io::Result<(bool, u64)> {
+        Ok(match self.hole_len(start, end - start)? {
+            0 => {
+                let hole = lseek(self.file(), start as i64, Whence::SeekHole).map(|at| at as u64);
+                (
+                    false,
+                    hole.ok()
+                        .filter(|&at| at > start)
+                        .map_or(end, |at| at.min(end)),
+                )
+            }
+            len => (true, start + len),
         })
     }
 

@@ -1,4 +1,4 @@
-//! Keeping an image's dirty bitmaps true, since incremental backups copy only what they mark.
+//! An image's dirty bitmaps, which must stay true, since incremental backups copy only what they mark.
 //!
 //! QEMU holds bitmaps in memory and marks them as in use in the file, so a crash spoils them. We set
 //! the bits in the file before the write that they record, which keeps them true at every moment.
@@ -7,22 +7,22 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 
-use super::layout::{self, Layout, OFFSET_MASK, number};
+use super::layout::{self, BITMAPS, Layout, OFFSET_MASK, invalid, number};
 use crate::image::ImageFile;
 use crate::{Error, error};
 
-const EXTENSION: u32 = 0x2385_2875;
-/// In `autoclear_features`: the extension is to be believed.
-const CONSISTENT: u64 = 1;
+pub(super) const EXTENSION: u32 = 0x2385_2875;
 
-/// The part of a directory entry that has a fixed size, and where in it the table's size is.
+/// The part of a directory entry that has a fixed size, and where in it the table's size is,
+/// which the flags follow.
 const ENTRY_LEN: usize = 24;
 pub(super) const TABLE_SIZE_AT: u64 = 8;
 const MAX_BITMAPS: u64 = 65535;
+const MAX_DIRECTORY: u64 = 1024 * MAX_BITMAPS;
 
 /// A bitmap's flags: spoilt by a writer that crashed, recording, and usable despite extra data.
-const IN_USE: u64 = 1;
-pub(super) const AUTO: u64 = 2;
+pub(super) const IN_USE: u64 = 1;
+const AUTO: u64 = 2;
 const EXTRA_DATA_COMPATIBLE: u64 = 4;
 const DIRTY_TRACKING: u64 = 1;
 /// What QEMU allows: a bit stands for 512 bytes to 2 GiB.
@@ -45,28 +45,36 @@ pub(super) struct Bitmap {
 impl Bitmap {
     /// How many table entries a disk of this size needs.
     pub fn entries_for(&self, size: u64, layout: &Layout) -> u64 {
-        (size.div_ceil(1 << self.granularity_bits)).div_ceil(layout.cluster_size() * 8)
+        (size.div_ceil(1 << self.granularity_bits)).div_ceil(layout.geometry.cluster_size() * 8)
     }
 }
 
-/// Every bitmap that the image has.
-pub(super) fn directory(file: &ImageFile, layout: &Layout) -> io::Result<Vec<Bitmap>> {
-    let header = layout::header(file)?.filter(|_| layout.autoclear_features & CONSISTENT != 0);
+/// Where the image lists its bitmaps, and every one of them.
+pub(super) fn directory(
+    file: &ImageFile,
+    layout: &Layout,
+) -> io::Result<(Range<u64>, Vec<Bitmap>)> {
+    let header = layout::header(file)?.filter(|_| layout.autoclear_features & BITMAPS != 0);
     let Some(extension) = header.iter().flat_map(|it| it.extensions(EXTENSION)).next() else {
-        return Ok(Vec::new());
+        return Ok((0..0, Vec::new()));
     };
-    let damaged = || io::Error::new(ErrorKind::InvalidData, "its bitmap directory is damaged");
+    let damaged = || invalid("its bitmap directory is damaged");
     let extension: &[u8; 24] = extension.first_chunk().ok_or_else(damaged)?;
     let [count, len, mut at] = [0..4, 8..16, 16..24].map(|field| number(&extension[field]));
-    let end = at.saturating_add(len);
-    if count > MAX_BITMAPS || at == 0 || !at.is_multiple_of(layout.cluster_size()) {
+    let (start, end) = (at, at.saturating_add(len));
+    if count > MAX_BITMAPS
+        || len > MAX_DIRECTORY
+        || at == 0
+        || !at.is_multiple_of(layout.geometry.cluster_size())
+    {
         return Err(damaged());
     } else if end > file.len()? {
-        return Err(ErrorKind::UnexpectedEof.into());
+        let reason = "its bitmap directory lies past its end";
+        return Err(io::Error::new(ErrorKind::UnexpectedEof, reason));
     }
     let next = |_| {
         let mut entry = [0; ENTRY_LEN];
-        layout::read(file, &mut entry, at)?;
+        file.read_cached(&mut entry, at)?;
         let field = |offset: usize, len: usize| number(&entry[offset..][..len]);
         let (flags, extra_data) = (field(12, 4), field(20, 4));
         let bitmap = Bitmap {
@@ -83,46 +91,33 @@ pub(super) fn directory(file: &ImageFile, layout: &Layout) -> io::Result<Vec<Bit
         at += (ENTRY_LEN as u64 + extra_data + field(18, 2)).next_multiple_of(8);
         let placed = bitmap.table & OFFSET_MASK == bitmap.table
             && bitmap.table != 0
-            && bitmap.table.is_multiple_of(layout.cluster_size());
+            && bitmap.table.is_multiple_of(layout.geometry.cluster_size());
         (placed && at <= end).then_some(bitmap).ok_or_else(damaged)
     };
-    (0..count).map(next).collect()
+    Ok((start..end, (0..count).map(next).collect::<io::Result<_>>()?))
 }
 
-/// What a writer of an image must keep up to date.
-#[derive(Debug, Default)]
-pub(super) struct Bitmaps {
-    /// All but the spoilt ones.
-    pub valid: Vec<Bitmap>,
-    /// What `autoclear_features` must become before the first change, if not what it is.
-    pub autoclear: Option<u64>,
-    /// Whether bits may have been set since the last flush.
-    pub unflushed: bool,
-}
-
-impl Bitmaps {
-    pub fn load(file: &ImageFile, layout: &Layout) -> Result<Self, Error> {
-        let refuse = |reason: &str| {
-            let remedy = "use --read-only, or make a copy without bitmaps with `qemu-img convert`";
-            error::image(file.path(), reason, remedy)
-        };
-        let mut valid = directory(file, layout).map_err(|error| match error.raw_os_error() {
-            Some(_) => error::io("read", file.path())(error),
-            None => refuse("its bitmap directory is damaged"),
-        })?;
-        valid.retain(|bitmap| bitmap.flags & IN_USE == 0);
-        let fit = |it: &Bitmap| it.understood && it.entries >= it.entries_for(layout.size, layout);
-        if !valid.iter().all(fit) {
-            return Err(refuse(
-                "it has a bitmap of an unknown kind or size, which a write would make untrue",
-            ));
-        }
-        let known = layout.autoclear_features & CONSISTENT;
-        Ok(Self {
-            // A daemon that was killed may have set some.
-            unflushed: !valid.is_empty(),
-            valid,
-            autoclear: (known != layout.autoclear_features).then_some(known),
-        })
+/// The bitmaps that must record each change. Spoilt and disabled ones need not.
+pub(super) fn recording(file: &ImageFile, layout: &Layout) -> Result<Vec<Bitmap>, Error> {
+    let refuse = |reason: &str| {
+        let remedy = "use --read-only, or make a copy without bitmaps with `qemu-img convert`";
+        error::image(file.path(), reason, remedy)
+    };
+    let (_, mut valid) = directory(file, layout).map_err(|error| match error.raw_os_error() {
+        Some(_) => error::io("read", file.path())(error),
+        None => refuse("its bitmap directory is damaged"),
+    })?;
+    valid.retain(|bitmap| bitmap.flags & IN_USE == 0);
+    let fit = |it: &Bitmap| {
+        it.understood
+            && it.entries >= it.entries_for(layout.size, layout)
+            && it.table + it.entries * 8 <= file.known_len()
+    };
+    if !valid.iter().all(fit) {
+        return Err(refuse(
+            "it has a bitmap of an unknown kind or size, which a write would make untrue",
+        ));
     }
+    valid.retain(|bitmap| bitmap.flags & AUTO != 0);
+    Ok(valid)
 }

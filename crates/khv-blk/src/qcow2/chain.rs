@@ -1,151 +1,131 @@
-//! Opening a qcow2 image, and those of its backing files that the user allows.
+//! An image and its backing files: which of them has a byte of the disk, and reading it.
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::sync::Arc;
 
-use imago::FormatAccess;
-use imago::raw::Raw;
-use khv_backing::{FirstSector, Header, Layer, obstacle};
+use super::compressed::Unpacked;
+use super::entry::Place;
+use super::layer::Layer;
+use super::wait::Wait;
+use crate::buffers::Buffers;
+use crate::image::ImageFile;
 
-use super::cut_off;
-use super::layout::{self, Layout};
-use super::staging::{Shared, Staging};
-use crate::image::{Access, ImageFile};
-use crate::{Config, Error, error};
-
-/// The type of the header extension that names features, and the size of each of its entries.
-const FEATURE_NAMES: (u32, usize) = (0x6803_f857, 48);
-
-type Driver = imago::qcow2::Qcow2<Shared>;
-
-/// An image and its backing files, all open, so that reading them again needs no path.
-#[derive(Debug)]
+/// The files are numbered by their depth, from 0 for the image itself.
 pub(super) struct Chain {
-    top: Arc<ImageFile>,
-    backing: Vec<Backing>,
+    pub layers: Vec<Layer>,
+    /// A raw file below them all, with the length that it had when it was opened.
+    pub base: Option<(Arc<ImageFile>, u64)>,
+    pub unpacked: Unpacked,
 }
 
-#[derive(Debug)]
-struct Backing {
-    file: Arc<ImageFile>,
-    /// What the header above calls it.
-    name: OsString,
-    is_qcow2: bool,
-}
-
-/// A chain as imago has read it.
-pub(super) struct Loaded {
-    pub access: FormatAccess<Shared>,
-    pub staging: Arc<Staging>,
-    pub layout: Layout,
+/// A run of the disk's bytes. Its place is never [`Place::Below`].
+pub(super) struct Run {
+    pub depth: usize,
+    pub place: Place,
+    pub len: u64,
 }
 
 impl Chain {
-    /// Opens the backing files, and locks them against writers. `plain` is `top` with no direct I/O.
-    pub fn open(top: Arc<ImageFile>, plain: &File, config: &Config) -> Result<Self, Error> {
-        let access = Access {
-            writable: false,
-            direct: top.is_direct(),
-        };
-        let open = |layer: Layer| {
-            let file = ImageFile::open(&layer.real, access)?;
-            if !layer.is(file.file()) {
-                let reason = "it was replaced while being opened";
-                return Err(error::image(&layer.real, reason, "try again"));
+    #[inline]
+    pub fn top(&self) -> &Layer {
+        &self.layers[0]
+    }
+
+    pub fn depth(&self) -> usize {
+        self.layers.len() + usize::from(self.base.is_some())
+    }
+
+    /// The file that has the data of a depth.
+    #[inline]
+    pub fn data(&self, depth: usize) -> &ImageFile {
+        match (self.layers.get(depth), &self.base) {
+            (None, Some((file, _))) => file,
+            _ => &self.layers[depth].data,
+        }
+    }
+
+    /// The first run of `len` bytes at `offset`, as the files from depth `from` down show it.
+    #[inline]
+    pub fn find(&self, from: usize, offset: u64, mut len: u64, wait: Wait) -> io::Result<Run> {
+        let run = |depth, place, len| Ok(Run { depth, place, len });
+        for (depth, layer) in self.layers.iter().enumerate().skip(from) {
+            // A file that is shorter than the one above also ends those below.
+            let rest = layer.size().saturating_sub(offset);
+            if rest == 0 {
+                return run(0, Place::Zero, len);
             }
-            file.lock(config.lock_timeout)?;
-            Ok(Backing {
-                file: Arc::new(file),
-                name: layer.name,
-                is_qcow2: layer.is_qcow2,
-            })
-        };
-        let layers = khv_backing::follow(top.path(), plain, &config.backing)
-            .map_err(|error| error::image(&error.image, error.to_string(), error.remedy()))?;
-        let chain = Self {
-            backing: layers.into_iter().map(open).collect::<Result<_, _>>()?,
-            top,
-        };
-        for (depth, backing) in (1..).zip(&chain.backing).filter(|(_, it)| it.is_qcow2) {
-            let (.., layout) = chain.open_driver(depth, false)?;
-            cut_off::check(&backing.file, &layout)?;
+            match layer.place(offset, len.min(rest), wait)? {
+                (Place::Below, shorter) => len = shorter,
+                (place, len) => return run(depth, place, len),
+            }
         }
-        Ok(chain)
+        match self.base {
+            Some((_, end)) if offset < end => {
+                let place = Place::Data { offset, own: false };
+                run(self.layers.len(), place, len.min(end - offset))
+            }
+            _ => run(0, Place::Zero, len),
+        }
     }
 
-    pub fn top(&self) -> &ImageFile {
-        &self.top
+    /// Whether a range is known to read as zeros from depth `from` down, without reading it.
+    pub fn is_zero(&self, from: usize, range: &Range<u64>, wait: Wait) -> io::Result<bool> {
+        let mut offset = range.start;
+        while offset < range.end {
+            let run = self.find(from, offset, range.end - offset, wait)?;
+            if run.place != Place::Zero && self.hole_in_base(&run, offset)? < run.len {
+                return Ok(false);
+            }
+            offset += run.len;
+        }
+        Ok(true)
     }
 
-    pub fn backing_files(&self) -> impl Iterator<Item = &ImageFile> {
-        self.backing.iter().map(|backing| &*backing.file)
+    /// How many bytes at the start of a run are a hole in a raw backing file.
+    fn hole_in_base(&self, run: &Run, offset: u64) -> io::Result<u64> {
+        match run.depth == self.layers.len() {
+            true => self.data(run.depth).hole_len(offset, run.len),
+            false => Ok(0),
+        }
     }
 
-    /// Reads every header and L1 table afresh.
-    pub fn load(&self, writable: bool) -> Result<Loaded, Error> {
-        let mut below = None;
-        for (index, backing) in self.backing.iter().enumerate().rev() {
-            below = Some(if backing.is_qcow2 {
-                let (mut driver, ..) = self.open_driver(index + 1, false)?;
-                driver.set_backing(below);
-                FormatAccess::new(driver)
-            } else {
-                let storage = Shared(Arc::new(Staging::new(backing.file.clone(), None)));
-                let raw = Raw::open_image(storage, false);
-                FormatAccess::new(raw.map_err(error::io("read", backing.file.path()))?)
-            });
+    pub fn read(&self, mut data: Buffers, mut offset: u64) -> io::Result<()> {
+        while !data.is_empty() {
+            let run = self.find(0, offset, data.len() as u64, Wait::Yes)?;
+            let len = run.len as usize;
+            self.read_run(run, data.take(len), offset, Wait::Yes)?;
+            (data, offset) = (data.skip(len), offset + len as u64);
         }
-        let (mut driver, staging, layout) = self.open_driver(0, writable)?;
-        driver.set_backing(below);
-        Ok(Loaded {
-            access: FormatAccess::new(driver),
-            staging,
-            layout,
-        })
+        Ok(())
     }
 
-    /// The top image is at `depth` 0.
-    fn open_driver(
-        &self,
-        depth: usize,
-        writable: bool,
-    ) -> Result<(Driver, Arc<Staging>, Layout), Error> {
-        let file = match depth {
-            0 => &self.top,
-            _ => &self.backing[depth - 1].file,
-        };
-        let path = file.path();
-        let bad = |cause: &dyn std::fmt::Display| {
-            let reason = format!("bad qcow2 image: {}", cause.to_string().escape_debug());
-            error::image(path, reason, "examine it with `qemu-img check`")
-        };
-        let layout = Layout::read(file).map_err(error::io("read", path))?;
-        let mut sector: FirstSector = [0; _];
-        layout::read(file, &mut sector, 0).map_err(error::io("read", path))?;
-        if let Some((reason, remedy)) = obstacle(&sector, file.is_writable()) {
-            return Err(error::image(path, reason, remedy));
+    /// Reads the run that is at `offset` of the disk.
+    pub fn read_run(&self, run: Run, data: Buffers, offset: u64, wait: Wait) -> io::Result<()> {
+        let read = |data: Buffers, at| self.read_file(run.depth, data, at);
+        match run.place {
+            Place::Zero | Place::Below => data.fill_zeroes(),
+            Place::Data { offset, .. } => wait.allow().and_then(|()| read(data, offset))?,
+            Place::Compressed(packed) => {
+                let layer = &self.layers[run.depth];
+                (self.unpacked).read(layer, packed, (data, offset), wait, read)?;
+            }
         }
-        let header = layout::header(file).map_err(error::io("read", path))?;
-        let (kind, entry_len) = FEATURE_NAMES;
-        let mut names = header.iter().flat_map(|header| header.extensions(kind));
-        // imago panics on this.
-        if names.any(|table| table.len() % entry_len == 1) {
-            return Err(bad(&"its table of feature names ends inside an entry"));
+        Ok(())
+    }
+
+    fn read_file(&self, depth: usize, data: Buffers, offset: u64) -> io::Result<()> {
+        let file = self.data(depth);
+        let missing = data.skip(file.read_some(data, offset)?);
+        // A sound qcow2 file may end inside its last cluster, whose rest is then zeros.
+        let unit = (self.layers.get(depth)).map_or(1, |layer| layer.geometry.cluster_size());
+        let end = offset + data.len() as u64;
+        if !missing.is_empty() && end > file.len()?.next_multiple_of(unit) {
+            let message =
+                "the qcow2 tables point past the end of the file, as if it were truncated";
+            return Err(io::Error::new(ErrorKind::UnexpectedEof, message));
         }
-        let expected = self.backing.get(depth).map(|below| below.name.as_bytes());
-        if header.as_ref().and_then(Header::backing_name) != expected {
-            let reason = "its backing file has been changed since it was opened";
-            return Err(error::image(path, reason, "start the daemon again"));
-        }
-        let staging = Arc::new(Staging::new(file.clone(), Some(layout)));
-        let driver = Driver::open_image(Shared(staging.clone()), writable);
-        let mut driver = driver.map_err(|error| match error.kind() {
-            std::io::ErrorKind::UnexpectedEof => cut_off::refusal(file),
-            _ => bad(&error),
-        })?;
-        driver.set_data_file(None);
-        Ok((driver, staging, layout))
+        missing.fill_zeroes();
+        Ok(())
     }
 }

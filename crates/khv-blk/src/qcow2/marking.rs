@@ -1,123 +1,177 @@
-//! Setting the bitmaps' bits before a write, and making the bitmaps grow with the disk.
+//! Recording a change in the image before it is made: in the header, and in the bitmaps.
 
-use std::io::{self};
+use std::io;
 use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::Qcow2;
-use super::bitmaps::{AUTO, TABLE_SIZE_AT};
-use super::layout::{AUTOCLEAR, OFFSET_MASK, number};
+use super::bitmaps::Bitmap;
+use super::cache::PAGE;
+use super::layout::{AUTOCLEAR_AT, Layout, OFFSET_MASK, corrupt};
+use super::wait::{Ranges, Wait, lock};
 
 /// A table entry with no cluster, which stands for bits that are all set.
 const ALL_ONES: u64 = 1;
 
+/// A cluster that no disk has. It is held to change a bitmap.
+const ANY_BITMAP: Range<u64> = u64::MAX - 1..u64::MAX;
+
+#[derive(Default)]
+pub(super) struct Marks {
+    /// Whether either of the next two has anything.
+    any: AtomicBool,
+    /// What `autoclear_features` must become before the first change, if not what it is.
+    autoclear: Mutex<Option<u64>>,
+    recording: RwLock<Vec<Bitmap>>,
+    /// The ranges of the disk whose bits may be set and not yet flushed, and how many there are.
+    unflushed: Ranges,
+    markers: AtomicUsize,
+}
+
+impl Marks {
+    pub fn reset(&self, layout: &Layout, recording: Vec<Bitmap>) {
+        let autoclear = Some(layout.kept_features()).filter(|&it| it != layout.autoclear_features);
+        let any = autoclear.is_some() || !recording.is_empty();
+        *lock(&self.autoclear) = autoclear;
+        *(self.recording.write()).unwrap_or_else(PoisonError::into_inner) = recording;
+        self.any.store(any, Release);
+    }
+}
+
+/// Calls `visit` with the bits that a range of the disk has in each page of a bitmap, by their
+/// numbers in their cluster, and with where that cluster's table entry is. It ends at a `false`.
+fn all_pages(
+    bitmap: &Bitmap,
+    cluster_size: u64,
+    range: &Range<u64>,
+    mut visit: impl FnMut(u64, Range<u64>) -> io::Result<bool>,
+) -> io::Result<bool> {
+    let (per_cluster, per_page) = (cluster_size * 8, cluster_size.min(PAGE) * 8);
+    let mut bit = range.start >> bitmap.granularity_bits;
+    let end = range.end.div_ceil(1 << bitmap.granularity_bits);
+    while bit < end {
+        let (first, count) = (
+            bit % per_cluster,
+            (per_page - bit % per_page).min(end - bit),
+        );
+        if !visit(bitmap.table + bit / per_cluster * 8, first..first + count)? {
+            return Ok(false);
+        }
+        bit += count;
+    }
+    Ok(true)
+}
+
+/// The index of each word that has some of `bits`, and those bits as they are in the word.
+fn masks(bits: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+    (bits.start / 64..bits.end.div_ceil(64)).map(move |word| {
+        let below = bits.start.saturating_sub(word * 64);
+        let above = ((word + 1) * 64).saturating_sub(bits.end);
+        // Words are read as big-endian, and a bitmap starts with the first byte.
+        (word, (u64::MAX << below & u64::MAX >> above).swap_bytes())
+    })
+}
+
 impl Qcow2 {
-    /// Records in the file that a range of the disk is about to change.
-    pub(super) fn record(&mut self, range: Range<u64>) -> io::Result<()> {
-        // The specification has a writer clear the features that it does not know, which tells
-        // their owner that they are out of date. Their data stays.
-        if let Some(known) = self.bitmaps.autoclear {
-            self.stage(&mut known.to_be_bytes(), AUTOCLEAR.start)?;
-            self.flush()?;
-            self.bitmaps.autoclear = None;
+    /// Returns once the storage says that a range of the disk is about to change. No range of
+    /// clusters may be held.
+    #[inline]
+    pub(super) fn record(&self, range: &Range<u64>, wait: Wait) -> io::Result<()> {
+        match self.marks.any.load(Acquire) {
+            true => self.mark(range, wait),
+            false => Ok(()),
         }
-        let per_cluster = self.cluster_size() * 8;
-        for index in 0..self.bitmaps.valid.len() {
-            let bitmap = self.bitmaps.valid[index];
-            if bitmap.flags & AUTO == 0 || range.is_empty() {
-                continue;
-            }
-            let mut bit = range.start >> bitmap.granularity_bits;
-            let end = range.end.div_ceil(1 << bitmap.granularity_bits);
-            while bit < end {
-                let first = bit % per_cluster;
-                let count = (per_cluster - first).min(end - bit);
-                if let Some(cluster) = self.cluster_of(bitmap.table + bit / per_cluster * 8)? {
-                    self.set_bits(cluster, first..first + count)?;
+    }
+
+    fn mark(&self, range: &Range<u64>, wait: Wait) -> io::Result<()> {
+        let marks = &self.marks;
+        self.withdraw_features(wait)?;
+        let bitmaps = (marks.recording.read()).unwrap_or_else(PoisonError::into_inner);
+        let Some(coarsest) = bitmaps.iter().map(|it| 1 << it.granularity_bits).max() else {
+            marks.any.store(false, Release);
+            return Ok(());
+        };
+        let is_marked = || self.is_marked(&bitmaps, range, wait);
+        if range.is_empty() || is_marked()? && marks.markers.load(SeqCst) == 0 {
+            return Ok(());
+        }
+        let grains = range.start / coarsest..range.end.div_ceil(coarsest);
+        let _held = marks.unflushed.lock(grains, wait)?;
+        if is_marked()? {
+            return Ok(());
+        }
+        wait.allow()?;
+        marks.markers.fetch_add(1, SeqCst);
+        // Even after a failure, the bits that were set must not pass for flushed ones.
+        let result = self
+            .set_bits(&bitmaps, range)
+            .and(self.allocator.barrier.flush());
+        marks.markers.fetch_sub(1, SeqCst);
+        result
+    }
+
+    /// The specification has a writer clear the features that it does not know, which tells their
+    /// owner that they are out of date. Their data stays.
+    fn withdraw_features(&self, wait: Wait) -> io::Result<()> {
+        let mut autoclear = wait.lock(&self.marks.autoclear)?;
+        if let Some(kept) = *autoclear {
+            wait.allow()?;
+            (self.file()).write_cached(&mut kept.to_be_bytes(), AUTOCLEAR_AT)?;
+            self.allocator.barrier.flush()?;
+            *autoclear = None;
+        }
+        Ok(())
+    }
+
+    /// The cluster of the table entry at `at`, or else whether its bits count as set.
+    fn bitmap_cluster(&self, at: u64, wait: Wait) -> io::Result<Result<u64, bool>> {
+        let [entry] = self.chain.top().tables.get(at, wait)?;
+        match entry & OFFSET_MASK {
+            0 => Ok(Err(entry & ALL_ONES != 0)),
+            at if self.geometry().is_aligned(at) && at < self.file().known_len() => Ok(Ok(at)),
+            _ => Err(corrupt("part of a bitmap lies where none can be")),
+        }
+    }
+
+    fn is_marked(&self, bitmaps: &[Bitmap], range: &Range<u64>, wait: Wait) -> io::Result<bool> {
+        let tables = &self.chain.top().tables;
+        let has = |entry, bits| {
+            let cluster = match self.bitmap_cluster(entry, wait)? {
+                Ok(cluster) => cluster,
+                Err(all_set) => return Ok(all_set),
+            };
+            masks(bits).try_fold(true, |all, (index, mask)| {
+                Ok(all && tables.get::<1>(cluster + index * 8, wait)?[0] & mask == mask)
+            })
+        };
+        bitmaps.iter().try_fold(true, |all, bitmap| {
+            Ok(all && all_pages(bitmap, self.cluster_size(), range, has)?)
+        })
+    }
+
+    fn set_bits(&self, bitmaps: &[Bitmap], range: &Range<u64>) -> io::Result<()> {
+        let (tables, size) = (&self.chain.top().tables, self.cluster_size());
+        let _held = self.allocator.busy.lock(ANY_BITMAP, Wait::Yes)?;
+        let set = |entry, bits: Range<u64>| {
+            let cluster = match self.bitmap_cluster(entry, Wait::Yes)? {
+                Ok(cluster) => cluster,
+                Err(true) => return Ok(true),
+                Err(false) => {
+                    let taken = self.allocator.take(1, Wait::Yes)?;
+                    let cluster = taken[0] * size;
+                    tables.forget(cluster..cluster + size);
+                    self.or_retire(tables.put(entry, &[cluster]), &taken)?;
+                    cluster
                 }
-                bit += count;
-            }
-        }
-        Ok(())
-    }
-
-    fn stage(&mut self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
-        self.changed = true;
-        self.loaded.staging.write_or_stage(bytes, offset)
-    }
-
-    /// The cluster of the table entry at `entry`, or `None` if all of its bits count as set.
-    fn cluster_of(&mut self, entry: u64) -> io::Result<Option<u64>> {
-        let mut bytes = [0; 8];
-        self.loaded.staging.read_staged(&mut bytes, entry)?;
-        match number(&bytes) {
-            value if value & OFFSET_MASK != 0 => return Ok(Some(value & OFFSET_MASK)),
-            value if value & ALL_ONES != 0 => return Ok(None),
-            _ => {}
-        }
-        // imago allocates only for the disk's own data, so we take a cluster behind its back.
-        self.flush()?;
-        // SAFETY: all that imago has changed is in the file, and it reads the refcounts again.
-        unsafe { self.loaded.access.invalidate_cache()? };
-        let layout = self.loaded.staging.layout();
-        let free = layout.first_free(self.chain.top())?;
-        if let Some(free) = &free {
-            let zeros = &mut vec![0; layout.cluster_size() as usize][..];
-            self.loaded.staging.write_data(zeros.into(), free.offset)?;
-            self.stage(&mut [free.claim.1], free.claim.0)?;
-        }
-        // Every refcount block may be exactly full. Marking too much only makes one backup larger.
-        let cluster = free.map(|free| free.offset);
-        self.stage(&mut cluster.unwrap_or(ALL_ONES).to_be_bytes(), entry)?;
-        self.flush().map(|()| cluster)
-    }
-
-    fn set_bits(&mut self, cluster: u64, bits: Range<u64>) -> io::Result<()> {
-        let (staging, start) = (&self.loaded.staging, bits.start / 8);
-        let mut bytes = vec![0; (bits.end.div_ceil(8) - start) as usize];
-        staging.read_data((&mut bytes[..]).into(), cluster + start)?;
-        let mut news = false;
-        for bit in bits {
-            let (byte, mask) = (&mut bytes[(bit / 8 - start) as usize], 1 << (bit % 8));
-            news |= *byte & mask == 0;
-            *byte |= mask;
-        }
-        if news {
-            self.bitmaps.unflushed = true;
-            staging.write_data((&mut bytes[..]).into(), cluster + start)?;
-        }
-        Ok(())
-    }
-
-    /// Clears the table entries that a disk of `size` bytes will add, which nothing uses yet.
-    pub(super) fn make_room_in_bitmaps(&self, size: u64) -> io::Result<()> {
-        let layout = &self.loaded.layout;
-        for bitmap in &self.bitmaps.valid {
-            let needed = bitmap.entries_for(size, layout).max(bitmap.entries);
-            if needed
-                > bitmap
-                    .entries
-                    .next_multiple_of(layout.entries_per_cluster())
-            {
-                return Err(io::Error::other(
-                    "its bitmaps cannot grow that far while it is served; \
-                     stop the guest, and use `qemu-img resize`",
-                ));
-            }
-            let zeros = &mut vec![0; (needed - bitmap.entries) as usize * 8][..];
-            (self.loaded.staging).write_data(zeros.into(), bitmap.table + bitmap.entries * 8)?;
-        }
-        Ok(())
-    }
-
-    /// Stages the tables' new sizes beside the disk's. QEMU cannot open an image where they differ.
-    pub(super) fn grow_bitmaps(&mut self) -> io::Result<()> {
-        for index in 0..self.bitmaps.valid.len() {
-            let bitmap = self.bitmaps.valid[index];
-            let entries = (bitmap.entries_for(self.len(), &self.loaded.layout)).max(bitmap.entries);
-            let size = u32::try_from(entries).map_err(io::Error::other)?;
-            self.stage(&mut size.to_be_bytes(), bitmap.at + TABLE_SIZE_AT)?;
-            self.bitmaps.valid[index].entries = entries;
-        }
-        Ok(())
+            };
+            let at = cluster + bits.start / 64 * 8;
+            let word =
+                |(index, mask)| Ok(tables.get::<1>(cluster + index * 8, Wait::Yes)?[0] | mask);
+            let words: io::Result<Vec<u64>> = masks(bits).map(word).collect();
+            tables.put(at, &words?).map(|()| true)
+        };
+        (bitmaps.iter()).try_for_each(|bitmap| all_pages(bitmap, size, range, set).map(drop))
     }
 }

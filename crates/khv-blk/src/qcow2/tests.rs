@@ -54,15 +54,14 @@ fn fill_a_cluster_at_a_time(path: &Path) {
     };
     let file = Arc::new(ImageFile::open(path, access).unwrap());
     let flushes = Arc::new(FlushRecord::new(file.clone()));
-    let mut image = Qcow2::open(file.clone(), flushes, &Config::default()).unwrap();
+    let image = Qcow2::open(file.clone(), flushes, &Config::default()).unwrap();
     image.take_over().unwrap();
 
     let (mut room, mut refusals) = (file.len().unwrap(), 0);
     for (index, chunk) in contents().chunks_mut(CHUNK).enumerate() {
         let mut attempt = |room| -> io::Result<()> {
             setrlimit(Resource::RLIMIT_FSIZE, room, RLIM_INFINITY)?;
-            image.write((&mut *chunk).into(), (index * CHUNK) as u64)?;
-            image.commit()
+            image.write((&mut *chunk).into(), (index * CHUNK) as u64)
         };
         while let Err(error) = attempt(room) {
             assert_eq!(error.kind(), ErrorKind::FileTooLarge, "{error}");

@@ -1,135 +1,127 @@
-//! Zeroing and discarding, and giving the space back to the storage.
+//! Zeroing and discarding.
 
 use std::io;
 use std::ops::Range;
 
-use imago::ShallowMapping;
-
-use super::layout::{COPIED, OFFSET_MASK, number};
-use super::{Qcow2, STEP};
+use super::Qcow2;
+use super::entry::{Entry, Place};
+use super::refcounts::push_run;
+use super::wait::Wait;
+use super::write::Write;
 
 impl Qcow2 {
     /// Makes a range read as zeros.
-    pub fn zero(&mut self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
-        let whole = self.whole_clusters(offset, len);
-        self.change(offset..offset + len, |this| {
-            this.zero_clusters(whole.clone(), may_free)?;
-            for (start, end) in [(offset, whole.start), (whole.end, offset + len)] {
-                this.write_steps((&mut vec![0; (end - start) as usize][..]).into(), start)?;
-            }
-            Ok(())
-        })
+    pub fn zero(&self, offset: u64, len: u64, may_free: bool) -> io::Result<()> {
+        let range = offset..self.len().min(offset + len);
+        self.check_uncut()?;
+        self.record(&range, Wait::Yes)?;
+        if range.is_empty() {
+            return Ok(());
+        }
+        let _held = self.hold(&range, Wait::Yes)?;
+        self.zero_held(range, may_free)
     }
 
     /// Frees the clusters that a range covers. They then read as zeros, not as the backing file.
-    pub fn discard(&mut self, offset: u64, len: u64) -> io::Result<()> {
-        let whole = self.whole_clusters(offset, len);
-        self.change(whole.clone(), |this| this.zero_clusters(whole, true))
+    pub fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        let whole = self.whole_clusters(&(offset..offset + len), self.len());
+        self.zero(whole.start, whole.end - whole.start, true)
     }
 
     /// The part of a range that covers whole clusters, which may be empty. The disk's last cluster
     /// is covered by a range that reaches the disk's end.
-    fn whole_clusters(&self, offset: u64, len: u64) -> Range<u64> {
-        let (size, end) = (self.cluster_size(), offset + len);
-        let start = offset.next_multiple_of(size).min(end);
-        match end >= self.len() {
-            true => start..end,
-            false => start..(end / size * size).max(start),
+    fn whole_clusters(&self, range: &Range<u64>, disk_end: u64) -> Range<u64> {
+        let size = self.cluster_size();
+        let start = range.start.next_multiple_of(size).min(range.end);
+        match range.end >= disk_end {
+            true => start..range.end,
+            false => start..(range.end / size * size).max(start),
         }
     }
 
-    fn zero_clusters(&mut self, range: Range<u64>, may_free: bool) -> io::Result<()> {
-        let (mut offset, end) = (range.start, range.end.min(self.len()));
-        let mut frees = false;
-        while offset < end {
-            let (old, run) = (self.loaded.access).get_shallow_mapping(offset, end - offset)?;
-            let (unallocated, zeroed) = match old {
-                ShallowMapping::Zero { explicit, .. } => (!explicit, true),
-                _ => (false, false),
-            };
-            if unallocated || zeroed && !may_free {
-                offset += run;
+    pub(super) fn zero_held(&self, range: Range<u64>, may_free: bool) -> io::Result<()> {
+        let (top, size) = (self.chain.top(), self.cluster_size());
+        if self.geometry().raw_data {
+            return (self.data).zero(range.start, range.end - range.start, may_free);
+        }
+        let (pinned, mut unmapped) = (self.allocator.pins.pin(), false);
+        let mut rest = self.whole_clusters(&range, top.size());
+        for part in [range.start..rest.start, rest.end..range.end] {
+            let zeros = &mut vec![0; (part.end - part.start) as usize][..];
+            let (data, offset) = (zeros.into(), part.start);
+            if !part.is_empty() {
+                self.write_step(Write { data, offset }, &part)?;
+            }
+        }
+        while !rest.is_empty() {
+            let run = (self.chain).find(0, rest.start, rest.end - rest.start, Wait::Yes)?;
+            let is_void = run.place == Place::Zero && top.table(rest.start, Wait::Yes)?.is_none();
+            if is_void && run.len >= size {
+                rest.start += run.len / size * size;
+            } else {
+                let step = top.step(&rest);
+                unmapped |= self.zero_step(&step, may_free)?;
+                rest.start = step.end;
+            }
+        }
+        drop(pinned);
+        // The space is given back now, unless a request that is under way has it pinned.
+        match unmapped {
+            true => self.allocator.flush(),
+            false => Ok(()),
+        }
+    }
+
+    /// Zeroes whole clusters, and returns whether any has lost its space.
+    fn zero_step(&self, step: &Range<u64>, may_free: bool) -> io::Result<bool> {
+        let (top, geometry) = (self.chain.top(), self.geometry());
+        let table = top.table(step.start, Wait::Yes)?;
+        let mut pieces = top.pieces(table, step, Wait::Yes)?;
+        let (mut left, mut wiped, mut covers) = (Vec::new(), Vec::new(), Vec::new());
+        let mut changed = false;
+        for (index, piece) in pieces.iter_mut().enumerate() {
+            let (old, extent) = (piece.entry, piece.entry.extent(geometry));
+            if extent.is_none() && self.chain.is_zero(0, &piece.bytes, Wait::Yes)? {
                 continue;
             }
-            let len = run.min(STEP * self.cluster_size());
-            let l1_entry = self.l1_entry(offset)?;
-            let extents = self.extents(l1_entry, offset, len)?;
-            // A cluster that reads as zeros may still have its space.
-            if !(zeroed && extents.is_empty()) {
-                // This step makes an L2 table, which could take a cluster that has just been freed.
-                if l1_entry & COPIED == 0 {
-                    if std::mem::take(&mut frees) {
-                        self.flush()?;
-                    }
-                    self.reserve_for_refcount_table()?;
-                }
-                frees |= !extents.is_empty();
-                self.changed = true;
-                if may_free {
-                    self.loaded.access.discard_to_zero(offset, len)?;
-                    self.unmapped.extend(extents);
-                } else {
-                    self.loaded.access.write_zeroes(offset, len)?;
-                }
-                self.end_step(false)?;
+            let own = top.own_host(old).filter(|_| table.is_some_and(|it| it.own));
+            let kept = own.filter(|_| !may_free);
+            if !geometry.is_version_2 && (kept.is_some() || self.chain.depth() > 1) {
+                piece.entry = Entry::zeros(geometry, kept);
+            } else if kept.is_none() && self.chain.is_zero(1, &piece.bytes, Wait::Yes)? {
+                piece.entry = Entry::default();
+            } else if let Some(host) = own {
+                // Version 2 can only show zeros by holding them.
+                push_run(&mut wiped, host..host + geometry.cluster_size());
+                continue;
+            } else {
+                covers.push(index);
             }
-            offset += len;
-        }
-        self.end_step(frees)?;
-        self.give_back()
-    }
-
-    /// The L1 entry for a byte of the disk.
-    fn l1_entry(&self, offset: u64) -> io::Result<u64> {
-        let layout = self.loaded.staging.layout();
-        let index = (offset >> layout.cluster_bits) / layout.entries_per_cluster();
-        let mut entry = [0; 8];
-        if index < layout.l1_entries {
-            (self.loaded.staging).read_staged(&mut entry, layout.l1_offset + index * 8)?;
-        }
-        Ok(number(&entry))
-    }
-
-    /// The clusters of the file that a range of the disk keeps allocated, which imago does not tell
-    /// for zeroed or compressed ones. The range lies in the L2 table of `l1_entry`.
-    fn extents(&self, l1_entry: u64, offset: u64, len: u64) -> io::Result<Vec<Range<u64>>> {
-        let (layout, size) = (&self.loaded.layout, self.cluster_size());
-        let mut entries = vec![0; len.div_ceil(size) as usize * 8];
-        if l1_entry & OFFSET_MASK != 0 {
-            let first = (l1_entry & OFFSET_MASK) + offset / size % layout.entries_per_cluster() * 8;
-            self.loaded.staging.read_staged(&mut entries, first)?;
-        }
-        let extents = entries.chunks(8).filter_map(|it| layout.extent(number(it)));
-        let clusters =
-            |bytes: Range<u64>| bytes.start / size * size..bytes.end.next_multiple_of(size);
-        Ok(extents.map(clusters).collect())
-    }
-
-    /// Punches out the unmapped clusters that are free. A snapshot or another compressed cluster may
-    /// still use one, or a new table may have taken it. The tables must have been flushed.
-    fn give_back(&mut self) -> io::Result<()> {
-        let (file, layout) = (self.chain.top(), self.loaded.staging.layout());
-        let size = layout.cluster_size();
-        if self.unmapped.is_empty() {
-            return Ok(());
-        } else if self.changed {
-            // A failed discard left these, and the file's refcounts lack the writes since then.
-            self.flush()?;
-            return self.give_back();
-        }
-        let mut holes: Vec<Range<u64>> = Vec::new();
-        let extents = std::mem::take(&mut self.unmapped).into_iter();
-        for at in extents.flat_map(|extent| extent.step_by(size as usize)) {
-            // A corrupt entry can point to the header.
-            if at != 0 && layout.refcount(file, at)? == 0 {
-                match holes.last_mut() {
-                    Some(hole) if (hole.start..=hole.end).contains(&at) => {
-                        hole.end = hole.end.max(at + size);
-                    }
-                    _ => holes.push(at..at + size),
-                }
+            changed |= piece.entry != old || covers.last() == Some(&index);
+            match extent.filter(|_| kept.is_none()) {
+                Some(extent) if geometry.external => push_run(&mut wiped, extent),
+                Some(extent) => push_run(&mut left, geometry.clusters(&extent)),
+                None => {}
             }
         }
-        (holes.into_iter()).try_for_each(|hole| file.discard(hole.start, hole.end - hole.start))
+        let unmapped = !left.is_empty() || geometry.external && !wiped.is_empty();
+        if changed {
+            let table = self.own_table(step.start, Wait::Yes)?;
+            if !left.is_empty() {
+                self.allocator.unsettle()?;
+            }
+            let taken = self.allocator.take(covers.len(), Wait::Yes)?;
+            for (index, cluster) in covers.into_iter().zip(&taken) {
+                let bytes = geometry.bytes(&(*cluster..cluster + 1));
+                pieces[index].entry = Entry::data(geometry, bytes.start);
+                push_run(&mut wiped, bytes);
+            }
+            self.or_retire(top.put(table, &pieces), &taken)?;
+            self.allocator.retire(left);
+        }
+        for bytes in wiped {
+            (self.data).zero(bytes.start, bytes.end - bytes.start, may_free)?;
+        }
+        Ok(unmapped)
     }
 }

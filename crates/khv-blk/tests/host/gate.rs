@@ -1,4 +1,4 @@
-//! Stopping a daemon in one kind of system call until the test lets the call go on, or fails it.
+//! Stopping a daemon in some kinds of system call until the test lets the call go on, or fails it.
 //!
 //! This is seccomp's user notification: see seccomp_unotify(2).
 
@@ -19,7 +19,10 @@ pub struct Gate(OwnedFd);
 
 /// A call in which one of the daemon's threads is stopped.
 #[must_use]
-pub struct Call(u64);
+pub struct Call {
+    id: u64,
+    pub number: libc::c_long,
+}
 
 /// A control message with one descriptor.
 #[repr(C)]
@@ -28,10 +31,20 @@ struct Rights(libc::cmsghdr, RawFd);
 impl Gate {
     /// Starts a daemon, each of whose calls of `number` stops at the gate.
     pub fn start(site: &Site, command: &mut Command, number: libc::c_long) -> (Process, Self) {
+        let (mut daemon, gate) = Self::spawn(command, [number]);
+        daemon.wait_for_socket(&site.socket);
+        (daemon, gate)
+    }
+
+    /// Likewise for several kinds of call, without waiting for the daemon to listen.
+    pub fn spawn<const N: usize>(
+        command: &mut Command,
+        numbers: [libc::c_long; N],
+    ) -> (Process, Self) {
         let (ours, theirs) = UnixDatagram::pair().unwrap();
         // SAFETY: this makes system calls, and allocates nothing.
-        unsafe { command.pre_exec(move || pass(&theirs, Some(listen(number)?)).map(drop)) };
-        let daemon = site.spawn(command);
+        unsafe { command.pre_exec(move || pass(&theirs, Some(listen(numbers)?)).map(drop)) };
+        let daemon = Process::spawn(command);
         // SAFETY: the descriptor has just arrived, and has no other owner.
         let listener = unsafe { OwnedFd::from_raw_fd(pass(&ours, None).unwrap()) };
         (daemon, Self(listener))
@@ -56,15 +69,22 @@ impl Gate {
     #[track_caller]
     pub fn next(&self) -> Call {
         assert!(self.has_call_within(DEADLINE), "no call came to the gate");
+        self.receive().unwrap()
+    }
+
+    /// The next call, or `None` once the daemon has gone.
+    pub fn next_until_exit(&self) -> Option<Call> {
+        self.has_call_within(DEADLINE).then(|| self.receive())?
+    }
+
+    fn receive(&self) -> Option<Call> {
         // SAFETY: the ioctl fills in a zeroed `seccomp_notif`.
         unsafe {
             let mut call: libc::seccomp_notif = zeroed();
             let fd = self.0.as_raw_fd();
-            assert_eq!(
-                libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call),
-                0
-            );
-            Call(call.id)
+            let received = libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) == 0;
+            let (id, number) = (call.id, call.data.nr.into());
+            received.then_some(Call { id, number })
         }
     }
 
@@ -76,7 +96,7 @@ impl Gate {
         self.answer(call, -errno, 0);
     }
 
-    fn answer(&self, Call(id): Call, error: i32, flags: u32) {
+    fn answer(&self, Call { id, .. }: Call, error: i32, flags: u32) {
         let answer = libc::seccomp_notif_resp {
             id,
             val: 0,
@@ -91,20 +111,20 @@ impl Gate {
 }
 
 /// Installs the filter, and returns the descriptor that hears of the calls.
-fn listen(number: libc::c_long) -> io::Result<RawFd> {
+fn listen<const N: usize>(numbers: [libc::c_long; N]) -> io::Result<RawFd> {
     use libc::*;
-    let step = |code: u32, jf, k| sock_filter {
+    let step = |code: u32, jt, k| sock_filter {
         code: code as u16,
-        jt: 0,
-        jf,
+        jt,
+        jf: 0,
         k,
     };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 1, number as u32),
-        step(BPF_RET | BPF_K, 0, SECCOMP_RET_USER_NOTIF),
-        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW),
-    ];
+    let mut steps = [step(BPF_RET | BPF_K, 0, SECCOMP_RET_ALLOW); 16];
+    steps[0] = step(BPF_LD | BPF_W | BPF_ABS, 0, 0);
+    for (index, number) in numbers.into_iter().enumerate() {
+        steps[1 + index] = step(BPF_JMP | BPF_JEQ | BPF_K, (N - index) as u8, number as u32);
+    }
+    steps[N + 2] = step(BPF_RET | BPF_K, 0, SECCOMP_RET_USER_NOTIF);
     let program = sock_fprog {
         len: steps.len() as u16,
         filter: steps.as_mut_ptr(),

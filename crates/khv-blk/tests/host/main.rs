@@ -1,6 +1,7 @@
 //! The sandboxed `khv-blk` program, driven by a test frontend, by libblkio and by QEMU.
 
 mod crash;
+mod differential;
 mod driver;
 mod frontends;
 mod gate;
@@ -10,7 +11,9 @@ mod live;
 mod locks;
 mod model;
 mod ordering;
+mod power_cut;
 mod qcow2;
+mod qcow2_features;
 mod qcow2_safety;
 mod qemu;
 mod queues;

@@ -18,6 +18,7 @@ fn edit_and_compare(site: &Site, mut bytes: Vec<u8>) {
     bytes[1200 * 512..1700 * 512].fill(0);
     driver.assert_holds(0, &bytes);
     assert!(daemon.terminate().success());
+    assert!(!site.has_leaks());
     assert_same(&site.contents(), &bytes);
 }
 
@@ -125,24 +126,9 @@ fn images_that_cannot_be_served_are_refused_with_the_reason_and_a_remedy() {
             ["vmdk", "qemu-img convert"],
         ),
         (
-            "-o data_file=data.img",
+            "-o data_file=other.img",
             "true".into(),
-            ["external file", "qemu-img convert"],
-        ),
-        (
-            "-o extended_l2=on",
-            "true".into(),
-            ["extended L2", "qemu-img convert"],
-        ),
-        (
-            "-o compression_type=zstd",
-            "true".into(),
-            ["zstd", "qemu-img convert"],
-        ),
-        (
-            "-o compat=0.10",
-            "true".into(),
-            ["version 2", "qemu-img amend"],
+            ["external file", "add --data-file /"],
         ),
         ("", patch(35, "\\002"), ["encrypted", "qemu-img convert"]),
         ("", patch(79, "\\002"), ["corrupt", "qemu-img check"]),
@@ -196,6 +182,7 @@ fn tables_that_a_power_cut_has_torn_are_refused_until_they_are_repaired() {
     let (mut daemon, mut driver) = site.serve(&[]);
     assert_eq!(driver.write(0, &[7; 512]), OK);
     daemon.kill();
+    site.has_leaks();
     image.write_all_at(&old_refcounts, REFCOUNTS).unwrap();
 
     assert_refused(

@@ -86,10 +86,48 @@ fn the_words_of_a_refusal_allow_the_file_when_they_are_pasted_into_a_shell() {
 }
 
 #[test]
-fn a_backing_files_external_data_file_is_not_opened() {
+fn a_backing_files_external_data_file_is_opened_only_if_it_is_allowed() {
     let site = Site::bare(Kind::Qcow2);
-    site.run("qemu-img create -f qcow2 -o data_file=data base.img 1M; qemu-img create -f qcow2 -b base.img -F qcow2 disk.img");
-    assert_refused(&mut site.command(&[]), &["base.img", "external file"]);
+    site.run(
+        "qemu-img create -f qcow2 -o data_file=data base.img 1M; qemu-io -c 'write -P 7 0 4k' base.img
+         qemu-img create -f qcow2 -b base.img -F qcow2 disk.img",
+    );
+    let words = ["data\", which has not been allowed", "add --backing /"];
+    assert_refused(&mut allowing(&site, &["base.img"]), &words);
+    let _daemon = site.spawn(&mut allowing(&site, &["base.img", "data"]));
+    Driver::start(&site.socket).assert_holds(0, &[7; 4096]);
+}
+
+#[test]
+fn an_image_writes_to_the_data_file_that_the_user_gives_and_never_to_the_one_that_it_names() {
+    let site = Site::bare(Kind::Qcow2);
+    site.run(
+        "qemu-img create -f qcow2 -o data_file=victim disk.img 1M; cp victim mine; cp victim zeros
+         qemu-img create -f qcow2 plain.img 1M",
+    );
+    let words = ["victim\", which has not been allowed", "add --data-file /"];
+    assert_refused(&mut allowing(&site, &["."]), &words);
+    let mut daemon = site.spawn(allowing(&site, &[]).arg("--data-file=mine"));
+    assert_eq!(Driver::start(&site.socket).write(0, &[7; 512]), OK);
+    assert!(
+        !site
+            .try_run("qemu-io -f raw -c 'write 0 512' mine")
+            .status
+            .success()
+    );
+    assert!(daemon.terminate().success());
+    site.run("cmp victim zeros; mv mine victim; qemu-io -c 'read -P 7 0 512' disk.img");
+
+    site.run("truncate -s 0 victim");
+    assert_refused(
+        allowing(&site, &[]).arg("--data-file=victim"),
+        &["truncated", "data file"],
+    );
+    site.run("mv plain.img disk.img");
+    assert_refused(
+        allowing(&site, &[]).arg("--data-file=victim"),
+        &["keeps its data in itself"],
+    );
 }
 
 #[test]
@@ -183,7 +221,7 @@ fn what_is_cut_off_a_served_chain_gives_ioerr_and_no_write_turns_it_into_zeros()
 }
 
 /// The ranges that a bitmap marks, in KiB, as QEMU's backup tools get them.
-fn marked(site: &Site, bitmap: &str) -> Vec<(u64, u64)> {
+pub fn marked(site: &Site, bitmap: &str) -> Vec<(u64, u64)> {
     let socket = site
         .socket
         .with_file_name(format!("nbd-{}", fastrand::u32(..)));

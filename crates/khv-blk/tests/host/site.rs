@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 
 use khv_client::control;
 use khv_daemon::Value;
-use khv_rig::Process;
+use khv_rig::{Process, wait_until};
 use nix::libc;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
@@ -16,6 +16,8 @@ use crate::driver::Driver;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_khv-blk");
 pub const MIB: u64 = 1 << 20;
+/// A site that has this file gives it to its daemons as the data file.
+pub const DATA_FILE: &str = "data.img";
 
 /// Each path that a request can take to storage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +29,7 @@ pub enum Kind {
     SyncDirect,
     Qcow2,
     Qcow2Direct,
+    Qcow2Mmap,
 }
 
 impl Kind {
@@ -41,7 +44,7 @@ impl Kind {
     pub fn all() -> impl Iterator<Item = Self> {
         Self::RAW
             .into_iter()
-            .chain([Self::Qcow2, Self::Qcow2Direct])
+            .chain([Self::Qcow2, Self::Qcow2Direct, Self::Qcow2Mmap])
     }
 
     pub fn is_qcow2(self) -> bool {
@@ -57,6 +60,7 @@ impl Kind {
             Self::SyncDirect => &["--engine", "sync", "--direct"],
             Self::Qcow2 => &["--format", "qcow2"],
             Self::Qcow2Direct => &["--format", "qcow2", "--direct"],
+            Self::Qcow2Mmap => &["--format", "qcow2", "--engine", "mmap"],
         }
     }
 }
@@ -75,7 +79,7 @@ impl Site {
     pub fn bare(kind: Kind) -> Self {
         // Shown if the test fails.
         println!("{kind:?}");
-        let parent = if kind == Kind::Mmap {
+        let parent = if matches!(kind, Kind::Mmap | Kind::Qcow2Mmap) {
             "/dev/shm"
         } else {
             env!("CARGO_TARGET_TMPDIR")
@@ -139,10 +143,24 @@ impl Site {
         std::fs::read(self.path("flat.img")).unwrap()
     }
 
-    /// Leaked clusters fail this too.
+    /// Fails if `qemu-img check` finds an error, and returns whether it finds leaks. A killed
+    /// daemon's io_uring keeps the image's lock for a moment.
+    pub fn has_leaks(&self) -> bool {
+        let mut last = None;
+        wait_until("the image's lock", || {
+            let output = last.insert(self.try_run("qemu-img check -f qcow2 disk.img"));
+            !String::from_utf8_lossy(&output.stderr).contains("another process using")
+        });
+        let output = last.unwrap();
+        assert!(matches!(output.status.code(), Some(0 | 3)), "{output:?}");
+        !output.status.success()
+    }
+
+    /// Fails for errors, and for leaks that outlast the start of another daemon.
     pub fn check(&self) {
-        if self.kind.is_qcow2() {
-            self.run("qemu-img check -f qcow2 disk.img");
+        if self.kind.is_qcow2() && self.has_leaks() {
+            self.start(&[]).kill();
+            assert!(!self.has_leaks());
         }
     }
 
@@ -155,6 +173,9 @@ impl Site {
         command.args(self.kind.flags()).args(flags);
         if self.kind.is_qcow2() {
             command.arg("--backing").arg(self.folder.path());
+        }
+        if self.path(DATA_FILE).exists() {
+            command.arg("--data-file").arg(self.path(DATA_FILE));
         }
         command
     }

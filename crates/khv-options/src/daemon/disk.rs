@@ -13,10 +13,11 @@ use super::{Flags, Resource, user_data};
 use crate::library::disk::{Config, Engine, Format};
 
 /// The flags that are about an image, and so mean nothing for a disk that is made in memory.
-const FOR_IMAGES: [&str; 16] = [
+const FOR_IMAGES: [&str; 17] = [
     "path",
     "format",
     "backing",
+    "data_file",
     "read_only",
     "direct",
     "queues",
@@ -115,8 +116,16 @@ impl super::Options for Options {
             .serial
             .clone()
             .map(|it| Resource::Label("serial", it));
-        let backing = self.backing_files()?.into_iter().map(Resource::Backing);
-        Ok([image].into_iter().chain(serial).chain(backing).collect())
+        let data = self.config.data_file.clone().map(|path| Resource::Image {
+            path,
+            writable: !self.config.read_only,
+        });
+        let backing = self.backing_files()?.into_iter().flat_map(|mut layer| {
+            let data = layer.data.take().map(|data| *data);
+            [layer].into_iter().chain(data).map(Resource::Backing)
+        });
+        let own = [image].into_iter().chain(data).chain(serial);
+        Ok(own.chain(backing).collect())
     }
 
     fn check_contents(&self) -> Result<()> {
@@ -126,27 +135,28 @@ impl super::Options for Options {
         let file = File::open(&self.path)?;
         let sector = first_sector(&file)?;
         let is_device = file.metadata()?.file_type().is_block_device();
+        let data = File::open(self.config.data_file.as_ref().unwrap_or(&self.path))?;
         let is_marked_raw = sys::fgetxattr(&file, RAW_ATTRIBUTE, &mut [0u8; 0][..]).is_ok();
         match (
             self.config.format,
             khv_backing::recognize(&sector, is_device),
         ) {
             (None, Some(signature)) if !is_marked_raw => Err(signature.refusal()),
-            (Some(Format::Qcow2), _) => {
-                check_qcow2(&sector, !self.config.read_only)?;
-                let mut below = self.backing_files()?.into_iter().filter(|it| it.is_qcow2);
-                below.try_for_each(|layer| {
-                    check_qcow2(&first_sector(&File::open(&layer.real)?)?, false)
-                        .context(|| format!("below it, {:?}", layer.real))
-                })
-            }
-            _ if self.config.engine == Some(Engine::Mmap) && !khv_backing::is_in_memory(&file) => {
+            _ if self.config.engine == Some(Engine::Mmap) && !khv_backing::is_in_memory(&data) => {
                 Err(
                     Error::invalid("the mmap engine needs an image in memory, as on tmpfs")
                         .remedy("leave the engine out"),
                 )
             }
-            _ if !self.config.backing.is_empty() && self.config.format != Some(Format::Qcow2) => {
+            (Some(Format::Qcow2), _) => {
+                check_qcow2(&sector)?;
+                let mut below = self.backing_files()?.into_iter().filter(|it| it.is_qcow2);
+                below.try_for_each(|layer| {
+                    check_qcow2(&first_sector(&File::open(&layer.real)?)?)
+                        .context(|| format!("below it, {:?}", layer.real))
+                })
+            }
+            _ if !self.config.backing.is_empty() => {
                 Err(Error::invalid("only a qcow2 image has backing files")
                     .remedy("add format = \"qcow2\""))
             }
@@ -174,8 +184,8 @@ fn first_sector(file: &File) -> Result<FirstSector> {
     Ok(sector)
 }
 
-fn check_qcow2(sector: &FirstSector, writable: bool) -> Result<()> {
-    khv_backing::obstacle(sector, writable).map_or(Ok(()), |(cause, remedy)| {
+fn check_qcow2(sector: &FirstSector) -> Result<()> {
+    khv_backing::obstacle(sector).map_or(Ok(()), |(cause, remedy)| {
         Err(Error::invalid(cause).remedy(remedy))
     })
 }
@@ -191,11 +201,18 @@ impl Options {
             return Ok(Vec::new());
         }
         let allowed = &self.config.backing;
-        khv_backing::follow(&self.path, &File::open(&self.path)?, allowed).map_err(|error| {
+        let (file, data) = (File::open(&self.path)?, self.config.data_file.as_deref());
+        // A string of JSON is one of TOML too.
+        let quote = |path: &PathBuf| serde_json::Value::from(path.to_string_lossy()).to_string();
+        let layers = khv_backing::check_data_file(&self.path, &file, data)
+            .and_then(|()| khv_backing::follow(&self.path, &file, allowed));
+        layers.map_err(|error| {
             let remedy = match &error.problem {
+                Problem::DataFileNotGiven(file) => {
+                    let value = file.as_ref().map_or("\"FILE\"".into(), quote);
+                    format!("if the guest may read and write that file, give the disk data_file = {value}")
+                }
                 Problem::NotAllowed(file) => {
-                    // A string of JSON is one of TOML too.
-                    let quote = |path: &PathBuf| serde_json::Value::from(path.to_string_lossy()).to_string();
                     let files: Vec<_> = allowed.iter().chain([file]).map(quote).collect();
                     let value = match &files[..] {
                         [only] => only.clone(),

@@ -25,6 +25,10 @@ pub struct Config {
     #[cfg_attr(feature = "clap", arg(long, value_name = "PATH"))]
     pub backing: Vec<PathBuf>,
 
+    /// The file that holds a qcow2 image's data, if that is not the image itself. The guest writes to it
+    #[cfg_attr(feature = "clap", arg(long, value_name = "PATH"))]
+    pub data_file: Option<PathBuf>,
+
     /// Refuse writes, and let other readers share the image
     #[cfg_attr(feature = "clap", arg(long, alias = "readonly"))]
     pub read_only: bool,
@@ -118,6 +122,7 @@ impl Default for Config {
         Self {
             format: None,
             backing: Vec::new(),
+            data_file: None,
             read_only: false,
             direct: false,
             queues: 1,
@@ -164,12 +169,11 @@ impl Config {
                 return refuse(&format!("the {name} cannot be {size}"), &remedy);
             }
         }
-        match (self.format, self.engine) {
-            (Some(Format::Qcow2), Some(Engine::Mmap | Engine::IoUring)) => {
-                refuse("a qcow2 image needs the sync engine", "leave out --engine")
-            }
-            _ => Ok(()),
+        if self.data_file.is_some() && self.format != Some(Format::Qcow2) {
+            let remedy = "give the format qcow2, or leave the data file out";
+            return refuse("only a qcow2 image has a data file", remedy);
         }
+        Ok(())
     }
 }
 

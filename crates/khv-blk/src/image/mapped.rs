@@ -15,8 +15,8 @@ use nix::libc;
 use nix::sys::mman::{self as mm, MmapAdvise, ProtFlags};
 use nix::unistd::{Whence, lseek};
 
+use super::ImageFile;
 use crate::buffers::Buffers;
-use crate::image::ImageFile;
 
 /// The unit in which presence is tracked. It is also how much Linux maps at one fault.
 const CHUNK: u64 = 64 << 10;
@@ -24,7 +24,7 @@ const CHUNKS_PER_WORD: u64 = u64::BITS as u64;
 
 /// A mapping that every queue shares.
 #[derive(Debug)]
-pub(crate) struct Mapped {
+pub(super) struct Mapped {
     /// Trips when a copy runs off a truncated image. System calls then take over for good.
     guard: FaultGuard,
     map: MmapRegion,
@@ -39,9 +39,10 @@ pub(crate) struct Mapped {
 }
 
 impl Mapped {
-    pub fn new(image: &ImageFile) -> io::Result<Self> {
+    pub fn new(image: &ImageFile, growth: u64) -> io::Result<Self> {
         // Leave room to grow. What lies beyond is served by system calls.
-        let len = (image.len()?.saturating_mul(2).max(1 << 30) / CHUNK * CHUNK) as usize;
+        let len = image.len()?.saturating_add(growth).saturating_mul(2);
+        let len = (len.max(1 << 30) / CHUNK * CHUNK) as usize;
         let map = MmapRegion::build(
             Some(FileOffset::new(image.file().try_clone()?, 0)),
             len,
