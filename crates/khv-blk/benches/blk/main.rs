@@ -69,7 +69,7 @@ impl Server {
             let mut command = Command::new(PEER);
             command.args(["--object", "iothread,id=io", "--blockdev"]);
             command.arg(format!(
-                "{driver}filename={image},{file}aio=native,node-name=d,cache.direct=on"
+                "{driver}filename={image},{file}aio=native,{file}cache.direct=on,node-name=d"
             ));
             command.arg("--export").arg(format!(
                 "type=vhost-user-blk,id=e,node-name=d,iothread=io,writable=on,addr.type=unix,addr.path={socket}"

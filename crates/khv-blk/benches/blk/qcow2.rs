@@ -43,10 +43,8 @@ fn ours(image: &Path) -> Server {
 
 /// Its cache of tables covers 256 GiB.
 fn peer(image: &Path) -> Server {
-    Server::peer_with(
-        image,
-        "driver=qcow2,l2-cache-size=32M,file.driver=file,file.",
-    )
+    let node = "driver=qcow2,l2-cache-size=33554432,cache.direct=on,file.driver=file,file.";
+    Server::peer_with(image, node)
 }
 
 /// `raw` and `full` hold the same GiB of data.
@@ -75,7 +73,8 @@ fn allocated(bench: &mut Bench, storage: &str, folder: &dyn Fn(&str) -> PathBuf,
     }
 }
 
-fn first_writes(bench: &mut Bench, folder: &LazyCell<Folder, impl FnOnce() -> Folder>) {
+fn first_writes(bench: &mut Bench, full: &dyn Fn() -> PathBuf) {
+    let folder = LazyCell::new(|| Folder::new(DISK, ""));
     let load = Workload {
         order: Order::FreshClusters,
         ..workload(true, 4, 32, false)
@@ -89,6 +88,9 @@ fn first_writes(bench: &mut Bench, folder: &LazyCell<Folder, impl FnOnce() -> Fo
         ("an overlay, all over data", "-b full -F qcow2 fresh"),
     ] {
         let fresh = || {
+            if options.contains("full") && !folder.path("full").exists() {
+                std::fs::hard_link(full(), folder.path("full")).unwrap();
+            }
             folder.run(&format!("rm -f fresh; qemu-img create -f qcow2 {options}"));
             folder.path("fresh")
         };
@@ -191,7 +193,7 @@ pub fn all(bench: &mut Bench) {
     drop(in_memory);
     let on_disk = LazyCell::new(|| filled(DISK));
     allocated(bench, "disk", &|name| on_disk.path(name), 1.5);
-    first_writes(bench, &on_disk);
+    first_writes(bench, &|| on_disk.path("full"));
     drop(on_disk);
     compressed(bench);
     long_chain(bench);
