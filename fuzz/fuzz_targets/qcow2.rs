@@ -11,15 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use khv_blk::{Config, Disk, Format};
+use khv_blk::{Config, Disk, Engine, Format};
 use khv_fuzz::{Cuts, Driver, Length, Number};
 
-const CLUSTER: usize = 512;
+const CLUSTERS: usize = 8;
 /// The offset and width of each field of the header, but for those that name the backing file.
 #[rustfmt::skip]
 const FIELDS: [(usize, usize); 17] = [
     (0, 4), (4, 4), (20, 4), (24, 8), (32, 4), (36, 4), (40, 8), (48, 8), (56, 4), (60, 4), (64, 8),
-    (72, 8), (80, 8), (88, 8), (96, 4), (100, 4), (108, 4),
+    (72, 8), (80, 8), (88, 8), (96, 4), (100, 4), (104, 1),
 ];
 /// No change reaches the name, so the fuzzer opens only these, in its own folder.
 const BACKING_NAMES: [&[u8; 4]; 3] = [b"base", b"self", b"none"];
@@ -29,8 +29,20 @@ thread_local! {
     static DIR: tempfile::TempDir = tempfile::tempdir().unwrap();
 }
 
-#[derive(Arbitrary, Debug)]
+#[derive(Arbitrary, Clone, Copy, Debug, Default, PartialEq)]
+enum Kind {
+    #[default]
+    Plain,
+    Version2,
+    Extended,
+    Zstd,
+    External,
+}
+
+#[derive(Arbitrary, Debug, Default)]
 struct Input {
+    kind: Kind,
+    bitmap: bool,
     backing: Option<(u8, bool)>,
     dirty: bool,
     read_only: bool,
@@ -50,27 +62,59 @@ fn put(image: &mut [u8], offset: usize, width: usize, value: u64) {
     image[offset..][..width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
 }
 
-/// Its clusters are the header, the refcount table and block, the L1 and L2 tables, and data.
+/// Its clusters are the header, the refcount table and block, the L1 and L2 tables, data, and a
+/// bitmap's directory and table.
 fn build(input: &Input) -> Vec<u8> {
-    let mut image = vec![0; 6 * CLUSTER];
-    let at = |cluster: usize| (cluster * CLUSTER) as u64;
+    let (version, bits, features) = match input.kind {
+        Kind::Plain => (3, 9, 0),
+        Kind::Version2 => (2, 9, 0),
+        Kind::Extended => (3, 14, 16),
+        Kind::Zstd => (3, 9, 8),
+        Kind::External => (3, 9, 4),
+    };
+    let size = 1 << bits;
+    let mut image = vec![0; CLUSTERS * size];
+    let at = |cluster: usize| (cluster * size) as u64;
+    let (features, bitmap) = (
+        features | u64::from(input.dirty),
+        input.bitmap && version == 3,
+    );
     #[rustfmt::skip]
     let header = [
-        0x5146_49fb, 3, 9, 128 << 10, 0, 4, at(3), at(1), 1, 0, 0, input.dirty.into(), 0, 0, 4, 104, 0,
+        0x5146_49fb, version, bits, 128 << 10, 0, 4, at(3), at(1), 1, 0, 0, features, 0,
+        bitmap.into(), 4, 112, (input.kind == Kind::Zstd).into(),
     ];
-    for ((offset, width), value) in FIELDS.into_iter().zip(header) {
+    let (fields, mut extension) = if version == 2 { (11, 72) } else { (17, 112) };
+    for ((offset, width), value) in FIELDS.into_iter().zip(header).take(fields) {
         put(&mut image, offset, width, value);
     }
-    put(&mut image, CLUSTER, 8, at(2));
-    (0..6).for_each(|cluster| put(&mut image, 2 * CLUSTER + 2 * cluster, 2, 1));
-    put(&mut image, 3 * CLUSTER, 8, 1 << 63 | at(4));
-    put(&mut image, 4 * CLUSTER, 8, 1 << 63 | at(5));
+    put(&mut image, size, 8, at(2));
+    (0..CLUSTERS).for_each(|cluster| put(&mut image, 2 * size + 2 * cluster, 2, 1));
+    put(&mut image, 3 * size, 8, 1 << 63 | at(4));
+    let data = if input.kind == Kind::External { 0 } else { 5 };
+    put(&mut image, 4 * size, 8, 1 << 63 | at(data));
+    if input.kind == Kind::Extended {
+        put(&mut image, 4 * size + 8, 8, 0x00ff_0000_0000_ff0f);
+    }
+    if bitmap {
+        let directory = [at(7), 1 << 32 | 2, 0x0109_0001 << 32, 0x62 << 56];
+        let pointer = [0x2385_2875 << 32 | 24, 1 << 32, 32, at(6)];
+        for (start, words) in [(6 * size, directory), (extension, pointer)] {
+            (0..4).for_each(|nth| put(&mut image, start + nth * 8, 8, words[nth]));
+        }
+        extension += 32;
+    }
     if let Some((name, raw)) = input.backing {
         let format: &[u8] = if raw { b"raw" } else { b"qcow2" };
         put(&mut image, 8, 8, NAME_AT as u64);
         put(&mut image, 16, 4, 4);
-        put(&mut image, 104, 8, 0xe279_2aca << 32 | format.len() as u64);
-        image[112..][..format.len()].copy_from_slice(format);
+        put(
+            &mut image,
+            extension,
+            8,
+            0xe279_2aca << 32 | format.len() as u64,
+        );
+        image[extension + 8..][..format.len()].copy_from_slice(format);
         image[NAME_AT..][..4].copy_from_slice(BACKING_NAMES[usize::from(name % 3)]);
     }
     for change in &input.changes {
@@ -80,7 +124,8 @@ fn build(input: &Input) -> Vec<u8> {
                 put(&mut image, offset, width, value.get());
             }
             Change::Entry(table, entry, top, rest) => {
-                let offset = usize::from(1 + table % 5) * CLUSTER + usize::from(entry % 64) * 8;
+                let offset =
+                    (1 + usize::from(table) % (CLUSTERS - 1)) * size + usize::from(entry % 64) * 8;
                 put(&mut image, offset, 8, u64::from(top) << 56 | rest.get());
             }
         }
@@ -120,13 +165,7 @@ fn serve(disk: Disk, input: &Input) {
 
 fn run(input: &Input, dir: &Path) {
     let (image, path) = (build(input), dir.join("self"));
-    let base = build(&Input {
-        backing: None,
-        dirty: false,
-        read_only: true,
-        changes: Vec::new(),
-        requests: Vec::new(),
-    });
+    let base = build(&Input::default());
     // A new file, without the last one's record of a failed flush.
     let _ = fs::remove_file(&path);
     fs::write(&path, &image).unwrap();
@@ -136,6 +175,12 @@ fn run(input: &Input, dir: &Path) {
     (config.format, config.read_only) = (Some(Format::Qcow2), input.read_only);
     config.lock_timeout = Duration::ZERO;
     config.backing = vec![dir.into()];
+    // The others complete requests later, and from other threads.
+    config.engine = Some(Engine::Sync);
+    if input.kind == Kind::External {
+        fs::write(dir.join("data"), vec![7; 128 << 10]).unwrap();
+        config.data_file = Some(dir.join("data"));
+    }
     match Disk::open(&path, &config) {
         Ok(disk) => serve(disk, input),
         Err(error) => assert!(

@@ -194,9 +194,10 @@ fn a_bad_value_or_bad_syntax_is_placed_and_explained() {
 fn check_refuses_what_a_daemon_would() {
     let folder = folder();
     let script = "touch taken.pty taken.seqpacket
-                  qemu-img create -qf qcow2 -o compat=0.10 old 1M
-                  qemu-img create -qf qcow2 -o extended_l2=on fine 1M
-                  qemu-img create -qf qcow2 -b fine -F qcow2 top";
+                  qemu-img create -qf qcow2 -o data_file=data split 1M
+                  qemu-img create -qf qcow2 bad 1M
+                  qemu-img create -qf qcow2 -b bad -F qcow2 top
+                  printf '\\002' | dd of=bad bs=1 seek=79 conv=notrunc status=none";
     let made = Command::new("sh")
         .args(["-ec", script])
         .current_dir(&folder)
@@ -208,8 +209,8 @@ fn check_refuses_what_a_daemon_would() {
             "power of two",
         ),
         (
-            "disk = { path = 'a.img', format = 'qcow2', engine = 'mmap' }",
-            "sync engine",
+            "disk = { path = 'a.img', data_file = 'data' }",
+            "only a qcow2 image",
         ),
         ("disk = { path = 'a.img', format = 'qcow2' }", "qcow2"),
         ("disk = { path = 'a.img', queues = 0 }", "1 to 256"),
@@ -230,10 +231,10 @@ fn check_refuses_what_a_daemon_would() {
         ("console = { pty = true, port = 'x=taken' }", "not a link"),
         ("vsock = 'taken'", "not a socket"),
         ("vsock = 'new/'", "names a folder"),
-        ("disk = { path = 'old', format = 'qcow2' }", "version 2"),
+        ("disk = { path = 'split', format = 'qcow2' }", "data_file = "),
         (
-            "disk = { path = 'top', format = 'qcow2', backing = 'fine' }",
-            "extended L2",
+            "disk = { path = 'top', format = 'qcow2', backing = 'bad' }",
+            "corrupt",
         ),
         (
             "disk = { path = 'a.img', serial = \"a\\nb\" }",

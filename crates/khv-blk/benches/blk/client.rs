@@ -137,6 +137,8 @@ impl Client {
         self.reap(1).for_each(drop);
         self.queue.discard(discarded * CLUSTER, CLUSTER, 0, none);
         self.reap(1).for_each(drop);
+        // SAFETY: no request uses the buffer. A read may have left zeros, which would allocate nothing.
+        unsafe { self.buffers.write_bytes(0x5a, self.workload.block) };
         let (start, len) = (Instant::now(), self.workload.block);
         (self.queue).write(written * CLUSTER, self.buffers, len, 0, none);
         self.reap(1).for_each(drop);

@@ -94,12 +94,19 @@ fn first_writes(bench: &mut Bench, full: &dyn Fn() -> PathBuf) {
             folder.run(&format!("rm -f fresh; qemu-img create -f qcow2 {options}"));
             folder.path("fresh")
         };
-        bench
+        let mut case = bench
             .case(&format!("qcow2: first 4K writes to {kind}"), "requests/s")
             .contender(OURS, |time| ours(&fresh()).measure(load, time))
             .contender(PEER, |time| peer(&fresh()).measure(load, time))
-            .at_least(2.0, OURS, PEER)
-            .run();
+            .at_least(2.0, OURS, PEER);
+        if !options.contains("full") {
+            let sparse = |time| {
+                folder.run("rm -f fresh; truncate -s 4G fresh");
+                Server::ours(&folder.path("fresh"), &["--direct"]).measure(load, time)
+            };
+            case = case.contender(RAW, sparse).compare(OURS, RAW);
+        }
+        case.run();
     }
 }
 
@@ -160,7 +167,8 @@ fn long_chain(bench: &mut Bench) {
 
 /// The images are sparse, and have every cluster mapped but for the last GiB's.
 fn after_a_discard(bench: &mut Bench) {
-    const PAIRS: u64 = 15;
+    // So few that the daemon takes no clusters in advance, and each write has to find one.
+    const PAIRS: u64 = 11;
     let script = "for n in 100 1000; do
                       qemu-img create -f qcow2 -o preallocation=metadata $n ${n}G
                       qemu-img resize $n +1G

@@ -79,28 +79,18 @@ impl Medium {
         self.making_hole(offset, len, || self.file.zero(offset, len, may_free))
     }
 
-    /// Makes a range read as zeros, ready to be written, and the file long enough to hold it.
-    pub fn prepare(&self, bytes: Range<u64>) -> io::Result<()> {
+    /// Makes a range read as zeros, as a hole if it can, and the file long enough to hold it.
+    pub fn clear(&self, bytes: Range<u64>) -> io::Result<()> {
         let (file, old) = (&self.file, self.file.len()?);
         if bytes.end > old && file.is_block_device() {
             return Err(nix::Error::ENOSPC.into());
         } else if bytes.end > old {
             file.set_len(bytes.end)?;
         }
-        // On a disk, direct writes to a hole go one at a time. In memory, a hole costs nothing.
-        let sparse = file.is_in_memory();
-        let middle = old.clamp(bytes.start, bytes.end);
-        let mut result = Ok(());
-        if bytes.start < middle {
-            result = self.zero(bytes.start, middle - bytes.start, sparse);
+        match bytes.end.min(old).saturating_sub(bytes.start) {
+            0 => Ok(()),
+            len => self.zero(bytes.start, len, true),
         }
-        if middle < bytes.end && !sparse {
-            result = result.and_then(|()| file.allocate(middle, bytes.end - middle));
-        }
-        if result.is_err() && middle < bytes.end {
-            let _ = self.shorten(middle);
-        }
-        result
     }
 
     /// Cuts off what a regular file has beyond `len`.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
 use khv_client::sys;
 use nix::errno::Errno;
@@ -43,9 +44,9 @@ impl ImageFile {
         })
     }
 
-    /// Gives a hole its space, where the storage can.
-    pub(super) fn allocate(&self, offset: u64, len: u64) -> io::Result<()> {
-        (self.fallocate(FallocateFlags::empty(), offset, len)).map(drop)
+    /// Whether it is a file that takes less space than its length.
+    pub fn has_holes(&self) -> bool {
+        (self.file().metadata()).is_ok_and(|it| it.is_file() && it.blocks() * 512 < it.len())
     }
 
     /// How many of `len` bytes at `offset` are a hole, as far as the storage tells.

@@ -18,9 +18,11 @@ use super::refcounts::Refcounts;
 use super::reserve::Reserve;
 use super::wait::{Ranges, Wait, lock};
 
-/// The largest batch: in bytes, in clusters, and in refcount blocks, each of which takes a flush.
-const BATCH_BYTES: u64 = 128 << 20;
-const BATCH_CLUSTERS: u64 = 4096;
+/// The largest batch in bytes: where spare clusters are holes, and where they take up space.
+const SPARSE_BATCH: u64 = 4 << 30;
+const DENSE_BATCH: u64 = 128 << 20;
+/// The largest in clusters, and in refcount blocks, each of which takes a flush.
+const BATCH_CLUSTERS: u64 = 1 << 16;
 const BATCH_BLOCKS: u64 = 4;
 
 /// Locks are taken in the order of the fields.
@@ -110,6 +112,7 @@ impl Allocator {
             return Ok(clusters);
         }
         wait.allow()?;
+        lock(&self.reserve).note_wait();
         self.unsettle()?;
         let mut refcounts = lock(&self.refcounts);
         loop {
@@ -122,8 +125,13 @@ impl Allocator {
 
     /// Brings the reserve up to `needed` clusters, and adds a batch if there is room for it.
     fn refill(&self, refcounts: &mut Refcounts, needed: u64) -> io::Result<()> {
-        let layout = &refcounts.layout;
-        let most = (BATCH_BYTES.min(layout.size / 8) >> layout.geometry.cluster_bits)
+        let (layout, file) = (&refcounts.layout, &refcounts.image.file);
+        let bytes = if file.has_holes() {
+            SPARSE_BATCH
+        } else {
+            DENSE_BATCH
+        };
+        let most = (bytes.min(layout.size / 2) >> layout.geometry.cluster_bits)
             .min(BATCH_CLUSTERS)
             .min(BATCH_BLOCKS * layout.refcounts_per_block());
         let batch = lock(&self.reserve).next_batch(most);

@@ -163,7 +163,7 @@ impl Refcounts {
         if clusters.start == 0 {
             return Err(corrupt("its header counts as free"));
         }
-        self.image.prepare(self.layout.geometry.bytes(clusters))
+        self.image.clear(self.layout.geometry.bytes(clusters))
     }
 
     /// Lowers refcounts to what `lower` makes of them, and gives the storage back the clusters that

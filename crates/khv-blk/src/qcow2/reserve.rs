@@ -6,18 +6,18 @@ use std::ops::Range;
 /// How often writes wait for just the clusters that they need, before any are taken in advance.
 /// So a guest that allocates now and then leaves nothing to reclaim if its daemon is killed.
 const PATIENCE: u32 = 16;
-const FIRST_BATCH: u64 = 16;
+/// Each batch is this many times the last. A flush also writes out all of the guest's data so far.
+const GROWTH: u64 = 16;
 
 /// Each is counted and reads as zeros, on the storage itself. So a table may point to it at once.
 #[derive(Default)]
 pub(super) struct Reserve {
     runs: VecDeque<Range<u64>>,
     len: u64,
-    /// How many clusters are added when fewer than that are left.
+    /// How many clusters were last added in advance.
     batch: u64,
-    /// Whether a write has found too few since the last refill, and how often that was so.
-    starved: bool,
-    famines: u32,
+    /// How many writes have found too few.
+    waits: u32,
 }
 
 impl Reserve {
@@ -26,12 +26,11 @@ impl Reserve {
     }
 
     pub fn is_low(&self) -> bool {
-        self.len < self.batch
+        self.len < self.batch / 4
     }
 
     /// The numbers of `count` clusters, if there are that many.
     pub fn take(&mut self, count: u64) -> Option<Vec<u64>> {
-        self.starved |= self.len < count;
         self.len = self.len.checked_sub(count)?;
         let next = |_| {
             let cluster = self.runs[0].next();
@@ -46,20 +45,21 @@ impl Reserve {
         self.runs.push_back(run);
     }
 
-    /// How many clusters to add in advance. That doubles, up to `most`, while writes have to wait.
+    pub fn note_wait(&mut self) {
+        self.waits = self.waits.saturating_add(1);
+    }
+
+    /// How many clusters to add in advance now.
     pub fn next_batch(&mut self, most: u64) -> u64 {
-        if std::mem::take(&mut self.starved) {
-            self.famines = self.famines.saturating_add(1);
-            if self.famines > PATIENCE {
-                self.batch = (self.batch * 2).max(FIRST_BATCH).min(most);
-            }
+        if self.waits > PATIENCE {
+            self.batch = (self.batch.max(1) * GROWTH).min(most);
         }
         self.batch
     }
 
     /// The storage has no room to spare.
     pub fn hold_back(&mut self) {
-        (self.batch, self.famines) = (0, 0);
+        (self.batch, self.waits) = (0, 0);
     }
 
     pub fn drain(&mut self) -> VecDeque<Range<u64>> {

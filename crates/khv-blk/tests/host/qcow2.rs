@@ -169,6 +169,25 @@ fn a_corrupt_entry_that_frees_the_header_does_not_get_it_overwritten() {
 }
 
 #[test]
+fn an_impossible_entry_gives_ioerr_for_its_own_cluster_only() {
+    const L2_TABLE: u64 = 0x4_0000;
+    let site = Site::empty(Kind::Qcow2, MIB);
+    site.run("qemu-io -c 'write -P 7 0 128k' disk.img");
+    let image = std::fs::File::options().write(true).open(&site.image);
+    let image = image.unwrap();
+    // Not on a cluster's boundary, far past the end, and compressed data that is none.
+    for entry in [1 << 63 | 0x5_0200u64, 1 << 63 | 1 << 50, 1 << 62 | 0x5_0000] {
+        image.write_all_at(&entry.to_be_bytes(), L2_TABLE).unwrap();
+        let (mut daemon, mut driver) = site.serve(&[]);
+        assert_eq!(driver.read(0, 512), Err(IOERR));
+        assert_eq!(driver.write(0, &[1; 512]), IOERR);
+        driver.assert_holds(128, &[7; 512]);
+        assert!(daemon.terminate().success());
+    }
+    site.run("rm disk.img");
+}
+
+#[test]
 fn tables_that_a_power_cut_has_torn_are_refused_until_they_are_repaired() {
     const REFCOUNTS: u64 = 0x2_0000;
     let site = Site::empty(Kind::Qcow2, MIB);

@@ -9,7 +9,8 @@ use nix::libc;
 
 use crate::driver::*;
 use crate::gate::Gate;
-use crate::site::{Kind, MIB, Site, noise};
+use crate::site::{Kind, MIB, Site, daemon, noise};
+use crate::storage::LoopDevice;
 
 /// A cluster of 64 KiB, in sectors.
 const CLUSTER: u64 = 128;
@@ -165,6 +166,24 @@ fn the_space_of_a_discard_is_used_again_and_holds_nothing_of_the_old_data() {
         }
         assert_eq!(site.image.metadata().unwrap().len(), len);
     }
+}
+
+#[test]
+fn new_clusters_on_a_block_device_show_nothing_of_what_it_held() {
+    let (site, device) = (Site::bare(Kind::Uring), LoopDevice::new("4M", "4M", 4096));
+    std::fs::write(&device.0, noise(1, 4 << 20)).unwrap();
+    let path = device.0.display();
+    site.run(&format!("qemu-img create -f qcow2 {path} 64M"));
+    let mut command = daemon(&device.0, &site.socket);
+    let mut daemon = site.spawn(command.args(["--format", "qcow2", "--direct"]));
+    let mut driver = Driver::start(&site.socket);
+    // The device has no room for the batch that the daemon comes to want.
+    for cluster in 0..50 {
+        assert_eq!(driver.write(cluster * CLUSTER, &[7; 512]), OK);
+        driver.assert_holds(cluster * CLUSTER + 1, &[0; 127 * 512]);
+    }
+    assert!(daemon.terminate().success());
+    site.run(&format!("qemu-img check -f qcow2 {path}"));
 }
 
 #[test]

@@ -202,9 +202,9 @@ impl fmt::Display for Format {
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Engine {
-    /// Copy from a mapping: for raw images in memory, as on tmpfs
+    /// Copy from a mapping: for images in memory, as on tmpfs
     Mmap,
-    /// Batches through io_uring: for raw images on disks
+    /// Batches through io_uring: for images on disks
     #[cfg_attr(
         feature = "clap",
         value(name = "io_uring", alias = "io-uring", alias = "uring")

@@ -57,6 +57,7 @@ rate = "64K"
 path = "top.qcow2"
 format = "qcow2"
 backing = "a.img"
+data_file = "top.data"
 allow_unlocked = true
 [[net]]
 user = true
@@ -130,7 +131,7 @@ fn the_daemons_start_with_every_key_of_a_guests_file() {
     board.sh(
         "truncate -s 1M a.img; ip link add br0 type bridge; mkdir folder
               echo '#cloud-config' >user-data
-              qemu-img create -qf qcow2 -b a.img -F raw top.qcow2
+              qemu-img create -qf qcow2 -o data_file=top.data -b a.img -F raw top.qcow2
               khv-net --socket-path net.sock --tap tap1 &
               /usr/libexec/virtiofsd --socket-path fs.sock --shared-dir folder --log-level error &
               await 'test -S fs.sock && test -S net.sock'",
