@@ -231,7 +231,7 @@ impl Layout {
 
     /// Those of `autoclear_features` that a change by us leaves true.
     pub fn kept_features(&self) -> u64 {
-        self.autoclear_features & (BITMAPS | RAW_DATA * u64::from(self.geometry.raw_data))
+        self.autoclear_features & (BITMAPS | (RAW_DATA * u64::from(self.geometry.raw_data)))
     }
 
     pub fn refcounts_per_block(&self) -> u64 {

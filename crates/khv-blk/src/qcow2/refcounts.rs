@@ -212,7 +212,7 @@ impl Refcounts {
         if self.layout.geometry.is_version_2 {
             return Ok(());
         }
-        let features = self.layout.features & !DIRTY | DIRTY * u8::from(dirty);
+        let features = self.layout.features & !DIRTY | (DIRTY * u8::from(dirty));
         self.image.file.write_cached(&mut [features], FEATURES_AT)
     }
 
