@@ -7,7 +7,7 @@ use std::ops::Range;
 /// So a guest that allocates now and then leaves nothing to reclaim if its daemon is killed.
 const PATIENCE: u32 = 16;
 /// Each batch is this many times the last. A flush also writes out all of the guest's data so far.
-const GROWTH: u64 = 16;
+const GROWTH: u64 = 256;
 
 /// Each is counted and reads as zeros, on the storage itself. So a table may point to it at once.
 #[derive(Default)]
