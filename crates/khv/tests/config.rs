@@ -231,7 +231,10 @@ fn check_refuses_what_a_daemon_would() {
         ("console = { pty = true, port = 'x=taken' }", "not a link"),
         ("vsock = 'taken'", "not a socket"),
         ("vsock = 'new/'", "names a folder"),
-        ("disk = { path = 'split', format = 'qcow2' }", "data_file = "),
+        (
+            "disk = { path = 'split', format = 'qcow2' }",
+            "data_file = ",
+        ),
         (
             "disk = { path = 'top', format = 'qcow2', backing = 'bad' }",
             "corrupt",
