@@ -4,10 +4,11 @@
 //! |---|---|
 //! | `{"command":"stats"}` | `{"ok":{...}}` |
 //! | `{"command":"set","name":"rate","value":"1M"}` | `{"ok":null}` |
+//! | `{"command":"open","name":"backup"}`, with descriptors | `{"ok":null}` |
 //! | anything refused | `{"error":"why","remedy":"what to do","kind":"invalid"}` |
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::{Error, ErrorKind, Result, paths};
+use crate::{Error, ErrorKind, Result, paths, sys};
 
 /// How long a daemon has to answer.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,6 +38,11 @@ pub enum Request {
         /// As it would be typed. A JSON number or truth stands for its text.
         #[serde(deserialize_with = "scalar")]
         value: String,
+    },
+    /// To start a service on the descriptors that come with the request.
+    Open {
+        /// The service, such as [`backup::SERVICE`](crate::backup::SERVICE).
+        name: String,
     },
 }
 
@@ -179,7 +185,7 @@ impl Claim {
 
 /// A daemon's counters. `path` is its control socket, or its `--socket-path`.
 pub fn stats(path: &Path) -> Result<Stats> {
-    ask_daemon(path, &Request::Stats)
+    ask_daemon(path, &Request::Stats, &[])
 }
 
 /// The counters of several daemons. All are asked at once, so that stuck ones cost one wait in all.
@@ -200,17 +206,23 @@ pub fn stats_of_all<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Vec<Result<
 pub fn set(path: &Path, settings: &[(&str, &str)]) -> Result<()> {
     settings.iter().try_for_each(|&(name, value)| {
         let (name, value) = (name.into(), value.into());
-        ask_daemon(path, &Request::Set { name, value })
+        ask_daemon(path, &Request::Set { name, value }, &[])
     })
 }
 
-fn ask_daemon<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
+/// Has a daemon start its service `name` on `files`, which its sandbox would not let it open.
+pub fn open(path: &Path, name: &str, files: &[BorrowedFd]) -> Result<()> {
+    ask_daemon(path, &Request::Open { name: name.into() }, files)
+}
+
+fn ask_daemon<T: DeserializeOwned>(
+    path: &Path,
+    request: &Request,
+    files: &[BorrowedFd],
+) -> Result<T> {
     let beside = paths::control_socket_beside(path);
-    ask(
-        if beside.exists() { &beside } else { path },
-        request,
-        PATIENCE,
-    )
+    let path = if beside.exists() { &beside } else { path };
+    ask_with(path, request, files, PATIENCE)
 }
 
 /// Sends any request to the socket at `path`, and waits up to `patience` for the reply.
@@ -219,26 +231,36 @@ pub fn ask<T: DeserializeOwned>(
     request: &impl Serialize,
     patience: Duration,
 ) -> Result<T> {
+    ask_with(path, request, &[], patience)
+}
+
+fn ask_with<T: DeserializeOwned>(
+    path: &Path,
+    request: &impl Serialize,
+    files: &[BorrowedFd],
+    patience: Duration,
+) -> Result<T> {
     use io::ErrorKind as Io;
 
-    let line = exchange(path, serde_json::to_string(request)?, patience).map_err(|cause| {
-        match cause.kind() {
-            Io::NotFound | Io::ConnectionRefused => Error::new(
-                ErrorKind::NotFound,
-                format!("no daemon listens at {path:?}"),
-            )
-            .remedy("start it, or give the path that it has as --control"),
-            Io::PermissionDenied => Error::from(cause)
-                .context(format!("cannot connect to {path:?}"))
-                .remedy("ask as the daemon's user, or as root"),
-            Io::WouldBlock | Io::ConnectionReset => Error::new(
-                ErrorKind::TimedOut,
-                format!("the daemon at {path:?} does not answer"),
-            )
-            .remedy("see whether it is stopped, and whether this is its control socket"),
-            _ => Error::from(cause).context(format!("cannot ask the daemon at {path:?}")),
-        }
-    })?;
+    let line =
+        exchange(path, serde_json::to_string(request)?, files, patience).map_err(|cause| {
+            match cause.kind() {
+                Io::NotFound | Io::ConnectionRefused => Error::new(
+                    ErrorKind::NotFound,
+                    format!("no daemon listens at {path:?}"),
+                )
+                .remedy("start it, or give the path that it has as --control"),
+                Io::PermissionDenied => Error::from(cause)
+                    .context(format!("cannot connect to {path:?}"))
+                    .remedy("ask as the daemon's user, or as root"),
+                Io::WouldBlock | Io::ConnectionReset => Error::new(
+                    ErrorKind::TimedOut,
+                    format!("the daemon at {path:?} does not answer"),
+                )
+                .remedy("see whether it is stopped, and whether this is its control socket"),
+                _ => Error::from(cause).context(format!("cannot ask the daemon at {path:?}")),
+            }
+        })?;
     match serde_json::from_slice(&line) {
         Ok(Reply::Done { ok }) => Ok(ok),
         Ok(Reply::Refused(error)) => Err(error),
@@ -250,7 +272,12 @@ pub fn ask<T: DeserializeOwned>(
     }
 }
 
-fn exchange(path: &Path, request: String, patience: Duration) -> io::Result<Vec<u8>> {
+fn exchange(
+    path: &Path,
+    request: String,
+    files: &[BorrowedFd],
+    patience: Duration,
+) -> io::Result<Vec<u8>> {
     // Connecting must not wait, as it would behind a stopped daemon's full queue.
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let mut stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
@@ -258,7 +285,9 @@ fn exchange(path: &Path, request: String, patience: Duration) -> io::Result<Vec<
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(patience))?;
     stream.set_write_timeout(Some(patience))?;
-    stream.write_all((request + "\n").as_bytes())?;
+    let request = (request + "\n").into_bytes();
+    let sent = sys::send(&stream, &request, files)?;
+    stream.write_all(&request[sent..])?;
     let mut line = Vec::new();
     BufReader::new(stream.take(LONGEST_REPLY)).read_until(b'\n', &mut line)?;
     Ok(line)

@@ -5,6 +5,7 @@
 //! | report or inspect a failure | [`Error`], [`ErrorKind`] |
 //! | ask the kernel module | [`BoardNode`] for `/dev/khv`, [`GuestNode`] for `/dev/khvN` |
 //! | ask a daemon | [`control`] |
+//! | read a disk as it was at one instant | [`backup`] |
 //! | find a socket, a name or a program | [`paths`] |
 //!
 //! ```no_run
@@ -18,6 +19,7 @@
 //! # Ok::<(), khv_client::Error>(())
 //! ```
 
+pub mod backup;
 mod board;
 pub mod control;
 mod error;

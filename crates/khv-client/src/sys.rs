@@ -2,9 +2,9 @@
 //!
 //! This is the only module that uses rustix.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -88,6 +88,20 @@ pub fn receive(
     received
         .map(|it| it.bytes)
         .map_err(|error| Errno::from_raw(error.raw_os_error()))
+}
+
+/// Sends the start of `bytes` with up to 32 descriptors, and tells how many bytes went.
+pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd]) -> io::Result<usize> {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(32))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return Err(io::ErrorKind::ArgumentListTooLong.into());
+    }
+    let bytes = [IoSlice::new(bytes)];
+    let send = || sendmsg(&socket, &bytes, &mut control, SendFlags::NOSIGNAL);
+    Ok(rustix::io::retry_on_intr(send)?)
 }
 
 /// The size of a page. The C library knows it without a system call.

@@ -1,6 +1,6 @@
 //! A daemon's life: take a slot or a socket, close the sandbox, serve, and leave.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -161,6 +161,17 @@ impl Daemon {
         self
     }
 
+    /// Lets the control socket's `open` start the service `name`. `start` gets the descriptors that
+    /// came with the request. It runs inside the sandbox, and leaves what may block to a thread.
+    pub fn service(
+        mut self,
+        name: &str,
+        start: impl FnMut(Vec<OwnedFd>) -> khv_client::Result<()> + 'static,
+    ) -> Self {
+        self.answers.services.insert(name.into(), Box::new(start));
+        self
+    }
+
     /// Runs `task` on a thread of its own, inside the sandbox. Nothing waits for it at exit, and
     /// its error ends the daemon.
     pub fn background(mut self, task: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
@@ -277,7 +288,9 @@ impl Daemon {
                 deliveries.take(&mut self.answers.settings);
             }
             if let Some(server) = &mut self.control {
-                server.advance(&ready[4..], |request| self.answers.answer(request));
+                server.advance(&ready[4..], |request, files| {
+                    self.answers.answer(request, files)
+                });
             }
         }
 

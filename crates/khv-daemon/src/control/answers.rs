@@ -1,18 +1,23 @@
 //! What the control socket says and does.
 
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use khv_client::control::{self, Claim, Request};
-use khv_client::{Error, Result};
+use khv_client::{Error, ErrorKind, Result};
 use khv_transport::{QueueStats, Stats};
 use serde_json::{Value, json};
 
 use super::settings::Settings;
 use crate::log;
 
+type Service = Box<dyn FnMut(Vec<OwnedFd>) -> Result<()>>;
+
 pub(crate) struct Answers {
     pub(crate) device: Box<dyn FnMut() -> Value>,
     pub(crate) settings: Settings,
+    pub(crate) services: BTreeMap<String, Service>,
     pub(crate) claims: Vec<Claim>,
     identity: String,
     queues: Stats,
@@ -24,6 +29,7 @@ impl Answers {
         Self {
             device: Box::new(|| json!({})),
             settings: Settings::new(),
+            services: BTreeMap::new(),
             claims: Vec::new(),
             identity: identity.into(),
             queues,
@@ -31,7 +37,7 @@ impl Answers {
         }
     }
 
-    pub(crate) fn answer(&mut self, request: Request) -> Result<Value> {
+    pub(crate) fn answer(&mut self, request: Request, files: Vec<OwnedFd>) -> Result<Value> {
         match request {
             Request::Stats => {
                 let mut stats = control::Stats::default();
@@ -51,6 +57,13 @@ impl Answers {
                 Ok(json!(stats))
             }
             Request::Set { name, value } => self.settings.set(&name, &value).map(|()| Value::Null),
+            Request::Open { name } => match self.services.get_mut(&name) {
+                Some(start) => start(files).map(|()| Value::Null),
+                None => Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!("{} has no service {name:?}", log::program()),
+                )),
+            },
             other => Err(Error::invalid(format!("this daemon cannot do {other:?}"))),
         }
     }

@@ -1,13 +1,13 @@
 //! Serves control clients without ever waiting for one.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use khv_client::control::{Reply, Request};
-use khv_client::{Error, Result};
+use khv_client::{Error, Result, sys};
 use nix::poll::{PollFd, PollFlags};
 use serde_json::{Value, json};
 
@@ -16,6 +16,8 @@ use crate::socket;
 /// One more displaces the client that has been quiet for longest, so idle ones lock nobody out.
 const MOST_CLIENTS: usize = 32;
 const LONGEST_REQUEST: usize = 4096;
+/// Further descriptors that come with a request are closed.
+const MOST_FILES: usize = 8;
 
 fn parse(line: &[u8]) -> Result<Request> {
     serde_json::from_slice(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).map_err(
@@ -62,7 +64,7 @@ impl Server {
     pub(crate) fn advance(
         &mut self,
         ready: &[bool],
-        mut answer: impl FnMut(Request) -> Result<Value>,
+        mut answer: impl FnMut(Request, Vec<OwnedFd>) -> Result<Value>,
     ) {
         let mut active = Vec::new();
         for (mut client, &ready) in std::mem::take(&mut self.clients).into_iter().zip(ready) {
@@ -85,10 +87,11 @@ impl Server {
             if self.clients.len() == MOST_CLIENTS {
                 self.clients.pop_front();
             }
-            let (input, output) = Default::default();
+            let (input, files, output) = Default::default();
             self.clients.push_back(Client {
                 stream,
                 input,
+                files,
                 output,
                 ended: false,
             });
@@ -99,6 +102,8 @@ impl Server {
 struct Client {
     stream: UnixStream,
     input: Vec<u8>,
+    /// The descriptors that have come since the last request.
+    files: Vec<OwnedFd>,
     /// At most one reply: a client that does not read is not listened to.
     output: Vec<u8>,
     ended: bool,
@@ -109,7 +114,10 @@ impl Client {
         !self.output.is_empty() || self.input.contains(&b'\n')
     }
 
-    fn step(&mut self, answer: impl FnOnce(Request) -> Result<Value>) -> io::Result<()> {
+    fn step(
+        &mut self,
+        answer: impl FnOnce(Request, Vec<OwnedFd>) -> Result<Value>,
+    ) -> io::Result<()> {
         if !self.has_work() {
             self.receive()?;
         }
@@ -118,7 +126,8 @@ impl Client {
         {
             let line: Vec<u8> = self.input.drain(..=end).collect();
             if !line.trim_ascii().is_empty() {
-                self.reply(parse(&line).and_then(answer));
+                let files = std::mem::take(&mut self.files);
+                self.reply(parse(&line).and_then(|request| answer(request, files)));
             }
         }
         if !self.output.is_empty() {
@@ -130,9 +139,9 @@ impl Client {
 
     fn receive(&mut self) -> io::Result<()> {
         let mut buffer = [0; LONGEST_REQUEST];
-        let count = self
-            .stream
-            .read(&mut buffer[..LONGEST_REQUEST - self.input.len()])?;
+        let room = &mut buffer[..LONGEST_REQUEST - self.input.len()];
+        let count = sys::receive(&self.stream, room, &mut self.files)?;
+        self.files.truncate(MOST_FILES);
         self.input.extend(&buffer[..count]);
         if count == 0 {
             // The last request may lack its newline.
