@@ -74,6 +74,7 @@ impl Disk {
             allocation_unit,
             config_changed: Signal::new().map_err(error::io("serve", path))?,
             limits: Limits::default(),
+            backups: Default::default(),
             lease: Mutex::default(),
             turn: Turn::default(),
             promise: Mutex::default(),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use khv_transport::{Activation, Chain, Handler, Memory, Queue, Wake};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_S_OK;
 
+use crate::backup::Gate;
 use crate::command::Action;
 use crate::engine::Task;
 use crate::pipeline::Pipeline;
@@ -23,6 +24,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 pub(crate) struct QueueHandler {
     disk: Arc<Shared>,
+    gate: Gate,
     pipeline: Pipeline,
     /// Whether this queue counts among the users of the image's lock.
     leased: bool,
@@ -34,6 +36,7 @@ impl QueueHandler {
     pub fn new(disk: Arc<Shared>, activation: &Activation) -> io::Result<Self> {
         Ok(Self {
             pipeline: Pipeline::new(disk.clone(), activation)?,
+            gate: disk.backups.gate(activation),
             disk,
             leased: false,
             migrating: false,
@@ -78,7 +81,10 @@ impl QueueHandler {
         let moved = if vectors.is_empty() { 0 } else { command.len };
         // SAFETY: the chain keeps the array and its memory, and the pipeline keeps the chain.
         let task = unsafe { Task::new(command, vectors) };
-        self.pipeline.start(queue, chain, task);
+        match self.gate.admits(&command) {
+            true => self.pipeline.start(queue, chain, task),
+            false => self.gate.detain(chain, task),
+        }
         moved
     }
 
@@ -100,10 +106,19 @@ impl Handler for QueueHandler {
                 return Ok(());
             }
         }
+        if !self.gate.is_open() {
+            self.drain(queues);
+            return Ok(());
+        }
+        while self.pipeline.has_room()
+            && let Some((chain, task)) = self.gate.release()
+        {
+            self.pipeline.start(queue, chain, task);
+        }
         let rules = self.disk.rules();
         let (mut stride, mut stalled) = (0, false);
         // After a stall the rules may be out of date, and the control plane may be waiting.
-        while !stalled && self.pipeline.has_room() {
+        while !stalled && self.pipeline.has_room() && self.gate.has_room() {
             let Some(chain) = queue.pop() else { break };
             let limits = &self.disk.limits;
             if let Err(delay) = limits.requests.ready().and_then(|()| limits.bytes.ready()) {
@@ -124,6 +139,7 @@ impl Handler for QueueHandler {
             stalled = self.pipeline.take_stalled();
         }
         self.pipeline.advance(queue, wake);
+        self.gate.rest(queue, wake, self.pipeline.has_room());
         // A stall leaves the requests that came during it in the queue.
         if self.pipeline.take_stalled() || stalled {
             wake.again();
@@ -137,7 +153,9 @@ impl Handler for QueueHandler {
 
     fn drain(&mut self, queues: &mut [Queue]) {
         let queue = &mut queues[0];
+        self.gate.put_back(queue);
         self.pipeline.drain(queue);
+        self.gate.leave();
         self.migrating = queue.memory().is_some_and(Memory::is_logged);
     }
 

@@ -26,6 +26,7 @@ impl Shared {
             qcow2.take_over()?;
         }
         self.refresh()?;
+        self.backups.resume(&self.source());
         (lease.held, lease.ever_held, lease.complained) = (true, true, false);
         Ok(())
     }
@@ -80,6 +81,7 @@ impl Shared {
         if let Some(qcow2) = self.store.qcow2() {
             qcow2.let_go();
         }
+        self.backups.suspend(&self.source());
         self.image.unlock();
     }
 

@@ -19,8 +19,10 @@
 //!
 //! A request passes through `handler`, which takes it off the ring, `request`, which checks it,
 //! `pipeline`, which orders it and holds it while the storage is full, and an `engine`, which
-//! moves its bytes to or from an `image`.
+//! moves its bytes to or from an `image`. During a `backup`, a change may wait before the pipeline.
 
+mod backup;
+mod backup_service;
 mod buffers;
 mod cache;
 mod claims;
@@ -48,6 +50,7 @@ mod serial;
 mod shared;
 mod understudy;
 
+pub use backup_service::BackupService;
 pub use counters::Counts;
 pub use disk::Disk;
 pub use khv_client::{Error, ErrorKind};

@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use khv_blk::Disk;
+use khv_blk::{BackupService, Disk};
+use khv_client::backup;
 use khv_daemon::{Daemon, Result};
 use khv_options::disk::Options;
 use khv_units::{parse_byte_rate, parse_count_rate, parse_size};
@@ -32,6 +33,8 @@ fn run(options: Options) -> Result<()> {
     disk.request_limit().set_rate(options.iops);
 
     let [counted, resized, metered, paced, watched] = [(); 5].map(|()| disk.clone());
+    let backups = BackupService::new(&disk);
+    let tended = backups.clone();
     let daemon = Daemon::for_options(&options)?;
     if let Some((_, slot)) = daemon.guest() {
         disk.reserve_serial(slot)?;
@@ -40,6 +43,7 @@ fn run(options: Options) -> Result<()> {
         .sandbox(sandbox(&disk))
         .stats(move || stats(&counted))
         .action("size", move |size| Ok(resized.resize(parse_size(size)?)?))
+        .service(backup::SERVICE, move |files| backups.start(files))
         .limit(
             "bps",
             disk.byte_limit().rate(),
@@ -61,6 +65,7 @@ fn run(options: Options) -> Result<()> {
                 std::thread::sleep(REFRESH);
                 // Storage that cannot be measured cannot be read, and the guest hears of that.
                 let _ = watched.refresh();
+                tended.refresh();
             }
         })
         .serve(Arc::new(disk.clone()));

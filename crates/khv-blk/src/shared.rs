@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use khv_transport::Signal;
 use khv_units::TokenBucket;
 
+use crate::backup::{Backups, Source};
 use crate::cache::WriteCache;
 use crate::engine::{Engines, Store};
 use crate::fingerprint::Fingerprint;
@@ -25,6 +26,7 @@ pub(crate) struct Shared {
     pub turn: Turn,
     pub engines: Engines,
     pub limits: Limits,
+    pub backups: Backups,
     pub cache: WriteCache,
     pub serial: Serial,
     pub fingerprint: Fingerprint,
@@ -84,6 +86,15 @@ impl Shared {
             read_only: self.config.read_only,
             discard: self.config.discard,
             write_through: self.cache.writes_through(),
+        }
+    }
+
+    /// The disk as a backup reads it.
+    pub fn source(&self) -> Source {
+        Source {
+            storage: self.engines.storage.clone(),
+            flushes: self.flushes.clone(),
+            size: self.size.load(Relaxed),
         }
     }
 

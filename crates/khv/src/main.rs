@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, board, channel, check, cluster, console, create, debug, digest, doctor, dump, exec,
-    harts, life, list, logs, output, reload, run, service, set, stats, top,
+    attach, backup, board, channel, check, cluster, console, create, debug, digest, doctor, dump,
+    exec, harts, life, list, logs, output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -59,6 +59,8 @@ enum Command {
     Stats(stats::Stats),
     /// Change the settings of a running daemon, such as a disk's size or a rate limit
     Set(set::Set),
+    /// Copy a running guest's disks as they are at one instant, or export that instant over NBD
+    Backup(backup::Backup),
     /// Give a guest any vhost-user backend, or a folder through virtiofsd; runs as its daemon
     Attach(attach::Attach),
     /// Connect this terminal to a guest's console
@@ -111,6 +113,7 @@ fn main() -> ExitCode {
         Command::Logs(command) => command.run(),
         Command::Stats(command) => command.run(),
         Command::Set(command) => command.run(),
+        Command::Backup(command) => command.run(),
         Command::Attach(command) => command.run(),
         Command::Console(command) => command.run(),
         Command::Dump(command) => command.run(),

@@ -193,10 +193,11 @@ fn soak_debian_installs_the_packages_and_runs_two_guests_as_services() {
     let board = debian(&[]);
     let _journal = Journal(&board);
     type Step = (&'static str, fn(&Board));
-    let steps: [Step; 7] = [
+    let steps: [Step; 8] = [
         ("getting started", getting_started_leads_to_a_shell),
         ("a reboot", a_reboot_stops_the_guest_first_and_starts_two),
         ("restarts", restarts_and_kills_go_unnoticed),
+        ("a backup", a_backup_is_incremental_after_a_units_restart),
         ("an upgrade", an_upgrade_restarts_only_the_daemons),
         ("isolation", each_daemon_reaches_only_its_own),
         ("systemd's verdict", systemd_finds_no_fault),
@@ -269,6 +270,19 @@ fn restarts_and_kills_go_unnoticed(board: &Board) {
         }
     }
     wait_for_writes(board);
+}
+
+fn a_backup_is_incremental_after_a_units_restart(board: &Board) {
+    const BACKUP: &str = "khv backup db --to /var/backups/db --incremental 2>&1";
+    assert!(board.sh(BACKUP).contains("has no backup yet"));
+    board.sh(&format!("systemctl restart {DATA_UNIT}"));
+    wait_for_writes(board);
+    let said = board.sh(BACKUP);
+    assert!(
+        said.contains("incremental") && !said.contains("full"),
+        "{said}"
+    );
+    board.sh("rm -r /var/backups/db");
 }
 
 fn an_upgrade_restarts_only_the_daemons(board: &Board) {

@@ -1,5 +1,6 @@
 //! The sandboxed `khv-blk` program, driven by a test frontend, by libblkio and by QEMU.
 
+mod backup;
 mod crash;
 mod differential;
 mod driver;

@@ -1,6 +1,7 @@
 //! Each subcommand's arguments and output. The work is the library's.
 
 pub mod attach;
+pub mod backup;
 pub mod board;
 pub mod channel;
 pub mod check;
@@ -17,6 +18,7 @@ pub mod life;
 pub mod list;
 pub mod logs;
 pub mod output;
+mod progress;
 mod relay;
 pub mod reload;
 pub mod run;

@@ -2,6 +2,7 @@
 
 mod agent;
 mod attach;
+mod backup;
 mod balloon;
 mod blk;
 mod boards;
