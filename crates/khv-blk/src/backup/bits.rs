@@ -75,7 +75,7 @@ impl Bits {
             let bit = at >> self.shift;
             let word = self.words[(bit / WORD) as usize].load(SeqCst);
             match (if wanted { word } else { !word }) >> (bit % WORD) {
-                0 => at = (bit / WORD + 1) * WORD << self.shift,
+                0 => at = ((bit / WORD + 1) * WORD) << self.shift,
                 rest => {
                     let found = (bit + u64::from(rest.trailing_zeros())) << self.shift;
                     return found.max(at).min(bytes.end);

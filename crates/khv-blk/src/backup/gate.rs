@@ -134,7 +134,10 @@ impl Gate {
     fn await_saving(&mut self, queue: &mut Queue, wake: &mut Wake, has_room: bool) {
         let Some(instant) = &self.watch.instant else {
             self.to_save.clear();
-            return has_room.then(|| wake.again()).unwrap_or_default();
+            if has_room {
+                wake.again();
+            }
+            return;
         };
         if !self.to_save.is_empty() {
             // The saver may take this very CPU, and the driver need not wait for that.

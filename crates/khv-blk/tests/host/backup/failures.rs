@@ -210,8 +210,12 @@ fn a_backup_that_fails_or_is_cancelled_leaves_nothing_and_what_a_killed_one_left
     let backup = vault.start(&disk.site);
     let second = vault.try_start(&[&disk.site.socket]).err().unwrap();
     assert_eq!((second.kind(), vault.count()), (ErrorKind::Busy, 1));
-    let error =
-        backup.finish(|done, total| Ok((done == total).then(|| disk.daemon.kill()).unwrap_or(())));
+    let error = backup.finish(|done, total| {
+        if done == total {
+            disk.daemon.kill();
+        }
+        Ok(())
+    });
     assert_mentions(&error.unwrap_err().to_string(), &["its daemon has ended"]);
     assert_eq!(vault.count(), 0);
 }

@@ -117,11 +117,10 @@ fn survives_kills(kills: usize) {
     while killed < kills {
         load.phase += 1;
         // Every third backup is left alone. The others are hit at any time from their start on.
-        let mut due = load
-            .phase
-            .is_multiple_of(3)
-            .then_some(u32::MAX)
-            .unwrap_or(1 << random.u32(..7));
+        let mut due = match load.phase % 3 {
+            0 => u32::MAX,
+            _ => 1 << random.u32(..7),
+        };
         let taken = take_under_load(&sites, &vault, (&mut load, &clock), |load| {
             due = due.wrapping_sub(1);
             if due == 0 {
