@@ -68,6 +68,8 @@ impl Disk for Model {
 enum Piece {
     Option(u8, Vec<u8>),
     Go(u8),
+    /// A whole handshake that sets every context.
+    Agree(bool),
     Contexts(bool, u8, Vec<u8>),
     Request(u8, u8, u16, u16),
     Wild(u32, u64, u32),
@@ -95,6 +97,11 @@ impl Piece {
     fn encode(self, place: usize) -> Vec<u8> {
         match self {
             Self::Option(number, data) => option((number % 12).into(), &data),
+            Self::Agree(is_second) => {
+                let export = 1 + u8::from(is_second);
+                let contexts = Self::Contexts(true, export, vec![4, 7]).encode(place);
+                [option(8, &[]), contexts, Self::Go(export).encode(place)].concat()
+            }
             Self::Go(export) => option(7, &[name(export), vec![0; 2]].concat()),
             Self::Contexts(sets, export, queries) => {
                 let count = (queries.len() as u32).to_be_bytes().into();
