@@ -152,3 +152,17 @@ fn needs<'a>(package: &'a Value, key: &str) -> impl Iterator<Item = &'a str> {
 fn items(array: &Value) -> impl Iterator<Item = &Value> {
     array.as_array().into_iter().flatten()
 }
+
+/// The programs of the packages that have these files of tests, for another package's tests.
+///
+/// Cargo gives a test only its own package's programs. These are asked for with the whole
+/// workspace's features, so that within the suite nothing is left to build.
+pub fn programs_of_tests(tests: &[&str]) -> Result<Vec<PathBuf>> {
+    let messages = cargo(&["test", "--quiet", "--workspace", "--no-run"])
+        .args(tests.iter().map(|test| format!("--test={test}")))
+        .arg("--message-format=json-render-diagnostics")
+        .capture()?;
+    let messages = serde_json::Deserializer::from_str(&messages).into_iter::<serde_json::Value>();
+    let program = |message: serde_json::Value| Some(message["executable"].as_str()?.into());
+    Ok(messages.flatten().filter_map(program).collect())
+}

@@ -24,6 +24,7 @@ mod board;
 pub mod control;
 mod error;
 mod guest;
+pub mod handover;
 mod names;
 pub mod paths;
 mod refusal;

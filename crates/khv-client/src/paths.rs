@@ -50,6 +50,11 @@ pub fn debugger_socket(guest: u32) -> PathBuf {
     Path::new(RUN_DIR).join(format!("debuggers/{guest}.sock"))
 }
 
+/// Where the ports of the switch with this name find it.
+pub fn switch_socket(name: &Name) -> PathBuf {
+    Path::new(RUN_DIR).join(format!("switches/{name}/socket"))
+}
+
 /// `path` with `suffix` added to its last part.
 pub fn suffixed(path: &Path, suffix: &str) -> PathBuf {
     let mut path = path.to_owned();

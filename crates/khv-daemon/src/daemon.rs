@@ -1,6 +1,6 @@
 //! A daemon's life: take a slot or a socket, close the sandbox, serve, and leave.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -27,24 +27,39 @@ use crate::systemd::{self, Notifier};
 use crate::{log, realtime, report, signals};
 
 /// How long I/O in flight may hold up an exit.
-const GRACE: Duration = Duration::from_secs(10);
+pub(crate) const GRACE: Duration = Duration::from_secs(10);
 
 type Task = Box<dyn FnOnce() -> Result<()> + Send>;
 
-enum Way {
+pub(crate) enum Way {
     Guest(u32, Slot),
     VhostUser(Frontends),
 }
 
+impl Way {
+    pub(crate) fn serve(
+        self,
+        device: Arc<dyn Device>,
+        options: &Options,
+        stop: &Signal,
+        courier: &Courier,
+    ) -> Result<()> {
+        match self {
+            Self::Guest(_, slot) => Ok(slot.serve(device, options, stop).map(drop)?),
+            Self::VhostUser(frontends) => frontends.serve(device, options, stop, courier),
+        }
+    }
+}
+
 /// A process that holds its guest's slot or its socket, and is about to serve.
 pub struct Daemon {
-    flags: Flags,
-    way: Way,
-    options: Options,
-    control: Option<Server>,
-    answers: Answers,
-    sandbox: Sandbox,
-    tasks: Vec<Task>,
+    pub(crate) flags: Flags,
+    pub(crate) way: Way,
+    pub(crate) options: Options,
+    pub(crate) control: Option<Server>,
+    pub(crate) answers: Answers,
+    pub(crate) sandbox: Sandbox,
+    pub(crate) tasks: Vec<Task>,
 }
 
 impl Daemon {
@@ -181,10 +196,7 @@ impl Daemon {
 
     /// Serves until a signal comes, the guest is destroyed, or a connected `--fd` is closed.
     pub fn serve(self, device: Arc<dyn Device>) -> Result<()> {
-        self.run(move |way, options, stop, courier| match way {
-            Way::Guest(_, slot) => Ok(slot.serve(device, options, stop).map(drop)?),
-            Way::VhostUser(frontends) => frontends.serve(device, options, stop, &courier),
-        })
+        self.run(move |way, options, stop, courier| way.serve(device, options, stop, &courier))
     }
 
     /// Like [`serve`](Self::serve), for a 16550. Only a KHV guest can have one.
@@ -229,14 +241,12 @@ impl Daemon {
         })
     }
 
-    fn run(
+    pub(crate) fn run(
         mut self,
         serve: impl FnOnce(Way, &Options, &Signal, Courier) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let mut notifier = Some(Notifier::connect());
+        let notifier = Notifier::connect();
         let ending = signals::divert().context("cannot watch for signals")?;
-        let (stop, done) = (Signal::new()?, Signal::new()?);
-        let (courier, deliveries) = Courier::new()?;
         if let (Way::VhostUser(_), Some(control)) = (&self.way, &self.control) {
             self.answers.settings.call_witness(&control.path);
         }
@@ -246,6 +256,31 @@ impl Daemon {
             }
             self.sandbox.close(&self.flags)?;
         }
+        // The sockets go first, so that whoever takes the slot next finds the paths free.
+        let (ready, leaving) = (|| notifier.ready(), socket::remove_all);
+        let (done, serving) = self.attend(serve, ending.as_fd(), ready, leaving)?;
+        if !done.wait(Some(GRACE)) {
+            let error = Error::new(
+                ErrorKind::TimedOut,
+                format!("gave up on I/O that has not ended in {GRACE:?}"),
+            );
+            fail(&error.remedy("check the storage").into());
+        }
+        serving.join().expect("a panic aborts the process")
+    }
+
+    /// Answers the control socket until `serve` ends or `ending` is readable. Returns the thread of
+    /// `serve`, which has been told to stop, and the signal of its end.
+    pub(crate) fn attend(
+        mut self,
+        serve: impl FnOnce(Way, &Options, &Signal, Courier) -> Result<()> + Send + 'static,
+        ending: BorrowedFd,
+        on_ready: impl FnOnce(),
+        on_leaving: impl FnOnce(),
+    ) -> Result<(Signal, thread::JoinHandle<Result<()>>)> {
+        let mut on_ready = Some(on_ready);
+        let (stop, done) = (Signal::new()?, Signal::new()?);
+        let (courier, deliveries) = Courier::new()?;
         let mut serving_now = Signal::new()?;
         serving_now.raise();
         if let Way::Guest(guest, slot) = &self.way {
@@ -279,7 +314,7 @@ impl Daemon {
             sys::poll(&mut fds, None)?;
             let ready: Vec<_> = fds.iter().map(|fd| !sys::happened(fd).is_empty()).collect();
             if ready[3] && serving_now.take() {
-                notifier.take().into_iter().for_each(Notifier::ready);
+                on_ready.take().into_iter().for_each(|tell| tell());
             }
             if ready[0] || ready[1] {
                 break;
@@ -294,18 +329,10 @@ impl Daemon {
             }
         }
 
-        // First, so that whoever takes the slot next finds the paths free.
-        socket::remove_all();
+        on_leaving();
         stop.raise();
         drop(deliveries);
-        if !done.wait(Some(GRACE)) {
-            let error = Error::new(
-                ErrorKind::TimedOut,
-                format!("gave up on I/O that has not ended in {GRACE:?}"),
-            );
-            fail(&error.remedy("check the storage").into());
-        }
-        serving.join().expect("a panic aborts the process")
+        Ok((done, serving))
     }
 }
 

@@ -18,8 +18,8 @@ use crate::control::courier::Courier;
 use crate::sandbox::Dialer;
 use crate::socket;
 
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+pub(crate) const FIRST_RETRY: Duration = Duration::from_millis(20);
+pub(crate) const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
 /// Takes over a descriptor that this process was started with. Each can be taken once.
 pub fn inherited(number: RawFd) -> Result<OwnedFd> {
@@ -138,7 +138,7 @@ impl Frontends {
     }
 
     /// Waits for a frontend, unless `stop` is raised first.
-    fn next(&self, stop: &Signal) -> Result<Option<UnixStream>> {
+    pub(crate) fn next(&self, stop: &Signal) -> Result<Option<UnixStream>> {
         let mut pause = FIRST_RETRY;
         while !stop.is_raised() {
             match self {

@@ -16,6 +16,7 @@ use crate::control::Control;
 use crate::header::{Offloads, bit};
 use crate::pair::Pair;
 use crate::state::State;
+use crate::switched::Switched;
 use crate::{MAX_PAIRS, Mac, Result, Traffic, Wire, error};
 
 /// A virtio network device. Each pair of queues has a worker, and so has the control queue.
@@ -58,7 +59,8 @@ impl Net {
     pub fn with_spare_pairs(self, announced: u16) -> Result<Self> {
         check_pairs(announced.into())?;
         Ok(Self {
-            pairs: MAX_PAIRS,
+            // A switch's port has a fixed number.
+            pairs: self.wire().plug().map_or(MAX_PAIRS, |_| self.pairs),
             announced,
             ..self
         })
@@ -71,6 +73,16 @@ impl Net {
             keepsake: Some(keepsake),
             ..self
         }
+    }
+
+    /// What it is connected to.
+    pub fn wire(&self) -> &Wire {
+        &self.state.wire
+    }
+
+    /// The address that the guest is told.
+    pub fn mac(&self) -> Mac {
+        self.mac
     }
 
     /// Frames to the guest.
@@ -169,6 +181,8 @@ impl Device for Net {
         if present {
             let frames = self.state.wire.forget_guest();
             self.state.received.count_dropped(frames);
+        } else if let Some(plug) = self.state.wire.plug() {
+            plug.forget_addresses();
         }
     }
 
@@ -213,8 +227,14 @@ impl Device for Net {
                 self.keepsake.clone(),
                 activation,
             )))
-        } else if activation.worker < self.pairs.into() {
-            Ok(Box::new(Pair::new(state, activation)?))
+        } else if let Some(plug) = self.state.wire.plug()
+            && activation.worker < self.state.wire.pairs().into()
+        {
+            Ok(Box::new(Switched::new(state, plug.clone(), activation)))
+        } else if let Some(port) = self.state.wire.port(activation.worker)
+            && activation.worker < self.pairs.into()
+        {
+            Ok(Box::new(Pair::new(state, port, activation)?))
         } else {
             Err(io::Error::other(self.pair_shortage(activation.worker + 1)))
         }

@@ -107,12 +107,32 @@ impl Header {
         u32::from(self.0[1]) != VIRTIO_NET_HDR_GSO_NONE
     }
 
+    /// One of the 16-bit fields.
+    pub fn field(&self, offset: usize) -> usize {
+        u16::from_le_bytes([self.0[offset], self.0[offset + 1]]).into()
+    }
+
+    /// A `VIRTIO_NET_HDR_GSO_` value, without the bit for ECN.
+    pub fn segmentation(&self) -> u32 {
+        u32::from(self.0[1]) & !VIRTIO_NET_HDR_GSO_ECN
+    }
+
+    pub fn segment_size(&self) -> usize {
+        self.field(4)
+    }
+
+    /// Where a checksum that is still to be done starts, and how far from there it is stored.
+    pub fn checksum(&self) -> Option<(usize, usize)> {
+        let needed = u32::from(self.0[0]) & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0;
+        needed.then(|| (self.field(6), self.field(8)))
+    }
+
     /// Whether a guest with these offloads can take the frame. One may have been queued under
     /// other offloads, before a reset or a switch.
     #[inline]
     pub fn adapt(&mut self, offloads: Offloads) -> bool {
         let (flags, kind) = (u32::from(self.0[0]), u32::from(self.0[1]));
-        let segmentation = match kind & !VIRTIO_NET_HDR_GSO_ECN {
+        let segmentation = match self.segmentation() {
             VIRTIO_NET_HDR_GSO_NONE => 0,
             VIRTIO_NET_HDR_GSO_TCPV4 => TUN_F_TSO4,
             VIRTIO_NET_HDR_GSO_TCPV6 => TUN_F_TSO6,

@@ -47,10 +47,11 @@ impl Tap {
             address: Some(Mac::derive(&format!("{machine} {}", self.name)).for_host()),
             ..TapOptions::default()
         });
-        if self.delete {
-            wire?.delete()
-        } else {
-            wire?.reserve_for(owner)
+        match wire? {
+            wire if self.delete => wire.delete(),
+            // Who may open a macvtap is up to its device node.
+            wire if wire.required_mac().is_some() => Ok(()),
+            wire => wire.reserve_for(owner),
         }
     }
 }

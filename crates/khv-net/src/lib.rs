@@ -1,4 +1,4 @@
-//! A virtio network device, on a tap interface or on passt.
+//! A virtio network device, on a tap interface, on passt, or on a [`Switch`].
 //!
 //! [`Net`] is a [`khv_transport::Device`], so it serves a KHV guest, a vhost-user frontend, or the
 //! VMM that embeds it. "Receive" and "transmit" are the guest's words throughout.
@@ -22,12 +22,18 @@ mod pair;
 mod receive;
 mod shortage;
 mod state;
+mod switch;
+mod switched;
 mod traffic;
 mod transmit;
+mod uplink;
+mod window;
 mod wire;
 
 pub use device::Net;
 pub use khv_client::{Error, ErrorKind, Result};
 pub use khv_options::library::net::{MAX_PAIRS, Mac};
+pub use switch::{Sources, Switch};
 pub use traffic::Traffic;
+pub use uplink::Uplink;
 pub use wire::{IOCTLS, TapOptions, Wire};

@@ -1,16 +1,19 @@
 //! The network daemon: flags in, [`Net`] out.
 
+mod equip;
 mod lend;
+mod switching;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use khv_client::Error;
-use khv_daemon::{Daemon, Result, Sandbox, Value, bail, json};
-use khv_net::{IOCTLS, Mac, Net, TapOptions, Traffic, Wire};
+use khv_daemon::{Daemon, Result, Sandbox, bail};
+use khv_net::{IOCTLS, Mac, Net, TapOptions, Wire};
 use khv_options::Options as _;
 use khv_options::net::{self, Options};
-use khv_units::{TokenBucket, parse_byte_rate, parse_count_rate};
+
+use crate::equip::equip;
 
 /// Differs between machines, guests and a guest's devices, but not between starts.
 fn default_mac(options: &Options, daemon: &Daemon) -> Mac {
@@ -61,29 +64,32 @@ fn wire(options: &Options, mac: Mac, spare_pairs: bool) -> Result<Wire> {
     })
 }
 
-fn figures(traffic: &Traffic) -> Value {
-    json!({
-        "frames": traffic.frames(),
-        "bytes": traffic.bytes(),
-        "dropped": traffic.dropped(),
-        "rate": traffic.byte_limit.rate(),
-        "packet_rate": traffic.frame_limit.rate(),
-    })
-}
-
 fn serve(mut options: Options) -> Result<()> {
+    if let Some(name) = options.switch.clone().filter(|_| !options.is_port()) {
+        return switching::switch(options, &name);
+    }
     // The slot or socket comes first, so that a refusal there leaves no tap behind.
     let mut daemon = Daemon::for_options(&options)?;
     let mac = options
         .mac
         .unwrap_or_else(|| default_mac(&options, &daemon));
+    if let Some(switch) = options.switch.clone() {
+        options.mac = Some(mac);
+        return switching::port(daemon.using(&options), &switch, mac);
+    }
     // A vhost-user frontend has a number of pairs of its own, and spare ones cost nothing unused.
     let spare = options.queues.is_none() && daemon.guest().is_none();
     let wire = wire(&options, mac, spare)?;
+    if let (Some(name), Some(given), Some(own)) = (&options.tap, options.mac, wire.required_mac())
+        && given != own
+    {
+        let problem = format!("the macvtap {name} takes frames for {own}, and not for {given}");
+        let remedy = format!("leave out --mac, or run `ip link set {name} address {given}`");
+        bail!(Error::invalid(problem).remedy(remedy));
+    }
     let mac = options.mac.or(wire.required_mac()).unwrap_or(mac);
     options.mac = Some(mac);
     daemon = daemon.using(&options);
-    let interface = wire.to_string();
     let mut net = Net::new(wire, mac, options.mtu)?;
     if spare {
         net = net.with_spare_pairs(options.tap_fd.len().max(1) as u16)?;
@@ -92,53 +98,7 @@ fn serve(mut options: Options) -> Result<()> {
         net = net.remembering(slot.keepsake());
     }
     let net = Arc::new(net);
-
-    type Limit = fn(&Net) -> &TokenBucket;
-    let limits: [(_, _, Limit); 4] = [
-        ("rx-rate", options.rx_rate, |net| &net.received().byte_limit),
-        ("tx-rate", options.tx_rate, |net| {
-            &net.transmitted().byte_limit
-        }),
-        ("rx-packet-rate", options.rx_packet_rate, |net| {
-            &net.received().frame_limit
-        }),
-        ("tx-packet-rate", options.tx_packet_rate, |net| {
-            &net.transmitted().frame_limit
-        }),
-    ];
-    for (name, rate, limit) in limits {
-        limit(&net).set_rate(rate);
-        let parse = if name.contains("packet") {
-            parse_count_rate
-        } else {
-            parse_byte_rate
-        };
-        let net = net.clone();
-        let apply = move |rate| limit(&net).set_rate(rate);
-        daemon = daemon.limit(name, rate, parse, apply);
-    }
-    let (plug, counted) = (net.clone(), net.clone());
-    daemon
-        .setting("link", move |text| {
-            plug.set_plugged(match text {
-                "up" => true,
-                "down" => false,
-                _ => bail!(
-                    Error::invalid(format!("a link cannot be {text:?}")).remedy("give up or down")
-                ),
-            });
-            Ok(())
-        })
-        .stats(move || {
-            json!({
-                "interface": interface,
-                "mac": mac.to_string(),
-                "link": if counted.is_link_up() { "up" } else { "down" },
-                "active_pairs": counted.active_pairs(),
-                "rx": figures(counted.received()),
-                "tx": figures(counted.transmitted()),
-            })
-        })
+    equip(daemon, &net, &options)
         .sandbox(Sandbox::new().ioctls(&IOCTLS))
         .serve(net)
 }

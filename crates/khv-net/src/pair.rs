@@ -25,7 +25,7 @@ pub(crate) struct Pair {
 }
 
 impl Pair {
-    pub fn new(state: Arc<State>, activation: &Activation) -> io::Result<Self> {
+    pub fn new(state: Arc<State>, port: Port, activation: &Activation) -> io::Result<Self> {
         let (number, poller) = (activation.worker, &activation.poller);
         let link = state
             .wire
@@ -36,7 +36,7 @@ impl Pair {
             });
         Ok(Self {
             number,
-            port: poller.watch(state.wire.port(number), WIRE, Interest::NONE)?,
+            port: poller.watch(port, WIRE, Interest::NONE)?,
             _link: link.transpose()?,
             receiver: Receiver::new(&state, number, activation.features),
             transmitter: Transmitter::new(activation.features),
@@ -62,7 +62,7 @@ impl Handler for Pair {
         let ready = wake.is_ready(WIRE);
         let read = self
             .receiver
-            .run(&self.state, &self.port, ready, receive, wake)?;
+            .run(&self.state, &mut *self.port, ready, receive, wake)?;
         self.port.set_interest(read | write)
     }
 

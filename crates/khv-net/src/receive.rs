@@ -6,11 +6,10 @@
 //! tail then waits there for more, for as long as [`Shortage`] allows. Buffers are always completed
 //! in order.
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::time::Instant;
 
-use khv_transport::{Chain, Interest, Queue, Wake};
+use khv_transport::{Interest, Queue, Wake};
 use nix::libc;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
@@ -18,15 +17,13 @@ use crate::header::{FRAMING, MAX_FRAME, bit, header_len};
 use crate::shortage::Shortage;
 use crate::state::State;
 use crate::traffic::Batch;
-use crate::wire::{Frame, Inlet, Port};
+use crate::window::{Shape, Window};
+use crate::wire::{Frame, Inlet, Source};
 
 pub(crate) struct Receiver {
-    header_len: usize,
-    mergeable: bool,
+    shape: Shape,
     /// The longest frame to expect without segmentation offload.
     usual: usize,
-    /// The longest that the guest may be given, unless it is still to be segmented.
-    longest: usize,
     window: Window,
     inlet: Inlet,
     /// A frame whose head is in the queue's next buffers and whose tail is in the spill area.
@@ -38,77 +35,16 @@ pub(crate) struct Receiver {
     closed: bool,
 }
 
-/// The guest's next buffers, as one run of bytes. They are held only for the length of a batch.
-#[derive(Default)]
-struct Window {
-    chains: VecDeque<Chain>,
-    room: usize,
-}
-
-impl Window {
-    /// Takes buffers until it has `room` bytes or `most` chains, or the queue has no more.
-    #[inline]
-    fn grow(&mut self, queue: &mut Queue, room: usize, most: usize) {
-        while self.room < room && self.chains.len() < most {
-            let Some(chain) = queue.pop() else { break };
-            self.room += chain.writer().len();
-            self.chains.push_back(chain);
-        }
-    }
-
-    /// How many chains `len` bytes take up.
-    #[inline]
-    fn span(&self, len: usize) -> usize {
-        let mut room = 0;
-        let short = self.chains.iter().take_while(|chain| {
-            room += chain.writer().len();
-            room < len
-        });
-        short.count() + 1
-    }
-
-    #[inline]
-    fn write(&self, mut offset: usize, mut bytes: &[u8]) -> io::Result<()> {
-        for chain in &self.chains {
-            if bytes.is_empty() {
-                break;
-            }
-            let writer = chain.writer();
-            bytes = &bytes[writer.skip(offset).write(bytes)?..];
-            offset = offset.saturating_sub(writer.len());
-        }
-        Ok(())
-    }
-
-    /// Completes the chains that hold the first `len` bytes.
-    #[inline]
-    fn complete(&mut self, queue: &mut Queue, mut len: usize) {
-        while len != 0
-            && let Some(chain) = self.chains.pop_front()
-        {
-            let room = chain.writer().len();
-            queue.complete(chain, room.min(len) as u32);
-            (self.room, len) = (self.room - room, len.saturating_sub(room));
-        }
-    }
-
-    fn release(&mut self, queue: &mut Queue) {
-        self.chains
-            .drain(..)
-            .rev()
-            .for_each(|chain| queue.unpop(chain));
-        self.room = 0;
-    }
-}
-
 impl Receiver {
     pub fn new(state: &State, pair: usize, features: u64) -> Self {
         let framed = |mtu| usize::from(mtu) + FRAMING;
         Self {
-            header_len: header_len(features),
-            mergeable: features & bit(VIRTIO_NET_F_MRG_RXBUF) != 0,
+            shape: Shape {
+                header_len: header_len(features),
+                mergeable: features & bit(VIRTIO_NET_F_MRG_RXBUF) != 0,
+                longest: state.enforced_mtu(features).map_or(MAX_FRAME, framed),
+            },
             usual: framed(state.mtu().unwrap_or(1500)),
-            longest: state.enforced_mtu(features).map_or(MAX_FRAME, framed),
             window: Window::default(),
             inlet: Inlet::new(),
             waiting: None,
@@ -116,6 +52,15 @@ impl Receiver {
             backlog: true,
             closed: pair >= state.wire.pairs().into(),
         }
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// Whether it holds a frame that waits for buffers.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
     }
 
     /// The queue has stopped, and with it go the buffers that hold the head of a waiting frame.
@@ -129,7 +74,7 @@ impl Receiver {
     pub fn run(
         &mut self,
         state: &State,
-        port: &Port,
+        port: &mut impl Source,
         ready: bool,
         queue: &mut Queue,
         wake: &mut Wake,
@@ -149,7 +94,7 @@ impl Receiver {
     fn deliver(
         &mut self,
         state: &State,
-        port: &Port,
+        port: &mut impl Source,
         queue: &mut Queue,
         wake: &mut Wake,
     ) -> io::Result<Interest> {
@@ -158,15 +103,11 @@ impl Receiver {
         } else {
             self.usual
         };
-        let most = if self.mergeable {
-            queue.size().into()
-        } else {
-            1
-        };
+        let (header_len, most) = (self.shape.header_len, self.shape.most_buffers(queue));
         let mut batch = Batch::new(&state.received);
 
         while batch.admits(wake) {
-            self.window.grow(queue, self.header_len + likely, most);
+            self.window.grow(queue, header_len + likely, most);
             if self.window.chains.is_empty() {
                 break;
             }
@@ -194,13 +135,13 @@ impl Receiver {
                 batch.dropped();
                 continue;
             }
-            let len = self.header_len + frame.len;
+            let len = header_len + frame.len;
             self.window.grow(queue, len, most);
             if self.window.room >= len {
                 frame.header.set_buffers(self.window.span(len));
-                self.window.write(0, &frame.header.0[..self.header_len])?;
+                self.window.write(0, &frame.header.0[..header_len])?;
                 self.window
-                    .write(self.header_len + frame.in_place, self.inlet.spilled(&frame))?;
+                    .write(header_len + frame.in_place, self.inlet.spilled(&frame))?;
                 self.window.complete(queue, len);
                 self.shortage.delivered(len);
                 batch.passed(frame.len);
@@ -223,7 +164,12 @@ impl Receiver {
 
     /// What to ask of the wire while `len` bytes wait for room. `None` if they must give way.
     #[cold]
-    fn wait_for_buffers(&mut self, len: usize, port: &Port, wake: &mut Wake) -> Option<Interest> {
+    fn wait_for_buffers(
+        &mut self,
+        len: usize,
+        port: &impl Source,
+        wake: &mut Wake,
+    ) -> Option<Interest> {
         let room = self.window.room;
         if let Some(deadline) = self.shortage.deadline(len, room, Instant::now()) {
             wake.at(deadline);
@@ -239,11 +185,7 @@ impl Receiver {
 
     #[inline]
     fn accepts(&self, state: &State, frame: &mut Frame) -> bool {
-        let longest = match frame.header.is_segmented() {
-            true => MAX_FRAME,
-            false => self.longest,
-        };
-        if frame.len > longest {
+        if !self.shape.allows(&frame.header, frame.len) {
             tracing::debug!(
                 "dropped a frame of {} bytes: it exceeds the guest's MTU",
                 frame.len
@@ -254,17 +196,11 @@ impl Receiver {
     }
 
     #[inline]
-    fn next(&mut self, port: &Port) -> io::Result<Frame> {
+    fn next(&mut self, port: &mut impl Source) -> io::Result<Frame> {
         if let Some(frame) = self.waiting.take() {
             return Ok(frame);
         }
-        let mut header = self.header_len;
-        let room = self.window.chains.iter().map(|chain| {
-            let writer = chain.writer();
-            let room = writer.skip(header);
-            header = header.saturating_sub(writer.len());
-            room
-        });
-        port.receive(&mut self.inlet, self.header_len, room)
+        let header_len = self.shape.header_len;
+        port.receive(&mut self.inlet, header_len, self.window.writers(header_len))
     }
 }

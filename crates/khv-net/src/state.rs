@@ -2,9 +2,9 @@
 //! stands alone, and the rings order a change before the frames that a driver sends after it.
 
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
 
 use khv_transport::Signal;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MTU;
@@ -18,7 +18,7 @@ pub(crate) struct State {
     pub wire: Wire,
     /// The MTU that the user has chosen.
     chosen_mtu: Option<u16>,
-    pub received: Traffic,
+    pub received: Arc<Traffic>,
     pub transmitted: Traffic,
     pub link_changed: Signal,
     offloads: AtomicU32,
@@ -49,7 +49,7 @@ impl State {
         let all = first(wire.pairs());
         let state = Self {
             chosen_mtu: mtu,
-            received: Traffic::default(),
+            received: wire.received(),
             transmitted: Traffic::default(),
             link_changed: Signal::new()?,
             offloads: AtomicU32::new(0),
@@ -153,6 +153,7 @@ impl State {
             self.received.count_dropped(self.wire.discard());
         }
         self.plugged.store(plugged, Relaxed);
+        self.wire.set_plugged(plugged);
         self.refresh_link();
     }
 

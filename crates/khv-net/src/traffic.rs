@@ -1,7 +1,7 @@
 //! Counters and limits for one direction.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use khv_transport::Wake;
 use khv_units::TokenBucket;
@@ -35,6 +35,12 @@ impl Traffic {
         self.dropped.load(Relaxed)
     }
 
+    /// Whether the limits let a frame pass, and if not, when to ask again.
+    #[inline]
+    pub(crate) fn ready(&self) -> Result<(), Duration> {
+        self.byte_limit.ready().and(self.frame_limit.ready())
+    }
+
     /// Counts frames that were dropped outside a [`Batch`], and so are charged to no limit.
     pub(crate) fn count_dropped(&self, frames: u64) {
         self.dropped.fetch_add(frames, Relaxed);
@@ -51,7 +57,7 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    const FRAMES: u64 = 64;
+    pub const FRAMES: u64 = 64;
     const BYTES: u64 = 256 << 10;
 
     pub fn new(traffic: &'a Traffic) -> Self {
@@ -64,17 +70,13 @@ impl<'a> Batch<'a> {
     }
 
     /// Whether there is room for another frame. If not, it arranges the next batch.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, wake: &mut Wake) -> bool {
         if self.frames + self.dropped == Self::FRAMES || self.bytes >= Self::BYTES {
             wake.again();
             return false;
         }
-        let ready = self
-            .traffic
-            .byte_limit
-            .ready()
-            .and(self.traffic.frame_limit.ready());
+        let ready = self.traffic.ready();
         ready.map_err(|wait| wake.at(Instant::now() + wait)).is_ok()
     }
 
@@ -90,6 +92,12 @@ impl<'a> Batch<'a> {
     pub fn dropped(&mut self) {
         self.dropped += 1;
         self.traffic.frame_limit.charge(1);
+    }
+
+    /// A frame that its receiver had no room for. It counts against no limit, or a flood would keep
+    /// the frames that wait from ever passing.
+    pub fn overflowed(&mut self) {
+        self.dropped += 1;
     }
 }
 

@@ -16,6 +16,14 @@ const AHEAD_FRAMES: usize = 32;
 const AHEAD_BYTES: usize = 32 << 10;
 const CACHE_LINE: usize = 64;
 
+/// Drops the frames that the guest has sent.
+pub(crate) fn discard(state: &State, queue: &mut Queue) {
+    while let Some(chain) = queue.pop() {
+        state.transmitted.count_dropped(1);
+        queue.complete(chain, 0);
+    }
+}
+
 pub(crate) struct Transmitter {
     header_len: usize,
     /// The next frames. They are held only for the length of a batch.
@@ -40,10 +48,7 @@ impl Transmitter {
     ) -> Interest {
         // vhost-user, "Ring states": a started ring that is disabled has its frames discarded.
         if !queue.is_enabled() {
-            while let Some(chain) = queue.pop() {
-                state.transmitted.count_dropped(1);
-                queue.complete(chain, 0);
-            }
+            discard(state, queue);
         }
         let interest = self.send(state, port, queue, wake);
         self.ahead

@@ -147,6 +147,17 @@ pub trait Handler {
         let _ = queues;
     }
 
+    /// The moment to [lend](Queue::lend) a queue to other threads. It follows `process`.
+    fn lend(&mut self, queues: &mut [Queue]) {
+        let _ = queues;
+    }
+
+    /// Takes back every queue that is lent. It is called after a [`Waker`], and before anything
+    /// about a queue changes.
+    fn reclaim(&mut self, queues: &mut [Queue]) {
+        let _ = queues;
+    }
+
     /// A queue of the group has started or stopped, or has been enabled or disabled.
     fn queues_changed(&mut self, queues: &mut [Queue]) {
         let _ = queues;

@@ -84,7 +84,7 @@ pub use memory::Memory;
 pub use notes::{History, Notes};
 pub use options::{Options, QueueConfig, WorkerHook};
 pub use poller::{Event, Interest, Poller, Watched};
-pub use queue::{Chain, Layout, MAX_QUEUE_SIZE, MAX_SEGMENTS, Queue, Reader, Span, Writer};
+pub use queue::{Chain, Layout, Lent, MAX_QUEUE_SIZE, MAX_SEGMENTS, Queue, Reader, Span, Writer};
 #[cfg(feature = "runner")]
 pub use runner::Runner;
 pub use signal::Signal;

@@ -14,6 +14,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::fcntl::{F_GETFL, fcntl};
 use nix::libc;
 use nix::poll::PollFlags;
 use nix::sys::pthread::pthread_kill;
@@ -47,6 +48,11 @@ impl Writes {
     }
 }
 
+/// Whether a write to `fd` would wait while it is full.
+pub(crate) fn blocks(fd: &EventFd) -> bool {
+    fcntl(borrow(fd), F_GETFL).is_ok_and(|flags| flags & libc::O_NONBLOCK == 0)
+}
+
 /// A descriptor that a worker signals.
 #[derive(Debug)]
 pub(crate) struct Notifier {
@@ -54,15 +60,23 @@ pub(crate) struct Notifier {
     writes: Writes,
     /// A write has had to be interrupted.
     suspect: Cell<bool>,
+    /// It came without `O_NONBLOCK`.
+    blocking: bool,
 }
 
 impl Notifier {
     pub fn new(fd: EventFd, writes: &Writes) -> Self {
         Self {
+            blocking: blocks(&fd),
             fd,
             writes: writes.clone(),
             suspect: Cell::new(false),
         }
+    }
+
+    /// Whether a write could wait, as far as is known.
+    pub fn may_block(&self) -> bool {
+        self.blocking || self.suspect.get()
     }
 
     /// Nothing is lost at a descriptor that is full: it has been signalled already.

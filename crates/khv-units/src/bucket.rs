@@ -52,6 +52,7 @@ impl TokenBucket {
     }
 
     /// Tokens a second, or 0 for no limit.
+    #[inline]
     pub fn rate(&self) -> u64 {
         self.rate.load(Relaxed)
     }

@@ -14,7 +14,7 @@
 //! # Ok::<(), khv::Error>(())
 //! ```
 
-// Each uses only those before it: board, boot, guest, config, supervise, agent, bringup. The hidden ones are
+// Each uses only those before it: board, boot, guest, metrics, config, supervise, agent, bringup. The hidden ones are
 // for the command, the tests and the fuzz targets, and change freely.
 #[doc(hidden)]
 pub mod agent;
@@ -28,6 +28,8 @@ pub mod bringup;
 pub mod config;
 #[doc(hidden)]
 pub mod guest;
+#[doc(hidden)]
+pub mod metrics;
 #[doc(hidden)]
 pub mod supervise;
 

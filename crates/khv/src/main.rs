@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::{
     attach, backup, board, channel, check, cluster, console, create, debug, digest, doctor, dump,
-    exec, harts, life, list, logs, output, reload, run, service, set, stats, top,
+    exec, harts, life, list, logs, metrics, output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -57,6 +57,8 @@ enum Command {
     Logs(logs::Logs),
     /// Print a guest's counters and its daemons', or those of the daemon at a socket
     Stats(stats::Stats),
+    /// Print or serve the figures of guests and daemons for Prometheus
+    Metrics(metrics::Metrics),
     /// Change the settings of a running daemon, such as a disk's size or a rate limit
     Set(set::Set),
     /// Copy a running guest's disks as they are at one instant, or export that instant over NBD
@@ -112,6 +114,7 @@ fn main() -> ExitCode {
         Command::Show(command) => command.run(),
         Command::Logs(command) => command.run(),
         Command::Stats(command) => command.run(),
+        Command::Metrics(command) => command.run(),
         Command::Set(command) => command.run(),
         Command::Backup(command) => command.run(),
         Command::Attach(command) => command.run(),

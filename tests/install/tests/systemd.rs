@@ -470,6 +470,27 @@ fn soak_every_other_kind_of_unit_works() {
 
 #[test]
 #[ignore = "a soak"]
+fn soak_a_switch_starts_for_its_first_port_and_guests_outlive_its_restart() {
+    let board = debian(&[]);
+    let _journal = Journal(&board);
+    board.sh(
+        "dpkg --install khv_*.deb khv-firmware_*.deb khv-modules-*.deb khv-sample-guest_*.deb
+         echo TAP=lan0 >/etc/khv/khv-switch@lan.conf; echo SWITCH=lan >/etc/khv/khv-port@vm.conf",
+    );
+    let script = "ip address add 10.9.0.2/24 dev eth0; ip link set eth0 up; ping -q 10.9.0.1";
+    let heard = "ip neighbour show dev lan0 | grep -q 10.9.0.2";
+    write_guest(&board, "web", "", script, "net = { switch = 'lan' }");
+    board.sh("systemctl start khv-guest@web; ip address add 10.9.0.1/24 dev lan0");
+    board.wait_until(heard);
+    assert_speaks_vhost_user(&board, "port");
+    board.sh("systemctl restart khv-switch@lan; ip neighbour flush dev lan0");
+    board.wait_until(heard);
+    board.wait_until("khv metrics | grep -q '^khv_switch_ports.* 3$'");
+    assert_scores_2_or_lower(&board, &["khv-switch@lan", "khv-port@vm", "khv-net@web-0"]);
+}
+
+#[test]
+#[ignore = "a soak"]
 fn soak_dkms_builds_the_module_on_the_board() {
     let board = debian(&["dkms", "gcc", "linux-headers-riscv64", "pahole"]);
     board.set_deadline(Duration::from_secs(3600));

@@ -7,11 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use khv_rig::{Daemon, Process, in_network_namespace};
-use serde_json::Value;
 use tempfile::TempDir;
 use xtask::apt::Archive;
-use xtask::workspace::cargo;
-use xtask::{cache, files, image};
+use xtask::{cache, files, image, workspace};
 
 /// Debian 12's packages run on Debian 13 too.
 const ARCHIVE: Archive = Archive {
@@ -37,7 +35,7 @@ pub fn isolated(test: impl FnOnce(&Site)) {
     // First, as both may need the network.
     let site = Site {
         linux: cache::entry("uml", (ARCHIVE, INIT, MODULES), unpack).expect("User-Mode Linux"),
-        programs: build_daemons(),
+        programs: workspace::programs_of_tests(&["host"]).expect("the daemons"),
     };
     in_network_namespace(|| test(&site));
 }
@@ -60,21 +58,6 @@ fn unpack(entry: &Path) -> Result<()> {
     files::write(&init, INIT)?;
     fs::set_permissions(init, busybox.metadata()?.permissions())?;
     files::write(&entry.join("initrd"), image::cpio(&tree)?)
-}
-
-/// Cargo gives a test only its own package's programs. The daemons' own tests are asked for here,
-/// with the whole workspace's features, so that within the suite nothing is left to build.
-fn build_daemons() -> Vec<PathBuf> {
-    let output = cargo(&["test", "--quiet", "--workspace", "--no-run", "--test=host"])
-        .arg("--message-format=json-render-diagnostics")
-        .output()
-        .expect("cargo runs");
-    let complaints = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{complaints}");
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    let programs =
-        messages.filter_map(|message| Some(message.ok()?["executable"].as_str()?.into()));
-    programs.collect()
 }
 
 impl Site {

@@ -19,7 +19,7 @@ pub(crate) struct Answers {
     pub(crate) settings: Settings,
     pub(crate) services: BTreeMap<String, Service>,
     pub(crate) claims: Vec<Claim>,
-    identity: String,
+    pub(crate) identity: String,
     queues: Stats,
     started: Instant,
 }

@@ -4,4 +4,4 @@ pub(crate) mod answers;
 pub(crate) mod courier;
 pub(crate) mod server;
 pub(crate) mod settings;
-mod witness;
+pub(crate) mod witness;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -43,12 +43,23 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn listen(path: &Path) -> Result<Self> {
-        let listener = socket::listen_privately(path)?;
         Ok(Self {
             path: path.into(),
+            ..Self::over(socket::listen_privately(path)?)
+        })
+    }
+
+    /// Serves at a listener that another process has made, and whose path is that one's affair.
+    pub(crate) fn over(listener: UnixListener) -> Self {
+        Self {
+            path: PathBuf::new(),
             listener,
             clients: VecDeque::new(),
-        })
+        }
+    }
+
+    pub(crate) fn dismiss_clients(&mut self) {
+        self.clients.clear();
     }
 
     /// What to wait for: each client, then the listener.
@@ -96,6 +107,12 @@ impl Server {
                 ended: false,
             });
         }
+    }
+}
+
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
     }
 }
 

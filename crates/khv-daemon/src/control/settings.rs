@@ -1,6 +1,7 @@
 //! What `set` can change, and keeping those changes for a successor.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
@@ -86,8 +87,14 @@ impl Settings {
     /// Opens the witness beside the `control` socket, if there is a limit to guard.
     pub(crate) fn call_witness(&mut self, control: &Path) {
         if self.has_limit {
-            self.witness = Witness::open(control);
+            Witness::file(control)
+                .into_iter()
+                .for_each(|file| self.take_witness(file));
         }
+    }
+
+    pub(crate) fn take_witness(&mut self, file: File) {
+        self.witness = Witness::new(file);
     }
 
     pub(crate) fn names(&self) -> Vec<&str> {

@@ -12,26 +12,33 @@ use crate::socket;
 
 /// With no file it confirms nothing.
 #[derive(Default)]
-pub(super) struct Witness {
+pub(crate) struct Witness {
     file: Option<File>,
     /// What a predecessor wrote.
     found: String,
 }
 
 impl Witness {
-    pub(super) fn open(control: &Path) -> Self {
+    /// Opens the file that goes with this control socket.
+    pub(crate) fn file(control: &Path) -> Option<File> {
         let path = control.with_added_extension("limits");
-        let open = || -> anyhow::Result<Self> {
-            let (file, mut found) = (open_own_file(&path)?, String::new());
-            (&file).take(1 << 16).read_to_string(&mut found)?;
+        let open = || -> anyhow::Result<File> {
+            let file = open_own_file(&path)?;
             socket::remove_at_exit_if_empty(&path)?;
-            let file = Some(file);
-            Ok(Self { file, found })
+            Ok(file)
         };
-        open().unwrap_or_else(|cause| {
+        let warn = |cause: &_| {
             tracing::warn!("a loosened limit will not outlive a restart: {path:?}: {cause}");
-            Self::default()
-        })
+        };
+        open().inspect_err(warn).ok()
+    }
+
+    pub(super) fn new(mut file: File) -> Self {
+        let mut found = String::new();
+        // What cannot be read confirms nothing.
+        let _ = (file.rewind()).and_then(|()| (&file).take(1 << 16).read_to_string(&mut found));
+        let file = Some(file);
+        Self { file, found }
     }
 
     pub(super) fn confirms(&self, name: &str, value: &str) -> bool {

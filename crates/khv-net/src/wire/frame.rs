@@ -1,5 +1,8 @@
 //! A frame on its way from the wire to the guest.
 
+use std::io;
+
+use khv_transport::Writer;
 use nix::libc;
 
 use crate::header::{Header, MAX_FRAME};
@@ -15,10 +18,25 @@ pub(crate) struct Frame {
     pub in_place: usize,
 }
 
+/// Where a receive queue's frames come from. Nothing here blocks.
+pub(crate) trait Source {
+    /// Whether a frame waits to be received.
+    fn has_frame(&self) -> bool;
+
+    /// Takes a frame, into `room` as far as it can be put there. After `EINVAL` or `EFAULT` that
+    /// frame is lost, and the next one can be taken.
+    fn receive<'a>(
+        &mut self,
+        inlet: &mut Inlet,
+        header_len: usize,
+        room: impl Iterator<Item = Writer<'a>>,
+    ) -> io::Result<Frame>;
+}
+
 /// A receiver's own memory for reading frames.
 pub(crate) struct Inlet {
     /// A byte longer than any frame, so that one that was cut off shows as too long.
-    pub(super) spill: Vec<u8>,
+    pub spill: Vec<u8>,
     pub(super) iovecs: Vec<libc::iovec>,
 }
 

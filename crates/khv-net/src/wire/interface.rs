@@ -10,6 +10,7 @@ use nix::libc;
 use nix::libc::{IFF_LOWER_UP, IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_UP, IFF_VNET_HDR};
 use nix::sys::stat::Mode;
 
+use super::macvtap;
 use super::monitor::Monitor;
 use super::netlink::{Change, Link, Netlink};
 use super::tap::{self, Tap};
@@ -67,9 +68,18 @@ pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
         .transpose()?
         .flatten();
 
-    // Until it is made to stay, a new tap goes away by itself if anything fails.
+    let is_macvtap = existing.as_ref().is_some_and(|it| it.kind == "macvtap");
     let pattern = options.name.unwrap_or("khv%d");
-    let mut tap = Tap::new(open_queues(pattern, options.pairs, queues)?)?;
+    if is_macvtap && bridge.is_some() {
+        let problem = format!("the macvtap {pattern} cannot join a bridge");
+        return Err(Error::invalid(problem).remedy("leave the bridge out, or name a tap"));
+    }
+
+    // Until it is made to stay, a new tap goes away by itself if anything fails.
+    let mut tap = Tap::new(match is_macvtap {
+        true => macvtap::open_queues(pattern, options.pairs)?,
+        false => open_queues(pattern, options.pairs, queues)?,
+    })?;
     let name = tap.name.clone();
     if existing.is_none() {
         reserve(&tap)?;
@@ -100,6 +110,7 @@ pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
             .map(|bridge| bridge.index)
             .filter(|&bridge| bridge != link.master),
         up: link.flags & IFF_UP as u32 == 0,
+        all_multicast: false,
     };
     let cannot = |error| {
         let remedy =
@@ -109,7 +120,9 @@ pub(super) fn open(options: &TapOptions, queues: Queues) -> Result<Tap> {
     if change != Change::default() {
         netlink.change(link.index, &change).map_err(cannot)?;
     }
-    if !link.reserved {
+    if is_macvtap {
+        hear_multicast(&netlink, &link, &name);
+    } else if !link.reserved {
         // Whoever could open it next would be on the bridge. Any other tap is left as its maker
         // wanted it, since an owner can never be taken off again.
         if change.master.is_some() {
@@ -138,6 +151,17 @@ pub(super) fn adopt(queues: Vec<OwnedFd>) -> Result<Tap> {
         tap.monitor = Some(Monitor::open(link.index).map_err(unlisted)?);
     }
     Ok(tap)
+}
+
+/// A macvtap does not know which groups its guest joins, and IPv6 needs some to find neighbours.
+fn hear_multicast(netlink: &Netlink, link: &Link, name: &str) {
+    let change = Change {
+        all_multicast: true,
+        ..Change::default()
+    };
+    if link.flags & libc::IFF_ALLMULTI as u32 == 0 && netlink.change(link.index, &change).is_err() {
+        tracing::warn!("IPv6 will not work until you run `ip link set {name} allmulticast on`");
+    }
 }
 
 /// Anyone may open a tap that has no owner, even add a queue to one that is in use.
@@ -198,6 +222,7 @@ fn find_tap(netlink: &Netlink, name: &str) -> Result<Option<Link>> {
     // `kill` returns before its victim has closed its tap, so a holder gets a moment to vanish.
     for _ in 0..25 {
         match find(netlink, name)? {
+            Some(link) if link.kind == "macvtap" => return Ok(Some(link)),
             Some(link) if link.kind != "tun" => {
                 return Err(Error::new(
                     ErrorKind::Exists,

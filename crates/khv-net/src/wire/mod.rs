@@ -1,7 +1,8 @@
-//! Where a guest's frames go: a tap interface, or passt.
+//! Where a guest's frames go: a tap interface, passt, or a switch.
 
 mod frame;
 mod interface;
+mod macvtap;
 mod monitor;
 mod netlink;
 mod passt;
@@ -18,7 +19,7 @@ use khv_options::library::net::{MAX_PAIRS, check_mtu, check_pairs};
 use khv_transport::Interest;
 use nix::libc;
 
-pub(crate) use frame::{Frame, Inlet};
+pub(crate) use frame::{Frame, Inlet, Source};
 use interface::Queues;
 pub use interface::TapOptions;
 use monitor::Mtus;
@@ -29,15 +30,36 @@ pub use tap::IOCTLS;
 use tap::Tap;
 
 use crate::header::Offloads;
-use crate::{Mac, Result, error};
+use crate::switch::{Member, Outlet, Plug, Sink, Sources, Switch};
+use crate::{Mac, Result, Traffic, error};
 
 /// The host's end of a guest's network link.
 #[derive(Clone, Debug)]
-pub struct Wire(Arc<Kind>);
+pub struct Wire(End);
+
+#[derive(Clone, Debug)]
+enum End {
+    Host(Arc<Kind>),
+    Switch(Arc<Plug>),
+}
 
 impl Wire {
+    fn host(kind: Kind) -> Self {
+        Self(End::Host(Arc::new(kind)))
+    }
+
+    /// A new port of `switch`, with `pairs` queue pairs. `address` is its own, which no other port
+    /// can send from. The port leaves when the wire and its device are dropped.
+    pub fn switch(switch: &Switch, address: Mac, sources: Sources, pairs: u16) -> Result<Self> {
+        check_pairs(pairs.into())?;
+        let outlets = (0..pairs).map(|_| Outlet::default()).collect();
+        let plug = switch.join(Member::new(sources, Sink::Guest(outlets)), Some(address))?;
+        Ok(Self(End::Switch(Arc::new(plug))))
+    }
+
     /// Attaches to a tap interface, creating it if need be, and brings it up. One that is created
-    /// is [reserved](Self::reserve_for) for the process's user.
+    /// is [reserved](Self::reserve_for) for the process's user. The name may also be
+    /// that of a macvtap.
     pub fn tap(options: &TapOptions) -> Result<Self> {
         Self::open_tap(options, Queues::Exactly)
     }
@@ -55,26 +77,26 @@ impl Wire {
     fn open_tap(options: &TapOptions, queues: Queues) -> Result<Self> {
         check_pairs(options.pairs.into())?;
         check_mtu(options.mtu)?;
-        Ok(Self(Arc::new(Kind::Tap(interface::open(options, queues)?))))
+        Ok(Self::host(Kind::Tap(interface::open(options, queues)?)))
     }
 
     /// Takes over open queues of one tap or macvtap, a descriptor for each pair. They must have
     /// `IFF_VNET_HDR`. The interface's set-up is left as it is.
     pub fn from_fds(queues: Vec<OwnedFd>) -> Result<Self> {
         check_pairs(queues.len())?;
-        Ok(Self(Arc::new(Kind::Tap(interface::adopt(queues)?))))
+        Ok(Self::host(Kind::Tap(interface::adopt(queues)?)))
     }
 
     /// A tap whose queues are packet sockets that do not block, so that a fuzzer's frames reach no
     /// network stack.
     #[cfg(fuzzing)]
     pub fn pretend(queues: Vec<OwnedFd>) -> Self {
-        Self(Arc::new(Kind::Tap(Tap {
+        Self::host(Kind::Tap(Tap {
             name: "pretend".into(),
             queues,
             offloads: Offloads::ALL,
             monitor: None,
-        })))
+        }))
     }
 
     /// Starts passt, with `arguments` added to its command line. It ends when the wire is dropped.
@@ -93,12 +115,17 @@ impl Wire {
     fn start_passt(mtu: Option<u16>, loopback: Loopback, arguments: &[OsString]) -> Result<Self> {
         check_mtu(mtu)?;
         let passt = Passt::start(mtu, loopback, arguments)?;
-        Ok(Self(Arc::new(Kind::Passt(passt))))
+        Ok(Self::host(Kind::Passt(passt)))
     }
 
     /// The address that the guest must have to get its frames, if the wire is a macvtap.
     pub fn required_mac(&self) -> Option<Mac> {
         self.as_tap()?.required_mac()
+    }
+
+    /// On a switch, how many of the guest's frames came from an address that it may not use.
+    pub fn forged(&self) -> Option<u64> {
+        Some(self.member()?.forged())
     }
 
     /// Lets this user open the tap from now on, and no other without `CAP_NET_ADMIN`.
@@ -118,15 +145,47 @@ impl Wire {
     }
 
     fn as_tap(&self) -> Option<&Tap> {
-        match &*self.0 {
+        match self.kind()? {
             Kind::Tap(tap) => Some(tap),
             Kind::Passt(_) => None,
         }
     }
 
+    fn kind(&self) -> Option<&Kind> {
+        match &self.0 {
+            End::Host(kind) => Some(kind),
+            End::Switch(_) => None,
+        }
+    }
+
+    pub(crate) fn plug(&self) -> Option<&Arc<Plug>> {
+        match &self.0 {
+            End::Host(_) => None,
+            End::Switch(plug) => Some(plug),
+        }
+    }
+
+    fn member(&self) -> Option<&Member> {
+        Some(&self.plug()?.member)
+    }
+
+    fn outlets(&self) -> &[Outlet] {
+        self.member().map_or(&[], Member::outlets)
+    }
+
+    /// The counters and limits of the frames to the guest, which a switch's senders keep too.
+    pub(crate) fn received(&self) -> Arc<Traffic> {
+        (self.member()).map_or_else(Arc::default, |member| member.received.clone())
+    }
+
+    pub(crate) fn set_plugged(&self, plugged: bool) {
+        self.member().inspect(|it| it.set_plugged(plugged));
+    }
+
     /// How many pairs it has a queue for. Any further pair can only transmit.
     pub(crate) fn pairs(&self) -> u16 {
-        self.as_tap().map_or(1, |tap| tap.queues.len() as u16)
+        let others = self.outlets().len().max(1);
+        self.as_tap().map_or(others, |tap| tap.queues.len()) as u16
     }
 
     /// The MTUs as of the last [`is_up`](Self::is_up), if they can be known.
@@ -136,26 +195,32 @@ impl Wire {
 
     /// Discards the frames that wait for the guest, and says how many they were.
     pub(crate) fn discard(&self) -> u64 {
-        match &*self.0 {
-            Kind::Tap(tap) => tap.discard(),
-            Kind::Passt(passt) => passt.discard(),
+        match self.kind() {
+            Some(Kind::Tap(tap)) => tap.discard(),
+            Some(Kind::Passt(passt)) => passt.discard(),
+            None => self.outlets().iter().map(Outlet::discard).sum(),
         }
     }
 
     /// Like [`discard`](Self::discard), and also gives up whatever else an earlier guest has left.
     pub(crate) fn forget_guest(&self) -> u64 {
-        match &*self.0 {
-            Kind::Tap(tap) => tap.discard(),
-            Kind::Passt(passt) => passt.forget_guest(),
+        match self.kind() {
+            Some(Kind::Passt(passt)) => passt.forget_guest(),
+            _ => self.discard(),
         }
     }
 
     /// The most that it can do.
     pub(crate) fn offloads(&self) -> Offloads {
-        self.as_tap().map_or(Offloads::NONE, |tap| tap.offloads)
+        match self.kind() {
+            Some(Kind::Tap(tap)) => tap.offloads,
+            Some(Kind::Passt(_)) => Offloads::NONE,
+            None => Offloads::ALL,
+        }
     }
 
     pub(crate) fn set_offloads(&self, offloads: Offloads) -> io::Result<()> {
+        self.member().inspect(|it| it.set_offloads(offloads));
         self.as_tap()
             .map_or(Ok(()), |tap| tap.set_offloads(offloads))
     }
@@ -166,37 +231,44 @@ impl Wire {
 
     /// Starts or stops steering frames to a pair.
     pub(crate) fn attach(&self, pair: usize, attached: bool) -> io::Result<()> {
+        self.member().inspect(|it| it.attach(pair, attached));
         self.as_tap()
             .map_or(Ok(()), |tap| tap.attach(pair, attached))
     }
 
     pub(crate) fn is_up(&self) -> bool {
-        match &*self.0 {
+        self.kind().is_none_or(|kind| match kind {
             Kind::Tap(tap) => tap.is_up(),
             Kind::Passt(passt) => passt.is_running(),
-        }
+        })
     }
 
     /// What to watch for a change in [`Self::is_up`].
     pub(crate) fn link_events(&self) -> Option<(BorrowedFd<'_>, Interest)> {
-        match &*self.0 {
+        match self.kind()? {
             Kind::Tap(tap) => Some((tap.monitor.as_ref()?.as_fd(), Interest::READ)),
             Kind::Passt(passt) => Some((passt.as_fd(), Interest::PEER_SHUTDOWN)),
         }
     }
 
-    /// Pairs that have no queue of their own share those that there are.
-    pub(crate) fn port(&self, pair: usize) -> Port {
-        Port {
-            wire: self.0.clone(),
-            pair: pair % usize::from(self.pairs()),
+    /// Pairs that have no queue of their own share those that there are. A switch has no descriptors.
+    pub(crate) fn port(&self, pair: usize) -> Option<Port> {
+        match &self.0 {
+            End::Host(kind) => Some(Port {
+                wire: kind.clone(),
+                pair: pair % usize::from(self.pairs()),
+            }),
+            End::Switch(_) => None,
         }
     }
 }
 
-/// The interface's name, or `passt`.
+/// The interface's name, `passt`, or `switch` and the switch's name.
 impl fmt::Display for Wire {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_tap().map_or("passt", |tap| &tap.name))
+        match self.plug() {
+            Some(plug) => write!(f, "switch {}", plug.switch.name()),
+            None => f.write_str(self.as_tap().map_or("passt", |tap| &tap.name)),
+        }
     }
 }

@@ -43,6 +43,7 @@ pub(super) struct Change {
     pub mtu: Option<u32>,
     pub master: Option<u32>,
     pub up: bool,
+    pub all_multicast: bool,
 }
 
 impl fmt::Display for Change {
@@ -96,7 +97,9 @@ impl Link {
     fn parse(body: &[u8]) -> Option<Self> {
         let find = |kind| find_attribute(body.get(INTERFACE..)?, kind);
         let info = |kind| find_attribute(find(IFLA_LINKINFO)?, kind);
-        let count = |kind| word(find_attribute(info(IFLA_INFO_DATA)?, kind)?, 0);
+        // Another driver means other things by the same numbers.
+        let tun = info(IFLA_INFO_DATA).filter(|_| info(IFLA_INFO_KIND) == Some(b"tun\0"));
+        let count = |kind| word(find_attribute(tun?, kind)?, 0);
         Some(Self {
             index: word(body, 4)?,
             flags: word(body, 8)?,
@@ -178,8 +181,15 @@ impl Netlink {
                 .map(|master| attribute(IFLA_MASTER, &master.to_ne_bytes())),
         ];
         let attributes: Vec<u8> = attributes.into_iter().flatten().flatten().collect();
-        let up = if change.up { IFF_UP as u32 } else { 0 };
-        self.ask(RTM_SETLINK, NLM_F_ACK, [index, up, up], &attributes)
+        let flags = [
+            (change.up, IFF_UP),
+            (change.all_multicast, libc::IFF_ALLMULTI),
+        ];
+        let flags = flags
+            .iter()
+            .map(|&(on, flag)| u32::from(on) * flag as u32)
+            .sum();
+        self.ask(RTM_SETLINK, NLM_F_ACK, [index, flags, flags], &attributes)
             .map(drop)
     }
 

@@ -9,7 +9,7 @@ use khv_transport::{Reader, Writer};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 
-use super::frame::{Frame, Inlet};
+use super::frame::{Frame, Inlet, Source};
 use super::passt::Passt;
 use super::ready::is_ready;
 use super::tap::Tap;
@@ -45,20 +45,19 @@ impl Port {
             Kind::Passt(passt) => passt.flush(),
         }
     }
+}
 
-    /// Whether a frame waits to be received.
-    pub fn has_frame(&self) -> bool {
+impl Source for Port {
+    fn has_frame(&self) -> bool {
         match &*self.wire {
             Kind::Tap(_) => is_ready(self, PollFlags::POLLIN, Duration::ZERO),
             Kind::Passt(passt) => passt.has_frame(),
         }
     }
 
-    /// Takes a frame, into `room` as far as the wire can put it there. After `EINVAL` or `EFAULT`
-    /// that frame is lost, and the next one can be taken.
     #[inline]
-    pub fn receive<'a>(
-        &self,
+    fn receive<'a>(
+        &mut self,
         inlet: &mut Inlet,
         header_len: usize,
         room: impl Iterator<Item = Writer<'a>>,

@@ -50,6 +50,43 @@ fn a_macvtap_gives_its_address_to_the_guest_and_no_old_frames_to_the_next() {
 }
 
 #[test]
+fn tap_opens_a_macvtap_by_its_name_for_one_daemon_at_a_time() {
+    isolated(|| {
+        sh("ip link add lower up type veth peer far; ip link set far up
+            ip link add link lower mac0 address 02:00:00:00:00:02 type macvtap
+            mount -t tmpfs tmpfs /dev; mknod /dev/null c 1 3");
+        let refusal = |arguments| {
+            let folder = tempfile::tempdir().unwrap();
+            let output = khv_net(&folder.path().join("net.sock"), arguments).output();
+            String::from_utf8(output.unwrap().stderr).unwrap()
+        };
+        let missing = refusal("--tap mac0");
+        sh(missing.split('`').nth(1).expect(&missing));
+        let other = refusal("--tap mac0 --mac 02:00:00:00:00:03");
+        assert!(
+            other.contains("takes frames for 02:00:00:00:00:02"),
+            "{other}"
+        );
+
+        let mut daemon = Daemon::start("--tap mac0 --mtu 1400");
+        daemon.crash_and_restart();
+        assert!(refusal("--tap mac0").contains("the macvtap mac0 is in use"));
+        assert_eq!(daemon.stats()["mac"], "02:00:00:00:00:02");
+        assert_eq!(attribute("mac0", "mtu"), "1400");
+        let (mut nic, lan) = (Nic::start(&daemon, &[]), Sniffer::on("far"));
+        nic.post(2, 2048);
+        nic.send(&frame(0, 60));
+        assert_eq!(lan.receive(), frame(0, 60));
+        // Its own address, and a group such as IPv6 finds neighbours by.
+        for destination in [[2, 0, 0, 0, 0, 2], [0x33, 0x33, 0xff, 0, 0, 2]] {
+            let answer = [&destination[..], &[2, 0, 0, 0, 0, 1], &frame(1, 60)[12..]].concat();
+            lan.send(&answer);
+            assert_eq!(nic.receive().frame, answer);
+        }
+    });
+}
+
+#[test]
 fn frames_that_met_a_link_that_was_down_do_not_arrive_when_it_comes_up() {
     isolated(|| {
         let daemon = Daemon::start("--tap tap0");

@@ -9,4 +9,7 @@ mod offloads;
 mod peers;
 mod queues;
 mod setup;
+mod switch;
+mod switch_life;
+mod switch_offloads;
 mod user;

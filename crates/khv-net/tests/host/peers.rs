@@ -16,6 +16,11 @@ fn with_qemu(test: impl FnOnce()) {
 }
 
 fn machine(daemon: &Daemon, pairs: u32) -> Qemu {
+    machine_with(daemon, pairs, "")
+}
+
+/// `properties` are further ones of the network card, each after a comma.
+fn machine_with(daemon: &Daemon, pairs: u32, properties: &str) -> Qemu {
     Qemu::new()
         .cpus(pairs)
         .vhost_user("socket", &daemon.socket)
@@ -24,7 +29,7 @@ fn machine(daemon: &Daemon, pairs: u32) -> Qemu {
             &format!("vhost-user,id=net,chardev=socket,queues={pairs}"),
         ])
         .device(&format!(
-            "virtio-net-pci,netdev=net,romfile=,mq=on,vectors={}",
+            "virtio-net-pci,netdev=net,romfile=,mq=on,vectors={}{properties}",
             2 * pairs + 2
         ))
         .program("socat")
@@ -124,6 +129,53 @@ fn linux_in_qemu_uses_offloads_and_two_pairs_and_survives_kill_9_and_a_reset() {
             !guest.process.output().contains("virtio_net"),
             "the driver complained"
         );
+    });
+}
+
+#[test]
+fn two_linux_guests_and_the_host_talk_through_a_switch_and_survive_its_kill_9() {
+    with_qemu(|| {
+        let mut switch = Switch::start("--tap up0");
+        sh("ip address add 192.0.2.1/24 dev up0");
+        let ports = [switch.numbered_port(2), switch.port("")];
+        let declines = ",mac=02:00:00:00:00:03,guest_csum=off,guest_tso4=off,guest_tso6=off";
+        let machines = [
+            machine_with(&ports[0], 2, ",mac=02:00:00:00:00:02"),
+            machine_with(&ports[1], 1, declines),
+        ];
+        let [mut server, mut client] = machines.each_ref().map(Qemu::boot);
+        for (guest, number) in [(&mut server, 2), (&mut client, 3)] {
+            guest.run(&format!(
+                "echo 0 >/proc/sys/net/ipv6/conf/eth0/accept_dad; ip link set eth0 up
+                 ip address add 192.0.2.{number}/24 dev eth0
+                 ip address add 2001:db8::{number}/64 dev eth0"
+            ));
+        }
+        start_echo_server(&mut server);
+        let echo_between_guests = |client: &mut Guest| {
+            for address in ["192.0.2.2", "[2001:db8::2]"] {
+                client.run(&format!(
+                    "seq 100000 >/tmp/lines
+                     socat -b 65536 -t 60 - TCP:{address}:7,retry=60 </tmp/lines | cmp - /tmp/lines"
+                ));
+            }
+        };
+        echo_between_guests(&mut client);
+        // The server's large frames were cut for the client, whose kernel took every checksum.
+        let [to_server, to_client] = ports.each_ref().map(|port| port.stats());
+        let mean = |way: &khv_daemon::Value| {
+            way["bytes"].as_u64().unwrap() / way["frames"].as_u64().unwrap()
+        };
+        assert!(to_client["rx"]["frames"].as_u64() > to_server["tx"]["frames"].as_u64());
+        assert!(mean(&to_server["rx"]) > 1514, "{to_server}");
+        let errors = "awk '/^Tcp: [0-9]/ { print $NF }' /proc/net/snmp";
+        assert_eq!(client.run(errors).trim(), "0");
+
+        under_load(|| {
+            switch.process.kill();
+            switch.start_again();
+        });
+        echo_between_guests(&mut client);
     });
 }
 

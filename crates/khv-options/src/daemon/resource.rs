@@ -2,12 +2,15 @@
 
 use std::fs::FileType;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use khv_backing::Layer;
 use khv_client::control::Claim;
 use khv_client::{Error, ErrorKind, Result, paths};
 use nix::unistd::{AccessFlags, access};
+
+use crate::library::net::SwitchRef;
 
 /// Something outside a daemon that it uses.
 ///
@@ -46,6 +49,8 @@ pub enum Resource {
         /// Its MTU.
         mtu: Option<u16>,
     },
+    /// A switch, of which the daemon is a port.
+    Switch(SwitchRef),
     /// The host's network, through sockets.
     Network,
     /// A program that the daemon starts.
@@ -109,6 +114,14 @@ impl Resource {
                     ),
                 )
             }
+            Self::Switch(switch) if !is_listened_at(&switch.socket()) => {
+                let problem = format!("the switch {switch} is not running");
+                Err(Error::new(ErrorKind::NotFound, problem)
+                    .remedy(format!("start it with `khv-net --switch {switch} &`")))
+            }
+            Self::Tap {
+                name: Some(name), ..
+            } if interface(name, "macvtap") => Ok(()),
             Self::Tap {
                 name: Some(name), ..
             } if interface(name, "") && !interface(name, "tun_flags") => Err(Error::new(
@@ -157,6 +170,12 @@ impl Resource {
             _ => return None,
         })
     }
+}
+
+/// A socket that this user may not open counts as listened at.
+fn is_listened_at(socket: &Path) -> bool {
+    let error = UnixStream::connect(socket).err();
+    error.is_none_or(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
 }
 
 fn check_type(path: &Path, fits: fn(FileType) -> bool, wanted: &str) -> Result<()> {

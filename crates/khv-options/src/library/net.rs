@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use khv_client::{Error, Result};
+use khv_client::{Error, Name, Result, paths};
 
 /// The most queue pairs of one device: with the control queue, they fit a KHV slot's 32 queues.
 pub const MAX_PAIRS: u16 = 15;
@@ -39,6 +40,77 @@ pub fn check_interface(name: &str) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// A switch, as a user names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SwitchRef {
+    /// Its name, under which it has a socket in `/run/khv`.
+    Name(Name),
+    /// The absolute path of its socket.
+    Socket(PathBuf),
+}
+
+impl SwitchRef {
+    /// Where its ports find it.
+    pub fn socket(&self) -> PathBuf {
+        match self {
+            Self::Name(name) => paths::switch_socket(name),
+            Self::Socket(path) => path.clone(),
+        }
+    }
+}
+
+impl FromStr for SwitchRef {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.starts_with('/') {
+            paths::check_socket(Path::new(text), ".ctl".len()).map(|()| Self::Socket(text.into()))
+        } else if text.contains('/') {
+            let problem = format!("{text:?} is neither a name nor an absolute path");
+            Err(Error::invalid(problem).remedy("give a name such as lan, or a path from /"))
+        } else {
+            text.parse().map(Self::Name)
+        }
+    }
+}
+
+impl fmt::Display for SwitchRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(f),
+            Self::Socket(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// A macvtap, as `/sys` describes it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Macvtap {
+    /// The device node by which it is opened.
+    pub node: PathBuf,
+    /// The major and the minor number that this node should have.
+    pub device: (u64, u64),
+    /// The only unicast address that it takes frames for.
+    pub address: Mac,
+}
+
+impl Macvtap {
+    /// The interface with this name, if it is a macvtap.
+    pub fn find(name: &str) -> Option<Self> {
+        let folder = Path::new("/sys/class/net").join(name);
+        let read = |file: &str| std::fs::read_to_string(folder.join(file)).ok();
+        let node = format!("tap{}", read("ifindex")?.trim());
+        let numbers = read(&format!("macvtap/{node}/dev"))?;
+        let (major, minor) = numbers.trim().split_once(':')?;
+        Some(Self {
+            node: Path::new("/dev").join(node),
+            device: (major.parse().ok()?, minor.parse().ok()?),
+            address: read("address")?.parse().ok()?,
+        })
+    }
 }
 
 /// A unicast Ethernet address. It parses from `02:00:5e:10:00:01`, with `-` or `:`, in either case.

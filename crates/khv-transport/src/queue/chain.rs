@@ -171,7 +171,7 @@ impl Descriptor {
 
 impl Parsed {
     /// Reads each descriptor of the chain at `head` exactly once.
-    #[inline]
+    #[inline(always)]
     pub fn parse(&mut self, ring: &Ring, head: u16) -> Result<(), Malformed> {
         self.head = head;
         self.segments.clear();
@@ -218,7 +218,7 @@ impl Parsed {
     }
 
     /// A buffer that runs on into the next region becomes several segments.
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, descriptor: &Descriptor) -> Result<(), Malformed> {
         let (mut address, mut left) = (descriptor.address, u64::from(descriptor.len));
         while left != 0 {

@@ -2,6 +2,8 @@
 
 mod chain;
 mod journal;
+mod lent;
+mod prefetch;
 mod ring;
 mod running;
 mod span;
@@ -14,6 +16,7 @@ use std::sync::Arc;
 
 pub use chain::Chain;
 pub(crate) use journal::Journal;
+pub use lent::Lent;
 pub use ring::{Layout, MAX_QUEUE_SIZE};
 pub(crate) use running::Running;
 pub use span::{MAX_SEGMENTS, Span};
@@ -72,6 +75,12 @@ impl Queue {
     #[inline]
     pub fn available(&self) -> usize {
         self.running.as_ref().map_or(0, Running::available)
+    }
+
+    /// Starts to fetch the parts of the ring that popping and completing `count` chains will use.
+    #[inline]
+    pub fn prefetch(&self, count: usize) {
+        self.running.iter().for_each(|queue| queue.prefetch(count));
     }
 
     /// Takes the next chain. After `None`, the handler is called again when there are more.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32};
 
 use virtio_bindings::virtio_ring;
 
+use super::prefetch;
 use crate::Memory;
 
 /// The largest ring that virtio allows.
@@ -107,6 +108,22 @@ impl Ring {
     pub fn available_head(&self, position: u16) -> u16 {
         let word = self.available_word(4 + 2 * self.slot(position));
         u16::from_le(word.load(Relaxed))
+    }
+
+    /// Starts to fetch the descriptors of `count` chains from `available` on, and as many entries
+    /// of the used ring from `used` on.
+    #[inline]
+    pub fn prefetch(&self, available: u16, used: u16, count: u16) {
+        for n in (0..count + 7).step_by(8) {
+            prefetch::to_write(
+                self.used
+                    .wrapping_add(4 + 8 * self.slot(used.wrapping_add(n))),
+            );
+        }
+        for n in 0..count {
+            let head = self.available_head(available.wrapping_add(n));
+            prefetch::to_read(self.descriptors.wrapping_add(16 * self.slot(head)));
+        }
     }
 
     pub fn set_available_head(&self, position: u16, head: u16) {

@@ -18,7 +18,10 @@ use crate::stats::Counters;
 /// One pop in this many is timed. A prime, so as not to keep hitting one place in each batch.
 const SAMPLE_EVERY: u8 = 17;
 
+/// The order of the fields keeps `seen` from `next_available`. Side by side, they are loaded as one
+/// word, which then waits for the last pop's narrower store.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Running {
     ring: Ring,
     journal: Journal,
@@ -39,9 +42,9 @@ pub(crate) struct Running {
 
     /// The available index as last read.
     seen: u16,
-    next_available: u16,
     /// Chains that were put back, or left by a predecessor. The journal has them in flight.
     replay: VecDeque<u16>,
+    next_available: u16,
     /// The handler has asked for more than there was.
     starved: bool,
     /// The driver has been told to kick.
@@ -213,6 +216,13 @@ impl Running {
         self.replay.len() + usize::from(self.seen.wrapping_sub(self.next_available))
     }
 
+    #[inline]
+    pub(super) fn prefetch(&self, count: usize) {
+        let count = count.min(self.available().saturating_sub(self.replay.len()));
+        let used = self.published.wrapping_add(self.completed.len() as u16);
+        self.ring.prefetch(self.next_available, used, count as u16);
+    }
+
     pub(super) fn fail(&mut self) {
         self.failed = true;
         if let Some(error) = &self.error {
@@ -292,7 +302,7 @@ impl Running {
         self.recycle(chain);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, chain: Chain, written: u32, counters: &Counters) {
         if chain.0.run != self.run {
             return;

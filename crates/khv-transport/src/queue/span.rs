@@ -70,6 +70,24 @@ impl<'a> Span<'a> {
         std::iter::from_fn(move || self.next(usize::MAX))
     }
 
+    /// All its bytes, if it has any and they are contiguous.
+    #[inline]
+    pub(super) fn whole(&self) -> Option<iovec> {
+        (1..=self.head.iov_len)
+            .contains(&self.len)
+            .then_some(iovec {
+                iov_base: self.head.iov_base,
+                iov_len: self.len,
+            })
+    }
+
+    /// Gives `hint` the first two cache lines.
+    #[inline]
+    pub(super) fn prefetch(&self, hint: impl Fn(*const u8)) {
+        hint(self.head.iov_base.cast());
+        hint(self.head.iov_base.wrapping_byte_add(64).cast());
+    }
+
     /// Takes up to `most` contiguous bytes off the front.
     #[inline]
     pub(super) fn next(&mut self, most: usize) -> Option<iovec> {

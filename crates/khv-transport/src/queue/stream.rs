@@ -8,6 +8,7 @@ use std::{io, ptr};
 use nix::libc;
 use nix::libc::iovec;
 
+use super::prefetch;
 use super::span::{MAX_SEGMENTS, Span};
 use crate::Memory;
 
@@ -27,7 +28,7 @@ impl Span<'_> {
 }
 
 macro_rules! cursor {
-    ($name:ident) => {
+    ($name:ident, $hint:path) => {
         impl<'a> $name<'a> {
             /// How many bytes are left.
             #[inline]
@@ -57,6 +58,12 @@ macro_rules! cursor {
                 self
             }
 
+            /// Starts to fetch the next two cache lines, which another CPU has most likely used last.
+            #[inline]
+            pub fn prefetch(&self) {
+                self.span.prefetch($hint);
+            }
+
             /// The bytes that are left, as pieces of guest memory. They stay mapped for as long
             /// as the chain lives, and the guest can change them at any time.
             #[inline]
@@ -74,7 +81,7 @@ pub struct Reader<'a> {
     memory: &'a Memory,
 }
 
-cursor!(Reader);
+cursor!(Reader, prefetch::to_read);
 
 impl<'a> Reader<'a> {
     #[inline]
@@ -88,6 +95,30 @@ impl<'a> Reader<'a> {
     pub fn read_array<const N: usize>(&mut self) -> Option<[u8; N]> {
         let mut bytes = [0; N];
         (self.len() >= N && io::Read::read(self, &mut bytes).is_ok()).then_some(bytes)
+    }
+
+    /// Copies as many bytes as `target` has room for, which may be another guest's, and advances
+    /// both.
+    #[inline(always)]
+    pub fn copy_to(&mut self, target: &mut Writer) {
+        if let Some(from) = self.span.whole()
+            && let Some(to) = target.span.limit(from.iov_len).whole()
+            && to.iov_len == from.iov_len
+        {
+            // SAFETY: the chains keep both pieces mapped. They may overlap, if two devices share
+            // their memory.
+            unsafe { ptr::copy(from.iov_base, to.iov_base, to.iov_len) };
+            (*self, *target) = (self.skip(to.iov_len), target.skip(to.iov_len));
+            return;
+        }
+        while !target.is_empty()
+            && let Some(from) = self.span.next(target.len())
+        {
+            target.span.consume(from.iov_len, |to, at| {
+                // SAFETY: as above, and `to` is no longer than what is left of `from`.
+                unsafe { ptr::copy(from.iov_base.byte_add(at), to.iov_base, to.iov_len) }
+            });
+        }
     }
 
     /// Writes to `file` with one `writev`, and advances by what was written.
@@ -123,7 +154,7 @@ pub struct Writer<'a> {
     span: Span<'a>,
 }
 
-cursor!(Writer);
+cursor!(Writer, prefetch::to_write);
 
 impl<'a> Writer<'a> {
     #[inline]

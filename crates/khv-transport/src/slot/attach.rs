@@ -1,9 +1,11 @@
 //! Taking a slot through `/dev/khvN`.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use khv_abi::ioctl::{self, Bind, Status};
+use khv_abi::ioctl::{self, Bind, Request, Status};
 use khv_abi::pages::SLOT_SIZE;
 use khv_abi::traits::TRAIT_LEGACY_VIRTIO;
 use khv_abi::{MAX_QUEUES, MAX_SLOTS};
@@ -14,6 +16,9 @@ use super::page::Page;
 use super::{Slot, State};
 use crate::area::Area;
 use crate::{Error, History, Memory, Result, Signal};
+
+/// The ioctls that [`Slot::adopt`] makes.
+pub const ADOPTION_IOCTLS: [u32; 2] = [Status::NUMBER, Bind::NUMBER];
 
 impl Slot {
     /// Takes slot `slot` of `guest`; or else the one that has this `identity`, or a free one.
@@ -36,6 +41,36 @@ impl Slot {
             return Err(Error::invalid("it is sealed, and shares no memory")
                 .remedy("create it with --shared-memory"));
         }
+        let idle = !khv_client::State::of(&status).is_active();
+        let history = match attached.resumed != 0 && !idle {
+            true => History::Running,
+            false => History::Fresh,
+        };
+        Self::map(guest, attached.slot, history, [file, memory_file], &status)
+    }
+
+    /// What another process needs to [adopt](Self::adopt) the slot.
+    pub fn parts(&self) -> (History, [BorrowedFd<'_>; 2]) {
+        (self.history, [self.file.as_fd(), self.memory_file.as_fd()])
+    }
+
+    /// Takes over slot `number` of `guest`, which another process has opened and does not serve.
+    /// No file is opened, so a sandbox need only allow [`ADOPTION_IOCTLS`].
+    pub fn adopt(guest: u32, number: u32, history: History, files: [OwnedFd; 2]) -> Result<Self> {
+        let (files, mut status) = (files.map(|fd| Arc::new(fd.into())), Status::default());
+        ioctl::call(&files[1], &mut status)
+            .doing("query it")
+            .and_then(|()| Self::map(guest, number, history, files, &status))
+            .context(|| format!("cannot attach to guest {guest}"))
+    }
+
+    fn map(
+        guest: u32,
+        number: u32,
+        history: History,
+        [file, memory_file]: [Arc<File>; 2],
+        status: &Status,
+    ) -> Result<Self> {
         let legacy = Page::map(&memory_file)?.has_trait(TRAIT_LEGACY_VIRTIO);
         let private = status.memory_size - status.shared_size;
         let (base, start) = (status.memory_base + private, ioctl::MAP_MEMORY + private);
@@ -48,7 +83,7 @@ impl Slot {
         let memory = GuestMemoryMmap::from_ranges_with_files([range]).map_err(io::Error::other);
         let memory = memory.and_then(|memory| Memory::guarded(memory, None));
 
-        let offset = ioctl::MAP_SLOTS + u64::from(attached.slot) * SLOT_SIZE;
+        let offset = ioctl::MAP_SLOTS + u64::from(number) * SLOT_SIZE;
         let pages = Area::map(&file, offset, SLOT_SIZE as usize, None).doing("map the slot")?;
         let bound = |what, index| {
             let signal = Signal::new().doing("create an eventfd")?;
@@ -58,10 +93,9 @@ impl Slot {
             Ok::<_, Error>(signal)
         };
         let state = State::new(pages);
-        let idle = !khv_client::State::of(&status).is_active();
         Ok(Self {
             guest,
-            number: attached.slot,
+            number,
             memory: memory.doing("map the guest's memory")?,
             memory_file,
             memory_range: (base, status.shared_size),
@@ -69,10 +103,7 @@ impl Slot {
             sealed: private != 0,
             legacy,
             notes: state.notes(),
-            history: match attached.resumed != 0 && !idle {
-                true => History::Running,
-                false => History::Fresh,
-            },
+            history,
             state,
             announced: Signal::new().doing("create an eventfd")?,
             control: bound(ioctl::BIND_CONTROL, 0)?,

@@ -28,6 +28,7 @@ use std::sync::atomic::AtomicU64;
 #[cfg(feature = "forward")]
 pub use forward::{Foreign, Forwarder};
 
+pub use attach::ADOPTION_IOCTLS;
 pub use serial::{Serial, Terminal};
 
 use self::state::State;

@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use nix::fcntl::{F_GETFL, F_SETFL, OFlag, fcntl};
-use nix::libc::{O_NONBLOCK, S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK};
+use nix::fcntl::{F_SETFL, OFlag, fcntl};
+use nix::libc::{S_IFIFO, S_IFMT, S_IFREG, S_IFSOCK};
 use nix::sys::stat::fstat;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
 
@@ -15,7 +15,7 @@ use crate::area::Area;
 use crate::config_log::ConfigLog;
 use crate::message::F_PROTOCOL_FEATURES;
 use crate::runner::Runner;
-use crate::signal::{borrow, event_fd};
+use crate::signal::event_fd;
 use crate::worker::Start;
 use crate::{Device, EventFd, Layout, Memory, Notes, Options, QueueConfig, Result, Signal};
 use khv_client::Context;
@@ -198,12 +198,10 @@ impl Session {
 
     /// Whether a worker could get stuck on a descriptor that the frontend has filled.
     pub fn may_block(&self) -> bool {
-        let blocks =
-            |fd: &EventFd| fcntl(borrow(fd), F_GETFL).is_ok_and(|flags| flags & O_NONBLOCK == 0);
         let started = self.rings.iter().filter(|ring| ring.started.is_some());
         started
             .flat_map(|ring| ring.call.iter().chain(&ring.error))
-            .any(blocks)
+            .any(crate::notifier::blocks)
     }
 
     pub fn stop_ring(&mut self, queue: usize) {

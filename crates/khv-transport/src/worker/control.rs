@@ -49,6 +49,7 @@ impl Worker {
     }
 
     pub(super) fn fail_queues(&mut self) {
+        self.reclaim();
         for queue in &mut self.queues {
             queue.mark_failed();
         }

@@ -1,6 +1,7 @@
 //! Workers with no threads, so that a fuzzer's input always does the same.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Setup, Start, Worker};
@@ -64,6 +65,7 @@ impl Stepper {
         let journal = self.journals[usize::from(queue)].clone();
         let (worker, due) = &mut self.workers[usize::from(queue / self.device.queues_per_worker())];
         *due = true;
+        worker.reclaim();
         worker.start(queue, Start::new(config, Some(journal)))
     }
 
@@ -77,10 +79,15 @@ impl Stepper {
     pub fn run(&mut self) {
         for (worker, due) in &mut self.workers {
             let mut calls = 0;
+            if worker.mailbox.rung.swap(false, Relaxed) {
+                worker.reclaim();
+                *due = true;
+            }
             while worker.queues.iter().any(Queue::is_running)
                 && (worker.collect_events(Some(Duration::ZERO)) || *due || worker.has_work())
             {
                 *due = worker.process();
+                worker.lend();
                 calls += 1;
                 assert!(calls < 100_000, "worker {} never sleeps", worker.number);
             }
@@ -88,7 +95,8 @@ impl Stepper {
     }
 
     fn finish(&mut self) {
-        for (worker, _) in self.workers.drain(..) {
+        for (mut worker, _) in self.workers.drain(..) {
+            worker.reclaim();
             worker.finish();
         }
         self.device.reset();

@@ -125,6 +125,7 @@ impl Worker {
             if self.mailbox.rung.load(Relaxed) {
                 self.mailbox.signal.take();
                 self.mailbox.rung.swap(false, Acquire);
+                self.reclaim();
                 loop {
                     match commands.try_recv() {
                         Ok(command) => command(&mut self),
@@ -140,6 +141,7 @@ impl Worker {
                 continue;
             }
             let more = self.process();
+            self.lend();
             if more || self.has_work() || self.poll() {
                 if self.is_look_due(STEPS_PER_CALL) && self.wake.events.is_empty() {
                     self.collect_events(Some(Duration::ZERO));
@@ -176,6 +178,19 @@ impl Worker {
         }
         let left = self.queues.iter().any(|queue| queue.available() != 0);
         self.wake.again || (left && self.progress() != before)
+    }
+
+    #[inline]
+    fn lend(&mut self) {
+        if let Some(handler) = &mut self.handler {
+            handler.lend(&mut self.queues);
+        }
+    }
+
+    fn reclaim(&mut self) {
+        if let Some(handler) = &mut self.handler {
+            handler.reclaim(&mut self.queues);
+        }
     }
 
     fn rings(&self) -> impl Iterator<Item = &Running> {

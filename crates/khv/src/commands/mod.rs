@@ -17,6 +17,7 @@ pub mod harts;
 pub mod life;
 pub mod list;
 pub mod logs;
+pub mod metrics;
 pub mod output;
 mod progress;
 mod relay;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use khv::config::{self, Config, Device, RunOptions};
 use khv::supervise::{Children, Launcher, Source, Supervisor};
 use khv::{Board, Boot, Error, Result};
-use khv_options::disk;
 use khv_options::library::disk::Format;
+use khv_options::{Kind, disk};
 
 use super::life::exit_code;
 use super::output::{DONE, Outcome, note, report};
@@ -52,6 +52,9 @@ struct DeviceOptions {
     /// Add a network interface on this tap
     #[arg(long, value_name = "NAME")]
     tap: Vec<String>,
+    /// Add a network interface on this switch, which `khv-net --switch NAME` runs
+    #[arg(long, value_name = "NAME")]
+    switch: Vec<String>,
     /// Share this folder with the guest
     #[arg(long, value_name = "DIR")]
     share: Vec<String>,
@@ -149,6 +152,11 @@ impl DeviceOptions {
                 }
                 config.devices.push(device);
             }
+        }
+        for name in &self.switch {
+            let kind = Kind::named("net").expect("KINDS has it");
+            let settings = vec![("switch".into(), name.clone())];
+            config.devices.push(Device::new(kind, settings)?);
         }
         if let Some(path) = &self.cloud_init {
             match config

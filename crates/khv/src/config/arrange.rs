@@ -5,6 +5,7 @@ use std::path::Path;
 use khv_abi::MAX_SLOTS;
 use khv_client::{DeviceType, Error, ErrorKind, GuestRef, Result};
 use khv_options::library::disk::SERIAL_LEN;
+use khv_options::library::net::Macvtap;
 use khv_options::{KINDS, attach, balloon, disk, net, vsock};
 
 use super::device::Device;
@@ -169,7 +170,10 @@ impl Config {
                 let identity = device.any_options().identity();
                 let earlier = seen.iter().filter(|it| **it == identity).count();
                 if device.given("mac").is_empty() {
-                    device.derive("mac", net::default_mac(&identity, &guest, earlier))?;
+                    // A macvtap takes frames for its own address only.
+                    let macvtap = device.given("tap").first().and_then(|it| Macvtap::find(it));
+                    let usual = || net::default_mac(&identity, &guest, earlier);
+                    device.derive("mac", macvtap.map_or_else(usual, |it| it.address))?;
                 }
                 seen.push(identity);
             } else if device

@@ -63,6 +63,9 @@ allow_unlocked = true
 user = true
 host_loopback = true
 passt_arg = "--no-dhcpv6"
+[[net]]
+switch = "lan"
+any_mac = true
 [balloon]
 size = "16M"
 auto = false
@@ -133,8 +136,9 @@ fn the_daemons_start_with_every_key_of_a_guests_file() {
               echo '#cloud-config' >user-data
               qemu-img create -qf qcow2 -o data_file=top.data -b a.img -F raw top.qcow2
               khv-net --socket-path net.sock --tap tap1 &
+              khv-net --switch lan &
               /usr/libexec/virtiofsd --socket-path fs.sock --shared-dir folder --log-level error &
-              await 'test -S fs.sock && test -S net.sock'",
+              await 'test -S fs.sock && test -S net.sock && test -S /run/khv/switches/lan/socket'",
     );
     let guest = "kernel = '/usr/share/khv/tests/probe'\nmemory = '16M'\nappend = 'probe=off'";
     board.write("web.toml", format!("{guest}\n{}", devices()));

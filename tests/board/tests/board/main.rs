@@ -44,6 +44,7 @@ mod slots;
 mod storage;
 mod streams;
 mod supervision;
+mod switch;
 mod tasks;
 mod vm;
 mod vsock;

@@ -15,6 +15,12 @@ pub mod running {
     include!(concat!(env!("OUT_DIR"), "/running.rs"));
 }
 
+mod prefetch {
+    pub fn to_read(_: *const u8) {}
+
+    pub fn to_write(_: *const u8) {}
+}
+
 mod tests {
     pub fn maybe_crash() {}
 }

@@ -2,6 +2,7 @@
 
 mod nic;
 mod packets;
+mod switch;
 mod tap;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use tempfile::TempDir;
 
 pub use nic::{Nic, Received};
 pub use packets::*;
+pub use switch::Switch;
 pub use tap::{Sniffer, open_tap};
 pub use virtio_bindings::virtio_net::*;
 

@@ -8,6 +8,7 @@ use khv_backing::Layer;
 use khv_client::paths::{self, find_program};
 use khv_client::{Context, Error, Name, Result};
 use khv_options::Resource;
+use khv_options::library::net::{Macvtap, SwitchRef};
 
 use super::access::Grant;
 use crate::config::Device;
@@ -96,6 +97,7 @@ impl DropIn {
                     device.set("tap", &[&tap])?;
                     device.set("bridge", &[])?;
                 }
+                Resource::Switch(switch) => this.switch(&switch)?,
                 Resource::Network => this.passt(),
                 Resource::Program(_) | Resource::Address(..) | Resource::Label(..) => {}
             }
@@ -208,7 +210,22 @@ impl DropIn {
         self.set("ExecStartPre", run(flags)?);
         let delete = temporary.then(|| "--delete".into());
         self.set("ExecStopPost", run(Vec::from_iter(delete))?);
-        self.bind(Path::new("/dev/net/tun"), true)
+        let Some(macvtap) = Macvtap::find(tap) else {
+            return self.bind(Path::new("/dev/net/tun"), true);
+        };
+        self.allow(&macvtap.node, true)?;
+        self.grant(&macvtap.node, "rw");
+        self.bind(&macvtap.node, true)
+    }
+
+    /// The folder, because a switch that was started by hand makes its socket anew at a restart.
+    fn switch(&mut self, switch: &SwitchRef) -> Result<()> {
+        if let SwitchRef::Name(name) = switch {
+            // So that the switch is stopped later, when the board shuts down.
+            let units = format!("khv-switch@{name}.socket khv-switch@{name}.service");
+            self.text += &format!("[Unit]\nAfter={units}\n[Service]\n");
+        }
+        self.bind(paths::folder(&switch.socket()), false)
     }
 
     /// passt needs the network, and confines itself further with namespaces of its own.
@@ -374,6 +391,19 @@ mod tests {
         ] {
             assert!(text.contains(&format!("{line}\n")), "{text}");
         }
+    }
+
+    #[test]
+    fn a_port_is_shown_its_own_switch_and_no_tap() {
+        let DropIn { text, .. } = first_device(Path::new("/"), "net = { switch = 'lan' }").unwrap();
+        assert!(
+            text.contains("BindReadOnlyPaths=\"/run/khv/switches/lan\"\n"),
+            "{text}"
+        );
+        assert!(
+            !text.contains("tun") && text.contains("\"--switch=lan\""),
+            "{text}"
+        );
     }
 
     #[test]

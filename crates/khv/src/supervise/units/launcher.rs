@@ -8,7 +8,7 @@ use khv_client::{Context, Name, Result, paths};
 
 use super::drop_in::DropIn;
 use super::program::output;
-use super::{access, sockets};
+use super::{access, sockets, switches};
 use crate::config::{Config, Device};
 use crate::guest::Guest;
 use crate::supervise::launcher::Launcher;
@@ -87,7 +87,8 @@ impl Launcher for Units {
     const OUTLIVES_SUPERVISOR: bool = true;
 
     fn make_ready_for(&self, config: &Config) -> Result<()> {
-        sockets::make_folders(config)
+        sockets::make_folders(config)?;
+        switches::start(config)
     }
 
     async fn launch(&mut self, guest: &Arc<Guest>, devices: &[Device]) -> Result<()> {

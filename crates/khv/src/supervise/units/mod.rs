@@ -9,5 +9,6 @@ mod drop_in;
 mod launcher;
 mod program;
 mod sockets;
+mod switches;
 
 pub use launcher::Units;

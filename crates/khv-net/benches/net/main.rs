@@ -1,8 +1,9 @@
 //! khv-net against DPDK's vhost backend, and against a tap with no daemon. See docs/performance.md.
 
 #[allow(dead_code, unused_imports)]
-#[path = "../tests/host/common/mod.rs"]
+#[path = "../../tests/host/common/mod.rs"]
 mod common;
+mod guests;
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -225,6 +226,7 @@ fn main() {
             .contender(OURS, idle)
             .limit(0.0, OURS)
             .run();
+        guests::cases(&mut bench);
         bench.finish();
     });
 }
