@@ -172,7 +172,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, bool, Vec<Piece>)| {
     }
     if !is_chosen && !rest.is_empty() {
         assert_eq!((number(&mut rest, 8), number(&mut rest, 2)), (SIZE, 0x103));
-        rest = &rest[if flags % 5 & 2 == 0 { 124 } else { 0 }..];
+        rest = &rest[if (flags % 5) & 2 == 0 { 124 } else { 0 }..];
     }
     while is_framed && !rest.is_empty() {
         let [magic, status, cookie] = [4, 4, 8].map(|len| number(&mut rest, len));

@@ -17,7 +17,7 @@ const BARE: &str = "riscv64gc-unknown-none-elf";
 /// The packages outside `crates/` that have programs for the board.
 const EXTRAS: [&str; 4] = ["khv-board-agent", "khv-dice", "khv-recorder", "khv-work"];
 
-/// Builds every binary of `crates/*` and of [`EXTRAS`], statically, and returns their paths.
+/// Builds every binary of `crates/*` and of `EXTRAS`, statically, and returns their paths.
 ///
 /// Each is an entry of the cache, so what one checkout has built no other builds again.
 pub fn programs(workspace: &Workspace) -> Result<Vec<PathBuf>> {

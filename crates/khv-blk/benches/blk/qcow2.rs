@@ -9,7 +9,7 @@ use khv_rig::bench::{Bench, Sample, median};
 use tempfile::TempDir;
 
 use crate::client::{CLUSTER, Client, Order, Workload};
-use crate::{DISK, OURS, PEER, Server, filled_image, name, workload};
+use crate::setup::{DISK, OURS, PEER, Server, filled_image, name, workload};
 
 const RAW: &str = "khv-blk, raw";
 

@@ -2,43 +2,20 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::Qcow2;
 use super::bitmaps::Bitmap;
 use super::cache::PAGE;
-use super::layout::{AUTOCLEAR_AT, Layout, OFFSET_MASK, corrupt};
-use super::wait::{Ranges, Wait, lock};
+use super::layout::{AUTOCLEAR_AT, OFFSET_MASK, corrupt};
+use super::wait::Wait;
 
 /// A table entry with no cluster, which stands for bits that are all set.
 const ALL_ONES: u64 = 1;
 
 /// A cluster that no disk has. It is held to change a bitmap.
 const ANY_BITMAP: Range<u64> = u64::MAX - 1..u64::MAX;
-
-#[derive(Default)]
-pub(super) struct Marks {
-    /// Whether either of the next two has anything.
-    any: AtomicBool,
-    /// What `autoclear_features` must become before the first change, if not what it is.
-    autoclear: Mutex<Option<u64>>,
-    recording: RwLock<Vec<Bitmap>>,
-    /// The ranges of the disk whose bits may be set and not yet flushed, and how many there are.
-    unflushed: Ranges,
-    markers: AtomicUsize,
-}
-
-impl Marks {
-    pub fn reset(&self, layout: &Layout, recording: Vec<Bitmap>) {
-        let autoclear = Some(layout.kept_features()).filter(|&it| it != layout.autoclear_features);
-        let any = autoclear.is_some() || !recording.is_empty();
-        *lock(&self.autoclear) = autoclear;
-        *(self.recording.write()).unwrap_or_else(PoisonError::into_inner) = recording;
-        self.any.store(any, Release);
-    }
-}
 
 /// Calls `visit` with the bits that a range of the disk has in each page of a bitmap, by their
 /// numbers in their cluster, and with where that cluster's table entry is. It ends at a `false`.

@@ -145,7 +145,7 @@ impl Standing<'_> {
             }
             let away = Error::new(ErrorKind::State, format!("{} is not running", self.title));
             if let Some(server) = &mut self.control {
-                server.advance(&ready[1..], |_| Err(away.clone().remedy("start it")));
+                server.advance(&ready[1..], |_, _| Err(away.clone().remedy("start it")));
             }
         }
         Ok(true)

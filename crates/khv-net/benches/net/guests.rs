@@ -11,6 +11,8 @@ use nix::libc::SIGINT;
 
 use crate::common::*;
 
+pub const WARM_UP: Duration = Duration::from_millis(100);
+
 const SWITCH: &str = "khv-net --switch";
 const BRIDGE: &str = "two khv-net on a bridge";
 const DPDK: &str = "DPDK vhost to vhost";
@@ -119,7 +121,7 @@ fn idle(duration: Duration) -> Sample {
         sender.send(&frame(seed, 1514));
         receiver.receive();
     }
-    thread::sleep(crate::WARM_UP);
+    thread::sleep(WARM_UP);
     let processes = [&switch.process, &ports[0].process, &ports[1].process];
     let cpu = || processes.iter().map(|it| it.cpu_time()).sum::<Duration>();
     let before = cpu();

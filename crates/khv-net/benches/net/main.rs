@@ -12,6 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use common::*;
+use guests::WARM_UP;
 use khv_rig::bench::{self, Bench, Meter, Sample};
 use khv_rig::{Buffer, Process, sh};
 
@@ -19,7 +20,6 @@ const OURS: &str = "khv-net";
 const DPDK: &str = "DPDK vhost to a tap";
 const PLAIN: &str = "plain write loop";
 
-const WARM_UP: Duration = Duration::from_millis(100);
 /// How many large frames are in flight. The plain loop goes round as many, for the same cache use.
 const DEPTH: usize = 16;
 
