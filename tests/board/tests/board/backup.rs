@@ -36,9 +36,10 @@ fn a_guests_disks_are_backed_up_together_and_full_storage_fails_only_the_backup(
         "{said}"
     );
 
-    // What the guest overwrites does not fit there.
+    // What the guest overwrites does not fit there. The cue is left out, as another program's
+    // change to an image fails its backup.
     board.sh(
-        "(khv backup 1 --nbd export.sock --scratch small || echo failed) >said 2>&1 &
+        "(khv backup /run/khv/1/[01].sock --nbd export.sock --scratch small || echo failed) >said 2>&1 &
          await grep -q serving said; truncate -s 2M cue.img; await grep -qx failed said
          grep -q 'No space left' said; test ! -e export.sock",
     );
