@@ -120,40 +120,57 @@ pub(super) fn forget() {
 }
 
 /// No lock is held while a handler runs, so it may name other handlers.
+///
+/// The other kinds are kept out of line, or a source would pay to save the registers that they need.
+#[inline]
 pub(super) fn dispatch(interrupt: usize) {
     match interrupt {
-        TIMER_INTERRUPT => {
-            let due = own().with(|handlers| {
-                let (timer, handler) = handlers.tick.as_mut()?;
-                let tick = timer.poll();
-                timer.arm();
-                Some((*handler, tick?))
-            });
-            if let Some((handler, tick)) = due {
-                handler(tick);
-            }
-        }
-        SOFTWARE_INTERRUPT => {
-            // SAFETY: clears the interrupt. The fence has the handler see what was written before
-            // any signal that this has cleared.
-            unsafe { asm!("csrc sip, {}", "fence", in(reg) SOFTWARE_INTERRUPT) };
-            if let Some(handler) = own().with(|handlers| handlers.signal) {
-                handler();
-            }
-        }
-        EXTERNAL_INTERRUPT => {
-            let plic = Plic::of_hart(Home::own().hart);
-            // Another hart may have claimed it.
-            let Some(source) = plic.claim() else { return };
-            let handler = SOURCES[source as usize].load(Acquire);
-            // SAFETY: only `on_source` stores there.
-            let Some(handler) = (unsafe { core::mem::transmute::<*mut (), Option<fn()>>(handler) })
-            else {
-                panic!("source {source} has no handler; enable it with interrupts::on_source");
-            };
-            handler();
-            plic.complete(source);
-        }
-        _ => panic!("the interrupt {interrupt:#x} of sie has no handler"),
+        TIMER_INTERRUPT => serve_tick(),
+        SOFTWARE_INTERRUPT => serve_signal(),
+        EXTERNAL_INTERRUPT => serve_source(),
+        _ => unexpected(interrupt),
     }
+}
+
+#[cold]
+#[inline(never)]
+fn unexpected(interrupt: usize) {
+    panic!("the interrupt {interrupt:#x} of sie has no handler")
+}
+
+#[inline(never)]
+fn serve_tick() {
+    let due = own().with(|handlers| {
+        let (timer, handler) = handlers.tick.as_mut()?;
+        let tick = timer.poll();
+        timer.arm();
+        Some((*handler, tick?))
+    });
+    if let Some((handler, tick)) = due {
+        handler(tick);
+    }
+}
+
+#[inline(never)]
+fn serve_signal() {
+    // SAFETY: clears the interrupt. The fence has the handler see what was written before any
+    // signal that this has cleared.
+    unsafe { asm!("csrc sip, {}", "fence", in(reg) SOFTWARE_INTERRUPT) };
+    if let Some(handler) = own().with(|handlers| handlers.signal) {
+        handler();
+    }
+}
+
+#[inline]
+fn serve_source() {
+    let plic = Plic::of_hart(Home::own().hart);
+    // Another hart may have claimed it.
+    let Some(source) = plic.claim() else { return };
+    let handler = SOURCES[source as usize].load(Acquire);
+    // SAFETY: only `on_source` stores there.
+    let Some(handler) = (unsafe { core::mem::transmute::<*mut (), Option<fn()>>(handler) }) else {
+        panic!("source {source} has no handler; enable it with interrupts::on_source");
+    };
+    handler();
+    plic.complete(source);
 }
