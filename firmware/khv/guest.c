@@ -62,6 +62,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 			      ? -1u
 			      : 0;
 	guest->catch_breaks = false;
+	guest->acknowledged = 0;
 	khv_release(&guest->posted, 0);
 	/* As QEMU's firmware leaves it: 8 data bits, at 115200 baud. */
 	guest->serial = (struct khv_serial){ .lcr     = 3,

@@ -154,6 +154,7 @@ struct khv_guest {
 	u64 log_head, serial_head;
 	struct khv_plic plic;
 	u64 posted; /* the KHV_POST_ marks that the PLIC has yet to show */
+	u64 acknowledged; /* the slots that it has ever acknowledged or reset */
 	struct khv_slot slots[KHV_MAX_SLOTS];
 	struct khv_serial serial;
 	struct khv_clock clock;

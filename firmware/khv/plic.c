@@ -38,10 +38,15 @@ u32 khv_plic_offer(const struct khv_plic *plic, u32 context)
 	return best(plic, context, 0);
 }
 
+void khv_plic_edges(struct khv_plic *plic, u64 sources)
+{
+	plic->again |= plic->edge & sources;
+	plic->edge |= sources;
+}
+
 void khv_plic_edge(struct khv_plic *plic, u32 source)
 {
-	plic->again |= plic->edge & KHV_BIT(source);
-	plic->edge |= KHV_BIT(source);
+	khv_plic_edges(plic, KHV_BIT(source));
 }
 
 /*

@@ -36,6 +36,7 @@ struct khv_plic {
 bool khv_plic_raised(const struct khv_plic *plic, u32 context);
 /* What a claim would give. */
 u32 khv_plic_offer(const struct khv_plic *plic, u32 context);
+void khv_plic_edges(struct khv_plic *plic, u64 sources);
 void khv_plic_edge(struct khv_plic *plic, u32 source);
 /* The context whose register this is, or one that does not exist. */
 u32 khv_plic_context(u32 offset);

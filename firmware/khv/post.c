@@ -64,20 +64,36 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 	}
 }
 
+/* As khv_source, for a set of sources. */
+static u64 lines_of(const struct khv_guest *guest, u64 usual)
+{
+	u64 differ = (usual >> KHV_SOURCE_CONSOLE ^
+		      usual >> KHV_VIRT_SOURCE_CONSOLE) &
+		     3;
+
+	if (!(guest->traits & KHV_TRAIT_VIRT))
+		return usual;
+	return usual ^ differ << KHV_SOURCE_CONSOLE ^
+	       differ << KHV_VIRT_SOURCE_CONSOLE;
+}
+
+/* Its time grows only with the slots that the guest itself uses. */
 void khv_take_posts(struct khv_guest *guest)
 {
 	u64 posted = __atomic_exchange_n(&guest->posted, 0, __ATOMIC_SEQ_CST);
+	u64 slots  = posted >> KHV_POST_STATUS & (KHV_BIT(KHV_MAX_SLOTS) - 1);
+	u64 edges  = posted & ~(slots << KHV_POST_STATUS) &
+		    ~KHV_BIT(KHV_POST_SERIAL);
 
-	khv_for_each_bit(mark, posted) {
-		u64 slot = mark - KHV_POST_STATUS;
-
-		if (slot < KHV_MAX_SLOTS)
-			khv_set_line(
-				guest, KHV_SOURCE_SLOTS + slot,
-				khv_peek(&guest->slots[slot].interrupt_status));
-		else if (mark == KHV_POST_SERIAL)
-			khv_serial_settle(guest);
-		else
-			khv_plic_edge(&guest->plic, khv_source(guest, mark));
-	}
+	khv_plic_edges(&guest->plic, lines_of(guest, edges));
+	if (posted & KHV_BIT(KHV_POST_SERIAL))
+		khv_serial_settle(guest);
+	if (!slots)
+		return;
+	/* Only an acknowledgement can have cleared a status since its mark. */
+	guest->plic.level |= lines_of(guest, (slots & ~guest->acknowledged)
+						     << KHV_SOURCE_SLOTS);
+	khv_for_each_bit(slot, slots & guest->acknowledged)
+		khv_set_line(guest, KHV_SOURCE_SLOTS + slot,
+			     khv_peek(&guest->slots[slot].interrupt_status));
 }

@@ -22,6 +22,7 @@ static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 	struct khv_guest *guest = self->runs;
 
 	khv_lock(&guest->lock);
+	guest->acknowledged |= KHV_BIT(slot);
 	/* An injection that this misses is posted after it. */
 	bits = __atomic_fetch_and(&guest->slots[slot].interrupt_status, ~bits,
 				  __ATOMIC_SEQ_CST) &
