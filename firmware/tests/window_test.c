@@ -426,3 +426,16 @@ TEST(an_access_to_the_window_is_counted_as_a_trap_and_any_other_call_as_a_call)
 	EQUAL(call(self, IPI, 0, 0, 0, 0).error, 0);
 	CHECK(counts->traps == 1 && counts->calls == 2);
 }
+
+TEST(a_mark_that_comes_after_its_acknowledgement_raises_no_line)
+{
+	begin(1);
+	inject(1, 1);
+	inject(2, 1);
+	put(SLOT(0, INTERRUPT_ACK), 1);
+	put(ENABLE(0), 2);
+	khv_post(self->runs, KHV_POST_STATUS, 1);
+	CHECK(!line());
+	put(ENABLE(0), 4);
+	CHECK(line());
+}

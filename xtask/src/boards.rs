@@ -57,6 +57,7 @@ pub fn plan(chip: &str, ranges: &[(&str, Range<u64>)]) -> Result<([u64; 2], Vec<
     cc.args(["-ffunction-sections", "-Wl,--gc-sections"]);
     cc.args([
         "../tests/plan/main.c",
+        "channel.c",
         "devices.c",
         "guest.c",
         "partition.c",

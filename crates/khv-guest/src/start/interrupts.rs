@@ -119,26 +119,32 @@ pub(super) fn forget() {
     }
 }
 
-/// No lock is held while a handler runs, so it may name other handlers.
-///
-/// The other kinds are kept out of line, or a source would pay to save the registers that they need.
+/// Takes the interrupt's number. No lock is held while a handler runs, so it may name other handlers.
 #[inline]
-pub(super) fn dispatch(interrupt: usize) {
+pub(super) fn dispatch(number: usize) {
+    if number == EXTERNAL_INTERRUPT.ilog2() as usize {
+        serve_source();
+    } else {
+        serve_local(1 << number);
+    }
+}
+
+/// It is kept out of line, or a source would pay to save the registers that it needs.
+#[inline(never)]
+fn serve_local(interrupt: usize) {
     match interrupt {
         TIMER_INTERRUPT => serve_tick(),
         SOFTWARE_INTERRUPT => serve_signal(),
-        EXTERNAL_INTERRUPT => serve_source(),
-        _ => unexpected(interrupt),
+        _ => panic!("the interrupt {interrupt:#x} of sie has no handler"),
     }
 }
 
 #[cold]
 #[inline(never)]
-fn unexpected(interrupt: usize) {
-    panic!("the interrupt {interrupt:#x} of sie has no handler")
+fn unhandled(source: u32) -> ! {
+    panic!("source {source} has no handler; enable it with interrupts::on_source")
 }
 
-#[inline(never)]
 fn serve_tick() {
     let due = own().with(|handlers| {
         let (timer, handler) = handlers.tick.as_mut()?;
@@ -151,7 +157,6 @@ fn serve_tick() {
     }
 }
 
-#[inline(never)]
 fn serve_signal() {
     // SAFETY: clears the interrupt. The fence has the handler see what was written before any
     // signal that this has cleared.
@@ -166,10 +171,10 @@ fn serve_source() {
     let plic = Plic::of_hart(Home::own().hart);
     // Another hart may have claimed it.
     let Some(source) = plic.claim() else { return };
-    let handler = SOURCES[source as usize].load(Acquire);
+    let handler = SOURCES[source as usize % SOURCES.len()].load(Acquire);
     // SAFETY: only `on_source` stores there.
     let Some(handler) = (unsafe { core::mem::transmute::<*mut (), Option<fn()>>(handler) }) else {
-        panic!("source {source} has no handler; enable it with interrupts::on_source");
+        unhandled(source)
     };
     handler();
     plic.complete(source);

@@ -100,7 +100,7 @@ pub fn install() {
 }
 
 extern "C" fn interrupt(cause: usize) {
-    interrupts::dispatch(1 << (cause & 63));
+    interrupts::dispatch(cause & 63);
 }
 
 /// Says what the firmware cannot know. It reads no static, as an overflow may have reached those.

@@ -59,10 +59,8 @@ fn a_module_that_is_built_without_a_feature_refuses_it_and_runs_other_guests() {
             board.assert_refused("khv channel create link --size 4K", &["KHV_CHANNELS=y"]);
         }
         if options.contains(&NO_DEBUGGING) {
-            board.assert_refused(
-                &format!("{CREATE}; khv start 1 --wait"),
-                &["KHV_DEBUGGING=y"],
-            );
+            board.sh(CREATE);
+            board.assert_refused("khv start 1 --wait", &["KHV_DEBUGGING=y"]);
             board.sh("khv destroy 1");
         }
         board.sh("await 'rmmod khv'");
