@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use khv_client::ErrorKind;
 
+use crate::image::ImageFile;
 use crate::shared::{Lease, Shared};
 use crate::{Error, error};
 
@@ -34,6 +35,10 @@ impl Shared {
     /// Counts one more user, taking the lock if we lack it.
     pub fn acquire(&self, lease: &mut Lease) -> Result<(), Error> {
         if !lease.held {
+            if lease.closed {
+                (self.backing_files()).try_for_each(|file| file.lock(Duration::ZERO))?;
+                lease.closed = false;
+            }
             self.image.lock(Duration::ZERO)?;
             self.image.forget_cached();
             self.take_over(lease).inspect_err(|_| self.unlock())?;
@@ -85,6 +90,10 @@ impl Shared {
         self.image.unlock();
     }
 
+    fn backing_files(&self) -> impl Iterator<Item = &ImageFile> {
+        (self.store.qcow2().into_iter()).flat_map(|qcow2| qcow2.backing_files())
+    }
+
     pub fn close(&self) -> Result<(), Error> {
         let mut lease = self.lease();
         if lease.users > 0 {
@@ -98,9 +107,10 @@ impl Shared {
             true => self.engines.storage.flush_at_rest(),
             false => Ok(()),
         };
-        // An io_uring would hold the lock for some milliseconds after we close the file.
+        // An io_uring would hold the locks for some milliseconds after we close the files.
         self.unlock();
-        lease.held = false;
+        self.backing_files().for_each(ImageFile::unlock);
+        (lease.held, lease.closed) = (false, true);
         flushed.map_err(error::io("flush", self.image.path()))
     }
 }

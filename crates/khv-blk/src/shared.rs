@@ -57,6 +57,8 @@ pub(crate) struct Lease {
     pub users: usize,
     /// Whether we have said that we are waiting.
     pub complained: bool,
+    /// The backing files have been unlocked too.
+    pub closed: bool,
 }
 
 /// How far a reader is with its [`Turn`].

@@ -194,7 +194,5 @@ impl Qcow2 {
 impl Drop for Qcow2 {
     fn drop(&mut self) {
         self.allocator.keeper.dismiss();
-        // An io_uring would hold their locks for some milliseconds after we close them.
-        self.backing_files().for_each(ImageFile::unlock);
     }
 }
