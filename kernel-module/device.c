@@ -14,17 +14,6 @@
 #include <linux/reset.h>
 #include <linux/slab.h>
 
-struct khv_device {
-	struct list_head link;
-	struct device *device;
-	bool had_driver, enabled;
-	struct khv_fence fence;
-	struct khv_range claimed[KHV_DEVICE_RANGES];
-	struct clk_bulk_data *clocks;
-	int clock_count;
-	struct reset_control *resets;
-};
-
 /* Devices that could not be reset after a guest had run with them. */
 static LIST_HEAD(stuck);
 
@@ -68,6 +57,10 @@ static int take_over(struct khv_device *lent)
 		lent->enabled = true;
 		/* What the root has left in one that has no reset is no threat. */
 		khv_dma_stop(lent->device, lent->fence);
+		for (int i = 0; i < KHV_DEVICE_RANGES; i++)
+			pci_read_config_dword(to_pci_dev(lent->device),
+					      PCI_BASE_ADDRESS_0 + 4 * i,
+					      &lent->bars[i]);
 		return 0;
 	}
 	err = khv_dma_stop(lent->device, lent->fence);
@@ -149,9 +142,10 @@ static int add_interrupt(struct khv_guest *guest, struct device *device,
 		return 0;
 	if (data->domain)
 		controller = irq_domain_get_of_node(data->domain);
-	/* The firmware knows only the controller that is wired to the harts. */
-	if (!of_property_present(controller, "interrupts-extended") ||
-	    of_property_present(controller, "gpio-controller"))
+	/* The firmware knows only the controller that leads straight to the harts. */
+	if (!of_device_is_compatible(controller, "riscv,aplic") &&
+	    (!of_property_present(controller, "interrupts-extended") ||
+	     of_property_present(controller, "gpio-controller")))
 		return khv_refuse(refusal, KHV_REFUSED_NO_ROUTE, data->hwirq);
 	if (irq_has_action(irq))
 		return khv_refuse(refusal, KHV_REFUSED_INTERRUPT_SHARED,
@@ -171,6 +165,13 @@ static int add_interrupt(struct khv_guest *guest, struct device *device,
 	return 0;
 }
 
+static bool does_without_line(struct device *device, u32 flags)
+{
+	return flags & KHV_DEVICE_MESSAGES_SUFFICE && dev_is_pci(device) &&
+	       (pci_find_capability(to_pci_dev(device), PCI_CAP_ID_MSIX) ||
+		pci_find_capability(to_pci_dev(device), PCI_CAP_ID_MSI));
+}
+
 static int hand_over(struct khv_guest *guest, struct khv_device *lent,
 		     struct khv_add_device *request)
 {
@@ -185,21 +186,23 @@ static int hand_over(struct khv_guest *guest, struct khv_device *lent,
 	if (err)
 		return err;
 	err = add_interrupt(guest, lent->device, request);
-	if (err)
+	if (err && !does_without_line(lent->device, request->flags))
 		return err;
-	err = khv_dma_enclose(guest, lent->fence, &request->refusal);
+	request->refusal = (struct khv_refusal){};
+	lent->has_interrupt = request->source;
+	err = khv_dma_enclose(guest, lent, &request->refusal);
 	if (err)
 		return err;
 	if (dev_is_pci(lent->device)) {
 		pci_set_master(to_pci_dev(lent->device));
-		pci_intx(to_pci_dev(lent->device), true);
+		pci_intx(to_pci_dev(lent->device), lent->has_interrupt);
 	}
 	return 0;
 }
 
 static void give_back(struct khv_device *lent)
 {
-	khv_dma_open(lent->fence);
+	khv_dma_open(lent);
 	if (lent->enabled)
 		pci_disable_device(to_pci_dev(lent->device));
 	for (int i = 0; i < KHV_DEVICE_RANGES; i++) {
@@ -257,7 +260,8 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	u32 owner;
 	int err;
 
-	if (request->flags & ~KHV_DEVICE_NEEDS_FENCE ||
+	if (request->flags &
+		    ~(KHV_DEVICE_NEEDS_FENCE | KHV_DEVICE_MESSAGES_SUFFICE) ||
 	    !memchr(request->name, 0, sizeof(request->name)))
 		return khv_refuse(refusal, KHV_REFUSED_ARGUMENT, 0);
 	if (!guest->creator)
@@ -310,6 +314,19 @@ int khv_device_clocks(struct khv_clocks *request)
 	return 0;
 }
 
+/* Before the guest's harts go, as its devices may send to their files. */
+void khv_devices_block(struct khv_guest *guest)
+{
+	struct khv_device *lent;
+
+	khv_iommu_release(guest);
+	list_for_each_entry(lent, &guest->devices, link) {
+		khv_domain_release(lent);
+		if (lent->enabled)
+			pci_clear_master(to_pci_dev(lent->device));
+	}
+}
+
 /*
  * The firmware has given their interrupts back by now. One that cannot be reset
  * may go on with the guest's DMA once a driver enables it. So it stays blocked,
@@ -319,7 +336,6 @@ void khv_devices_return(struct khv_guest *guest)
 {
 	struct khv_device *lent, *next;
 
-	khv_iommu_release(guest);
 	list_for_each_entry_safe(lent, next, &guest->devices, link) {
 		bool is_safe;
 

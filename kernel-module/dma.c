@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Fencing the DMA of a guest's devices, with the IOMMU or the firmware's IOPMP.
+ * Fencing the DMA of a guest's devices, with an IOMMU or the firmware's IOPMP.
  */
 
 #include "khv.h"
@@ -105,12 +105,34 @@ struct khv_fence khv_dma_fence_of(struct device *device)
 	}
 	if (iommu && khv_iommu_is(iommu))
 		fence.kind = KHV_FENCE_IOMMU;
+	else if (iommu && khv_domain_can_fence(device))
+		fence.kind = KHV_FENCE_DOMAIN;
 	return fence;
 }
 
-int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence,
+/*
+ * All that a guest's devices may reach, at the guest's addresses. An MSI is DMA
+ * to an interrupt file, so they can interrupt only their own guest's harts.
+ */
+bool khv_dma_map_all(struct khv_guest *guest, khv_mapper *map, void *tables)
+{
+	u64 base = guest->records->memory_base;
+
+	for (u32 i = 0; i < guest->file_count; i++) {
+		if (!map(tables, guest->files[i].address,
+			 guest->files[i].physical, PAGE_SIZE))
+			return false;
+	}
+	if (khv_is_vm(guest))
+		return khv_vm_map_all(guest->vm, map, tables);
+	return map(tables, base, base, guest->records->memory_size);
+}
+
+int khv_dma_enclose(struct khv_guest *guest, struct khv_device *lent,
 		    struct khv_refusal *refusal)
 {
+	struct khv_fence fence = lent->fence;
+
 	if (fence.kind == KHV_FENCE_NONE)
 		return 0;
 	guest->records->fences_dma = true;
@@ -133,6 +155,8 @@ int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence,
 		if (err)
 			return err;
 	}
+	if (fence.kind == KHV_FENCE_DOMAIN)
+		return khv_domain_attach(guest, lent, refusal);
 	return khv_iommu_attach(guest, fence.id, refusal);
 }
 
@@ -147,12 +171,14 @@ int khv_dma_stop(struct device *device, struct khv_fence fence)
 }
 
 /* For a device that has stopped, and whose guest is gone. */
-void khv_dma_open(struct khv_fence fence)
+void khv_dma_open(struct khv_device *lent)
 {
-	if (fence.kind == KHV_FENCE_IOMMU)
-		khv_iommu_return(fence.id);
-	else if (fence.kind == KHV_FENCE_IOPMP)
-		khv_sbi(KHV_SBI_REQUESTER_RETURN, fence.id, 0, 0);
+	if (lent->fence.kind == KHV_FENCE_IOMMU)
+		khv_iommu_return(lent->fence.id);
+	else if (lent->fence.kind == KHV_FENCE_DOMAIN)
+		khv_domain_return(lent);
+	else if (lent->fence.kind == KHV_FENCE_IOPMP)
+		khv_sbi(KHV_SBI_REQUESTER_RETURN, lent->fence.id, 0, 0);
 }
 
 static void report(struct work_struct *work)

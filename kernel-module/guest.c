@@ -30,7 +30,7 @@ static void guest_free(struct kref *ref)
 
 	if (guest->anchor)
 		fput(guest->anchor);
-	kfree(guest);
+	kvfree(guest);
 }
 
 void khv_guest_put(struct khv_guest *guest)
@@ -66,7 +66,7 @@ static void *block_of(u32 number)
 
 static struct khv_guest *guest_alloc(u32 number)
 {
-	struct khv_guest *guest = kzalloc(sizeof(*guest), GFP_KERNEL);
+	struct khv_guest *guest = kvzalloc(sizeof(*guest), GFP_KERNEL);
 
 	if (!guest)
 		return NULL;
@@ -100,6 +100,10 @@ static int guest_publish(struct khv_guest *guest)
  */
 static void leave_firmware(struct khv_guest *guest)
 {
+	if (KHV_HAS_PASS_THROUGH)
+		khv_devices_block(guest);
+	if (KHV_HAS_IMSIC)
+		khv_files_unmap(guest);
 	khv_harts_release(guest, 0);
 	khv_sbi(KHV_SBI_GUEST_DESTROY, guest->number, 0, 0);
 	khv_sbi(KHV_SBI_PARTITION_CLEAR, guest->number, 0, 0);
@@ -117,6 +121,8 @@ static bool are_traits(u32 bits)
 
 	if (!(khv_all_features() & KHV_FEATURE_DEBUGGING))
 		known &= ~KHV_TRAIT_PAUSED;
+	if (!(khv_all_features() & KHV_FEATURE_PCI))
+		known &= ~(KHV_TRAIT_PCI | KHV_TRAIT_VIRTIO_PCI);
 	return !(bits & ~known);
 }
 
@@ -338,6 +344,8 @@ int khv_guest_start(struct khv_guest *guest, struct khv_start *request)
 	if (!are_traits(request->flags))
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT,
 				  request->flags);
+	if (request->flags & KHV_TRAIT_IMSIC && !guest->file_count)
+		return khv_refuse(&request->refusal, KHV_REFUSED_NO_FILES, 0);
 	/*
 	 * Slots are emptied under this mutex, on the strength of the guest not
 	 * running.
@@ -413,6 +421,9 @@ int khv_guest_resize(struct khv_guest *guest, struct khv_resize *request)
 	    request->min_harts > request->max_harts ||
 	    request->max_harts > KHV_MAX_GUEST_HARTS)
 		return khv_refuse(&request->refusal, KHV_REFUSED_ARGUMENT, 0);
+	if (guest->file_count && (request->min_harts != guest->file_count ||
+				  request->max_harts != guest->file_count))
+		return khv_refuse(&request->refusal, KHV_REFUSED_HAS_FILES, 0);
 
 	/*
 	 * Lower the maximum first and raise it last, so that a refusal can
@@ -530,6 +541,10 @@ struct khv_refusal khv_guests_check_inherited(void)
 		if (records->fences_dma && !KHV_HAS_PASS_THROUGH)
 			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT,
 						     KHV_FEATURE_PASS_THROUGH };
+		if (!KHV_HAS_IMSIC &&
+		    ((struct khv_guest_page *)block_of(number))->files[0])
+			return (struct khv_refusal){ KHV_REFUSED_NOT_BUILT,
+						     KHV_FEATURE_IMSIC };
 	}
 	return (struct khv_refusal){};
 }
@@ -550,8 +565,11 @@ void khv_guests_adopt(void)
 			guest->page->features = khv_all_features();
 		if (guest && guest->records->cluster)
 			guest->records->memory_size = 0;
-		if (!guest || guest_publish(guest)) {
+		if (!guest || (KHV_HAS_IMSIC && khv_files_map(guest)) ||
+		    guest_publish(guest)) {
 			pr_err("cannot take over guest %u\n", number);
+			if (guest && KHV_HAS_IMSIC)
+				khv_files_unmap(guest);
 			if (guest)
 				khv_guest_put(guest);
 			continue;

@@ -187,15 +187,6 @@ bool khv_iommu_is(const struct device_node *candidate)
 	return arena && candidate == node;
 }
 
-static bool map_memory(struct khv_guest *guest, struct khv_stage2 *tables)
-{
-	u64 base = guest->records->memory_base;
-
-	if (khv_is_vm(guest))
-		return khv_vm_map_all(guest->vm, tables);
-	return khv_stage2_map(tables, base, base, guest->records->memory_size);
-}
-
 int khv_iommu_attach(struct khv_guest *guest, u32 id,
 		     struct khv_refusal *refusal)
 {
@@ -208,7 +199,8 @@ int khv_iommu_attach(struct khv_guest *guest, u32 id,
 		struct khv_stage2 tables = { take_pages(guest->number, 4),
 					     new_table };
 
-		if (tables.root && map_memory(guest, &tables))
+		if (tables.root &&
+		    khv_dma_map_all(guest, khv_stage2_map, &tables))
 			guest->dma_tables = tables.root;
 		else
 			give_tables(guest, 0);

@@ -32,6 +32,7 @@
 #define KHV_HAS_PASS_THROUGH IS_ENABLED(CONFIG_KHV_PASS_THROUGH)
 #define KHV_HAS_CHANNELS     IS_ENABLED(CONFIG_KHV_CHANNELS)
 #define KHV_HAS_DEBUGGING    IS_ENABLED(CONFIG_KHV_DEBUGGING)
+#define KHV_HAS_IMSIC	     IS_ENABLED(CONFIG_KHV_IMSIC)
 
 /*
  * How often a hart or a process that waits for a frame of a full cluster tries
@@ -45,7 +46,9 @@ struct khv_irqfd {
 	struct eventfd_ctx *eventfd;
 	wait_queue_entry_t wait;
 	poll_table table;
-	u32 guest, source, bits;
+	struct khv_guest *guest;
+	u32 slot, bits;
+	u32 *message; /* in the slot's page, if it is one */
 };
 
 struct khv_slot {
@@ -55,7 +58,8 @@ struct khv_slot {
 	 * One for each bit of the FIFO. Changed under the doorbell's lock too.
 	 */
 	struct eventfd_ctx *wakes[KHV_MAX_QUEUES + 1];
-	struct khv_irqfd irqfds[2];
+	/* One for each bit of InterruptStatus, and then each message. */
+	struct khv_irqfd irqfds[2 + KHV_MESSAGE_CONFIG + 1];
 };
 
 struct khv_guest {
@@ -72,6 +76,12 @@ struct khv_guest {
 	struct list_head devices;
 	u64 *dma_tables;
 	u64 dma_faults_logged;
+	/* Its harts' interrupt files, and where it has each. */
+	struct khv_file {
+		u64 address, physical;
+		void __iomem *mapped;
+	} files[KHV_MAX_GUEST_HARTS];
+	u32 file_count;
 	bool destroyed; /* set under khv_mutex and its own */
 
 	struct mutex mutex;
@@ -109,9 +119,33 @@ struct khv_stage2 {
 
 /* What can confine a device's DMA, and its name for the device. */
 struct khv_fence {
-	enum { KHV_FENCE_NONE, KHV_FENCE_IOMMU, KHV_FENCE_IOPMP } kind;
+	enum {
+		KHV_FENCE_NONE,
+		KHV_FENCE_IOMMU,
+		KHV_FENCE_DOMAIN,
+		KHV_FENCE_IOPMP
+	} kind;
 	u32 id;
+	struct iommu_domain *domain;
+	bool claimed; /* from Linux's IOMMU driver */
 };
+
+/* One of the root's devices, while a guest owns it. */
+struct khv_device {
+	struct list_head link;
+	struct device *device;
+	bool had_driver, enabled, has_interrupt;
+	struct khv_fence fence;
+	struct khv_range claimed[KHV_DEVICE_RANGES];
+	u32 bars[KHV_DEVICE_RANGES]; /* a PCI function's, as the root set them */
+	u64 reset_after;	     /* this many of its guest's starts */
+	struct clk_bulk_data *clocks;
+	int clock_count;
+	struct reset_control *resets;
+};
+
+/* Maps a range that overlaps none mapped before into some kind of tables. */
+typedef bool khv_mapper(void *tables, u64 address, u64 physical, u64 size);
 
 /*
  * Indexed by number. A destroyed guest stays until its memory is back in the
@@ -249,16 +283,33 @@ void khv_debug_end(struct khv_guest *guest);
 /* device.c. All need khv_mutex. */
 int khv_device_clocks(struct khv_clocks *request);
 int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
+void khv_devices_block(struct khv_guest *guest);
 void khv_devices_return(struct khv_guest *guest);
 
-/* dma.c and iommu.c. All but the ends need khv_mutex. */
+/* function.c. Both need the guest's mutex. */
+void khv_functions_prepare(struct khv_guest *guest);
+int khv_function_request(struct khv_guest *guest, struct khv_function *request);
+
+/* files.c. All but the last need khv_mutex. */
+int khv_files_add(struct khv_guest *guest, struct khv_add_files *request);
+int khv_files_map(struct khv_guest *guest);
+void khv_files_unmap(struct khv_guest *guest);
+void khv_files_send(struct khv_guest *guest, u32 message);
+
+/* dma.c, domain.c and iommu.c. All but the ends need khv_mutex. */
 struct khv_fence khv_dma_fence_of(struct device *device);
-int khv_dma_enclose(struct khv_guest *guest, struct khv_fence fence,
+bool khv_dma_map_all(struct khv_guest *guest, khv_mapper *map, void *tables);
+int khv_dma_enclose(struct khv_guest *guest, struct khv_device *lent,
 		    struct khv_refusal *refusal);
 int khv_dma_stop(struct device *device, struct khv_fence fence);
-void khv_dma_open(struct khv_fence fence);
+void khv_dma_open(struct khv_device *lent);
 void khv_dma_watch(void);
 void khv_dma_exit(void);
+bool khv_domain_can_fence(struct device *device);
+int khv_domain_attach(struct khv_guest *guest, struct khv_device *lent,
+		      struct khv_refusal *refusal);
+void khv_domain_release(struct khv_device *lent);
+void khv_domain_return(struct khv_device *lent);
 void khv_iommu_init(void);
 bool khv_iommu_is(const struct device_node *candidate);
 int khv_iommu_attach(struct khv_guest *guest, u32 id,
@@ -269,11 +320,10 @@ void khv_iommu_collect(void);
 void khv_iommu_exit(void);
 
 /* stage2.c */
-bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical,
-		    u64 size);
+khv_mapper khv_stage2_map;
 
 /*
- * vm.c and pages.c. The first six need khv_mutex, and the last six the
+ * vm.c and pages.c. The first seven need khv_mutex, and the last six the
  * guest's.
  */
 int khv_vm_create(struct khv_guest *guest, struct khv_create *request);
@@ -282,7 +332,9 @@ int khv_vm_add_registers(struct khv_vm *vm, struct khv_range range,
 int khv_vm_add_channel(struct khv_vm *vm, struct khv_range *memory,
 		       struct khv_refusal *refusal);
 int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal);
-bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables);
+bool khv_vm_map_all(struct khv_vm *vm, khv_mapper *map, void *tables);
+int khv_vm_check_traits(struct khv_vm *vm, u32 traits,
+			struct khv_refusal *refusal);
 bool khv_vm_reclaim(struct khv_vm *vm);
 void khv_vm_wants_pages(struct khv_vm *vm);
 int khv_vm_insert(struct khv_vm *vm, struct vm_fault *vmf, struct page **pages,

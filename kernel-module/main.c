@@ -51,6 +51,8 @@ u64 khv_all_features(void)
 		bits &= ~(u64)KHV_FEATURE_CHANNELS;
 	if (!KHV_HAS_DEBUGGING)
 		bits &= ~(u64)KHV_FEATURE_DEBUGGING;
+	if (!KHV_HAS_IMSIC)
+		bits &= ~(u64)KHV_FEATURE_IMSIC;
 	return bits;
 }
 
@@ -152,6 +154,10 @@ static int guest_request(struct file *file, unsigned int cmd, void *request)
 		    !KHV_HAS_CHANNELS)
 			return -ECANCELED;
 		return khv_channel_join(guest, request);
+	case KHV_IOCTL_ADD_FILES:
+		if (khv_require(KHV_FEATURE_IMSIC, request) || !KHV_HAS_IMSIC)
+			return -ECANCELED;
+		return khv_files_add(guest, request);
 	case KHV_IOCTL_SET_WATCHDOG:
 		guest->page->watchdog =
 			((struct khv_set_watchdog *)request)->milliseconds;
@@ -225,6 +231,7 @@ static int board_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_DESTROY:
 	case KHV_IOCTL_RESIZE:
 	case KHV_IOCTL_ADD_DEVICE:
+	case KHV_IOCTL_ADD_FILES:
 		return guest_request(file, cmd, request);
 	}
 	return -ENOTTY;

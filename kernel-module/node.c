@@ -142,6 +142,11 @@ static int node_request(struct file *file, unsigned int cmd, void *request)
 	case KHV_IOCTL_ALLOW:
 	case KHV_IOCTL_MOVE_PAGES:
 		return pages_request(guest, cmd, request);
+	case KHV_IOCTL_FUNCTION:
+		if (khv_require(KHV_FEATURE_PASS_THROUGH, request) ||
+		    !KHV_HAS_PASS_THROUGH)
+			return -ECANCELED;
+		return khv_function_request(guest, request);
 	case KHV_IOCTL_HOLD:
 	case KHV_IOCTL_HELD:
 	case KHV_IOCTL_DEBUGGER:

@@ -95,6 +95,8 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file,
 		empty(guest, index);
 		strscpy(guest->records->identities[index], request->identity,
 			KHV_IDENTITY_SIZE);
+		khv_slot_page(guest, index)->arrival =
+			++guest->records->arrivals;
 	}
 	WRITE_ONCE(guest->slots[index].holder, file);
 	guest->slots[index].pid = get_pid(task_tgid(current));
@@ -104,7 +106,24 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file,
 
 static void inject(struct khv_irqfd *irqfd)
 {
-	khv_sbi(KHV_SBI_GUEST_INJECT, irqfd->guest, irqfd->source, irqfd->bits);
+	struct khv_guest *guest = irqfd->guest;
+	u32 message = irqfd->message ? READ_ONCE(*irqfd->message) : 0;
+
+	/* Pairs with the daemon's swap: it sees this bit, or we see it unmask. */
+	if (message & KHV_MESSAGE_MASKED)
+		message = atomic_fetch_or(KHV_MESSAGE_PENDING,
+					  (atomic_t *)irqfd->message);
+	if (message & KHV_MESSAGE_MASKED)
+		return;
+	if (!(message >> KHV_MESSAGE_FILE_SHIFT)) {
+		khv_sbi(KHV_SBI_GUEST_INJECT, guest->number,
+			KHV_SOURCE_SLOTS + irqfd->slot, irqfd->bits);
+	} else if (KHV_HAS_IMSIC) {
+		khv_files_send(guest, message);
+		atomic64_inc((atomic64_t *)&guest->page->interrupts);
+		atomic64_inc((atomic64_t *)&khv_slot_page(guest, irqfd->slot)
+				     ->interrupts);
+	}
 }
 
 /* Runs inside the daemon's write, with the eventfd's lock held. */
@@ -139,17 +158,22 @@ static void irqfd_unbind(struct khv_irqfd *irqfd)
 	irqfd->eventfd = NULL;
 }
 
-static int bind_interrupt(struct khv_guest *guest, u32 index, u32 bit, int fd)
+static int bind_interrupt(struct khv_guest *guest, u32 index, u32 bit,
+			  int message, int fd)
 {
-	struct khv_irqfd *irqfd = &guest->slots[index].irqfds[bit];
+	struct khv_irqfd *irqfd =
+		&guest->slots[index].irqfds[message < 0 ? bit : 2 + message];
 	struct file *file = eventfd_fget(fd);
 
 	if (IS_ERR(file))
 		return PTR_ERR(file);
 	irqfd_unbind(irqfd);
 	irqfd->eventfd = eventfd_ctx_fileget(file);
-	irqfd->guest = guest->number;
-	irqfd->source = KHV_SOURCE_SLOTS + index;
+	irqfd->guest = guest;
+	irqfd->slot = index;
+	irqfd->message =
+		message < 0 ? NULL :
+			      &khv_slot_page(guest, index)->messages[message];
 	irqfd->bits = BIT(bit);
 	init_waitqueue_func_entry(&irqfd->wait, irqfd_written);
 	init_poll_funcptr(&irqfd->table, irqfd_queue);
@@ -187,10 +211,14 @@ int khv_slot_bind(struct khv_guest *guest, struct file *file,
 		return bind_wake(guest, index, request->index, request->fd);
 	if (request->what == KHV_BIND_CONTROL && !request->index)
 		return bind_wake(guest, index, KHV_MAX_QUEUES, request->fd);
-	if (request->what == KHV_BIND_INTERRUPT &&
-	    request->index < ARRAY_SIZE(guest->slots->irqfds))
-		return bind_interrupt(guest, index, request->index,
+	if (request->what == KHV_BIND_INTERRUPT && request->index < 2)
+		return bind_interrupt(guest, index, request->index, -1,
 				      request->fd);
+	if (request->what == KHV_BIND_MESSAGE &&
+	    request->index <= KHV_MESSAGE_CONFIG)
+		return bind_interrupt(guest, index,
+				      request->index == KHV_MESSAGE_CONFIG,
+				      request->index, request->fd);
 	return -EINVAL;
 }
 
@@ -259,6 +287,8 @@ static int try_prepare(struct khv_guest *guest, struct khv_refusal *refusal)
 		if (!guest->slots[i].holder && has_device(guest, i))
 			empty(guest, i);
 	}
+	if (KHV_HAS_PASS_THROUGH)
+		khv_functions_prepare(guest);
 	if (khv_is_vm(guest))
 		khv_vm_prepare(guest->vm);
 	*refusal = (struct khv_refusal){};

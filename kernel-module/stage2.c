@@ -25,12 +25,11 @@ static u64 *descend(struct khv_stage2 *tables, u64 *entry)
 	return pfn_to_virt(*entry >> 10);
 }
 
-/*
- * Maps a range that overlaps none mapped before, with 2 MiB pages where it can.
- */
-bool khv_stage2_map(struct khv_stage2 *tables, u64 address, u64 physical,
-		    u64 size)
+/* For a struct khv_stage2, with 2 MiB pages where it can. */
+bool khv_stage2_map(void *stage2, u64 address, u64 physical, u64 size)
 {
+	struct khv_stage2 *tables = stage2;
+
 	if (address + size > BIT_ULL(41))
 		return false;
 	for (u64 step; size; address += step, physical += step, size -= step) {

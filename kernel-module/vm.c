@@ -9,8 +9,8 @@
 #include <linux/sizes.h>
 #include <linux/slab.h>
 
-/* For its channels, and the registers of devices that it owns. */
-#define DEVICE_TABLES 8
+/* For its channels, its interrupt files, and the registers of devices that it owns. */
+#define DEVICE_TABLES 10
 
 struct device_tables {
 	struct khv_stage2 stage2;
@@ -36,8 +36,8 @@ static void *next_device_table(struct khv_stage2 *stage2)
 static bool map_extras(struct khv_vm *vm)
 {
 	size_t size = KHV_VM_ROOT_SIZE + DEVICE_TABLES * PAGE_SIZE;
-	u64 *copy __free(kfree) =
-		vm->extra_count ? kzalloc(size, GFP_KERNEL) : NULL;
+	u32 count = vm->extra_count + vm->guest->file_count;
+	u64 *copy __free(kfree) = count ? kzalloc(size, GFP_KERNEL) : NULL;
 	struct device_tables tables = {
 		{ copy, next_device_table },
 		(void *)copy + KHV_VM_ROOT_SIZE,
@@ -46,7 +46,13 @@ static bool map_extras(struct khv_vm *vm)
 	u64 moved = (virt_to_pfn(vm->tables) - virt_to_pfn(copy)) << 10;
 
 	if (!copy)
-		return !vm->extra_count;
+		return !count;
+	for (struct khv_file *file = vm->guest->files;
+	     file < vm->guest->files + vm->guest->file_count; file++) {
+		if (!khv_stage2_map(&tables.stage2, file->address,
+				    file->physical, PAGE_SIZE))
+			return false;
+	}
 	for (struct khv_extra *extra = vm->extras;
 	     extra < vm->extras + vm->extra_count; extra++) {
 		if (!khv_stage2_map(&tables.stage2, extra->address,
@@ -67,7 +73,9 @@ static int add_extra(struct khv_vm *vm, u64 address, struct khv_range range,
 	 * The hypervisor owns the root table's entries for the guest's memory.
 	 */
 	u64 end = round_up(KHV_VM_MEMORY_BASE + PFN_PHYS(vm->pages), SZ_1G);
-	bool taken = address < end && address + range.size > KHV_VM_WINDOW_BASE;
+	u64 start =
+		vm->guest->file_count ? KHV_VM_FILES_BASE : KHV_VM_WINDOW_BASE;
+	bool taken = address < end && address + range.size > start;
 
 	for (u32 i = 0; i < vm->extra_count; i++)
 		taken |= address < vm->extras[i].address +
@@ -130,29 +138,40 @@ int khv_vm_pin(struct khv_vm *vm, struct khv_refusal *refusal)
 }
 
 /* Maps a pinned guest's memory as the guest sees it. */
-bool khv_vm_map_all(struct khv_vm *vm, struct khv_stage2 *tables)
+bool khv_vm_map_all(struct khv_vm *vm, khv_mapper *map, void *tables)
 {
 	for (u32 first = 0, end; first < vm->pages; first = end) {
 		for (end = first + 1;
 		     end < vm->pages && vm->map[end] == vm->map[end - 1] + 1;)
 			end++;
-		if (!khv_stage2_map(
-			    tables, KHV_VM_MEMORY_BASE + PFN_PHYS(first),
-			    PFN_PHYS(vm->map[first]), PFN_PHYS(end - first)))
+		if (!map(tables, KHV_VM_MEMORY_BASE + PFN_PHYS(first),
+			 PFN_PHYS(vm->map[first]), PFN_PHYS(end - first)))
 			return false;
 	}
 	return true;
+}
+
+int khv_vm_check_traits(struct khv_vm *vm, u32 traits,
+			struct khv_refusal *refusal)
+{
+	u32 *image = phys_to_virt(vm->cluster->ranges[0].base);
+
+	if ((traits & KHV_TRAIT_VIRT &&
+	     image[1] != KHV_HYPERVISOR_KNOWS_VIRT) ||
+	    (traits & (KHV_TRAIT_PCI | KHV_TRAIT_IMSIC) &&
+	     image[4] != KHV_HYPERVISOR_KNOWS_PCI))
+		return khv_refuse(refusal, KHV_REFUSED_NO_HYPERVISOR, 0);
+	return 0;
 }
 
 /* Turns a start of the guest into a start of the hypervisor. */
 int khv_vm_aim(struct khv_vm *vm, u64 *entry, u64 *argument,
 	       struct khv_refusal *refusal)
 {
-	u32 *image = phys_to_virt(vm->cluster->ranges[0].base);
 	u32 traits = vm->guest->page->traits;
 
-	if (traits & KHV_TRAIT_VIRT && image[1] != KHV_HYPERVISOR_KNOWS_VIRT)
-		return khv_refuse(refusal, KHV_REFUSED_NO_HYPERVISOR, 0);
+	if (khv_vm_check_traits(vm, traits, refusal))
+		return -ECANCELED;
 	if (*entry - KHV_VM_MEMORY_BASE >= PFN_PHYS(vm->pages))
 		return khv_refuse(refusal, KHV_REFUSED_RANGE, *entry);
 

@@ -6,16 +6,19 @@
  * budget is 500. The steps of `cargo xtask bench paper` count them.
  */
 
+#include "aplic.c"
 #include "channel.c"
 #include "decode.c"
 #include "devices.c"
 #include "events.c"
 #include "fifo.c"
+#include "files.c"
 #include "guest_calls.c"
 #include "irqchip.c"
 #include "machine.c"
 #include "mirror.c"
 #include "partition.c"
+#include "pci.c"
 #include "plic.c"
 #include "post.c"
 #include "trap.c"

@@ -17,6 +17,7 @@ void khv_guest_plan(const struct khv_guest *guest, struct khv_pmp *plan)
 	plan->count = 0;
 	khv_pmp_add(plan, guest->partition, KHV_PMP_RWX);
 	khv_pmp_add(plan, &guest->devices, KHV_PMP_RW);
+	khv_pmp_add(plan, &guest->files.pages, KHV_PMP_RW);
 	khv_channels_plan(guest, plan);
 }
 

@@ -42,6 +42,11 @@ void khv_plic_unlock(struct khv_hart *self, struct khv_guest *guest)
 	u64 kicks = 0;
 
 	khv_take_posts(guest);
+	if (guest->traits & KHV_TRAIT_IMSIC) {
+		khv_aplic_forward(guest);
+		khv_unlock(&guest->lock);
+		return;
+	}
 	khv_for_each_bit(index, guest->running) {
 		struct khv_hart *hart = guest->harts[index];
 		u32 line	      = khv_plic_raised(&guest->plic, index);

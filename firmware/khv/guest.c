@@ -53,6 +53,7 @@ u64 khv_guest_start(struct khv_guest *guest, u64 entry, u64 argument)
 	 * last run survives.
 	 */
 	guest->plic	 = (struct khv_plic){ 0 };
+	guest->aplic	 = (struct khv_aplic){ 0 };
 	guest->witness	 = 0;
 	guest->traits	 = khv_peek(&guest->page->traits);
 	guest->held_back = guest->traits & KHV_TRAIT_BOOT_ON_MINIMUM
@@ -136,6 +137,7 @@ void khv_guest_destroy(struct khv_guest *guest)
 	khv_release_devices(guest);
 	set_state(guest, KHV_STATE_NONE, KHV_STOP_NONE);
 	khv_channels_follow(guest);
+	guest->files	    = (struct khv_files){ 0 };
 	guest->private_size = 0;
 	guest->measured	    = false;
 	guest->partition    = NULL;

@@ -267,7 +267,7 @@ static long khv_call(struct khv_hart *self, u64 function, const u64 *args,
 		return 0;
 	case KHV_SBI_PROBE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
-	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_HELD:
+	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_FILES:
 	case KHV_SBI_CHANNEL_CREATE ... KHV_SBI_CHANNEL_ACCESS:
 		break;
 	default:

@@ -30,6 +30,12 @@ u64 khv_hart_move(struct khv_hart *hart, u64 from, u64 to)
 		return KHV_REFUSED_HART_IN_USE;
 	if (from == to)
 		return 0;
+	/* A guest's files go with the first hart that it loses. */
+	if (hart->reserved_for && hart->reserved_for->files.count) {
+		if (hart->reserved_for->running)
+			return KHV_REFUSED_HAS_FILES;
+		hart->reserved_for->files = (struct khv_files){ 0 };
+	}
 
 	if (from == KHV_KEEPER_ROOT) {
 		refusal = khv_machine_lend(hart);
@@ -80,16 +86,23 @@ static struct khv_hart *find_parked(const struct khv_guest *reserved_for)
 	return NULL;
 }
 
-/*
- * Runs the guest's hart "index" on one of its reserved harts, or else on a
- * spare one.
- */
+/* The hart with its file, or one of the guest's reserved harts, or a spare one. */
+static struct khv_hart *find_for(const struct khv_guest *guest, u32 index)
+{
+	struct khv_hart *hart;
+
+	if (!guest->files.count)
+		return find_parked(guest) ?: find_parked(NULL);
+	hart = &khv.harts[guest->files.harts[index]];
+	return index < guest->files.count && hart->place == KHV_HART_PARKED
+		       ? hart
+		       : NULL;
+}
+
 bool khv_hart_start(struct khv_guest *guest, u32 index, u64 entry, u64 argument)
 {
-	struct khv_hart *hart = find_parked(guest);
+	struct khv_hart *hart = find_for(guest, index);
 
-	if (!hart)
-		hart = find_parked(NULL);
 	if (!hart || khv_harts_running(guest) >= guest->max_harts)
 		return false;
 

@@ -29,7 +29,7 @@
 #define KHV_FIRMWARE_FEATURES                                                  \
 	(KHV_FEATURE_CALL_COUNT | KHV_FEATURE_WIDE_PLIC | KHV_FEATURE_TRAITS | \
 	 KHV_FEATURE_LAYOUT | KHV_FEATURE_CHANNELS | KHV_FEATURE_DEBUGGING |   \
-	 KHV_FEATURE_WATCHDOG)
+	 KHV_FEATURE_WATCHDOG | KHV_FEATURE_PCI | KHV_FEATURE_IMSIC)
 
 struct khv_result {
 	long error;
@@ -75,12 +75,19 @@ struct khv_hart {
 	u64 muted;   /* bits of the guest's sie that are off for a step */
 	struct khv_guest *runs, *reserved_for;
 	u64 entry, argument;
+	/* Its supervisor interrupt file, or 0, and an APLIC's name for that. */
+	u64 file;
+	u32 file_index;
 	/* What its PMP is good for, as a hart of the root. */
 	u64 root_generation;
 	/* IDs of the harts whose fence this one has yet to do. */
 	u64 fences_asked;
 	struct khv_fence fence; /* the fence that this one waits for */
 } __attribute__((aligned(64)));
+
+/* Where a slot's virtio device has these two, with either transport. */
+#define KHV_QUEUE_NOTIFY     0x50
+#define KHV_INTERRUPT_STATUS 0x60
 
 struct khv_slot {
 	u32 interrupt_status;
@@ -93,6 +100,23 @@ struct khv_slot {
 struct khv_route {
 	u32 irq;
 	u32 roots; /* how the controller had it for the root */
+};
+
+/* A guest's interrupt files, by its own numbers for their harts. */
+struct khv_files {
+	u32 count;
+	u8 harts[KHV_MAX_GUEST_HARTS];
+	struct khv_partition pages;
+};
+
+/* The first five are sets of sources. */
+struct khv_aplic {
+	u64 active, by_level, enabled, pending;
+	u64 seen; /* the PLIC's levels, as of the last look */
+	bool on;
+	u8 mode[KHV_SOURCE_LAST + 1];
+	u8 hart[KHV_SOURCE_LAST + 1]; /* the guest's number for it, plus 1 */
+	u32 target[KHV_SOURCE_LAST + 1];
 };
 
 struct khv_serial {
@@ -171,6 +195,9 @@ struct khv_guest {
 	u64 routed, masked;	 /* sets of sources */
 	struct khv_hart *target; /* the hart that takes them */
 
+	struct khv_files files;
+	struct khv_aplic aplic;
+
 	u64 private_size; /* not 0 if it is sealed */
 	bool shut, measured;
 	u32 digest[8];
@@ -189,6 +216,7 @@ struct khv_state {
 	u64 control;
 	u32 pmp_entries; /* those that are not locked */
 	u64 pmp_grain;
+	u64 file_stride; /* the size of a hart's supervisor and guest files */
 	u64 flush_limit; /* the most bytes to fence page by page */
 	struct khv_partition pool;
 	/*
@@ -309,10 +337,26 @@ bool khv_sync_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		     bool write, u32 *value);
 
 /* window.c */
+void khv_notify(struct khv_guest *guest, u32 slot, u16 queue);
+void khv_acknowledge(struct khv_hart *self, u32 slot, u32 bits);
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		       u32 *value);
 bool khv_window_fault(struct khv_hart *self, u64 *regs, u64 *pc, u64 satp,
 		      u64 address, u32 tinst);
+
+/* pci.c */
+u32 khv_pci_config(struct khv_hart *self, u32 offset, u32 width, bool write,
+		   u32 value);
+u32 khv_pci_bar(struct khv_hart *self, u32 offset, u32 width, bool write,
+		u32 value);
+
+/* files.c. The first needs khv.lock. */
+u64 khv_files_give(struct khv_guest *guest);
+u64 khv_file(const struct khv_guest *guest, u64 index);
+
+/* aplic.c. The first needs the guest's lock. */
+void khv_aplic_forward(struct khv_guest *guest);
+u32 khv_aplic_access(struct khv_hart *self, u32 offset, bool write, u32 value);
 
 /* post.c. The first two take no lock, and the last needs the guest's. */
 #define KHV_POST_SERIAL	      0

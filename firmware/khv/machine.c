@@ -46,6 +46,11 @@ void khv_machine_write(u64 address, u32 value)
 	mb();
 }
 
+void khv_machine_send(u64 file, u32 identity)
+{
+	khv_machine_write(file, identity);
+}
+
 u64 khv_machine_milliseconds(void)
 {
 	return sbi_timer_value() / (sbi_timer_get_device()->timer_freq / 1000);

@@ -29,6 +29,9 @@ u64 khv_machine_tick_rate(void);
 u32 khv_machine_read(u64 address);
 void khv_machine_write(u64 address, u32 value);
 
+/* Raises an identity in an interrupt file, after everything written so far. */
+void khv_machine_send(u64 file, u32 identity);
+
 /* Whether the root itself may read and write the range. */
 bool khv_machine_is_roots(u64 base, u64 size);
 /* Returns once no hart of the root runs with a PMP from before now. */

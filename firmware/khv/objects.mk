@@ -3,7 +3,7 @@
 # This folder is copied to lib/sbi/khv in OpenSBI's tree, whose Makefile finds this file.
 
 # data_path.c includes the other files.
-khv-objs := board clock data_path entry floats guest halt harts hold iopmp layout log park pmp
+khv-objs := board clock data_path entry floats guest halt harts hold imsic iopmp layout log park pmp
 khv-objs += quick record root root_calls scrub seal serial sha256 socs time watchdog
 
 libsbi-objs-y += $(khv-objs:%=khv/%.o)

@@ -36,9 +36,13 @@ struct khv_irqchip {
 };
 
 #if KHV_OPENSBI_SINCE(1, 9)
-static inline int khv_irqchip_handle(struct sbi_irqchip_device *device)
+/* Only irqchip.c sets it, and a board has one such controller. */
+static int (*khv_irqchip_handler)(void) __attribute__((unused));
+
+static inline int khv_irqchip_handle(struct sbi_irqchip_device *device
+				     __attribute__((unused)))
 {
-	return container_of(device, struct khv_irqchip, device)->handle();
+	return khv_irqchip_handler();
 }
 #endif
 
@@ -50,6 +54,7 @@ static inline void khv_irqchip_add(struct khv_irqchip *chip)
 {
 #if KHV_OPENSBI_SINCE(1, 9)
 	/* The controller's own driver keeps its ID and its sources. */
+	khv_irqchip_handler	    = chip->handle;
 	chip->device.id		    = KHV_SBI_EXTENSION;
 	chip->device.num_hwirq	    = 1;
 	chip->device.process_hwirqs = khv_irqchip_handle;
@@ -58,6 +63,23 @@ static inline void khv_irqchip_add(struct khv_irqchip *chip)
 	chip->device.irq_handle = chip->handle;
 #endif
 	sbi_irqchip_add_device(&chip->device);
+}
+
+/* The same, where OpenSBI's driver for IMSICs has a handler already. */
+static inline bool khv_irqchip_replace_imsics(struct khv_irqchip *chip)
+{
+#if KHV_OPENSBI_SINCE(1, 9)
+	struct sbi_irqchip_device *theirs =
+		sbi_irqchip_find_device_by_caps(SBI_IRQCHIP_CAPS_MSI, NULL);
+
+	khv_irqchip_handler = chip->handle;
+	if (theirs)
+		theirs->process_hwirqs = khv_irqchip_handle;
+	return theirs;
+#else
+	khv_irqchip_add(chip);
+	return true;
+#endif
 }
 
 /* board.c: where to read the time, if harts have no CSR for it. */
@@ -71,7 +93,11 @@ extern struct khv_pmp khv_locked;
 bool khv_pmp_load(const struct khv_pmp *plan);
 u64 khv_pmp_problem(struct sbi_scratch *scratch);
 
+/* imsic.c */
+int khv_imsic_probe(const void *fdt, u16 *indexes, u32 *last_identity);
+
 /* irqchip.c */
+int khv_nth_hart(const void *fdt, int node, u32 position, u32 *cause);
 void khv_irqchip_probe(const void *fdt);
 u64 khv_irqchip_enables(const struct khv_guest *guest);
 

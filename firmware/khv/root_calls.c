@@ -141,6 +141,9 @@ static u64 guest_call(u64 function, const u64 *args, u64 *value)
 			return KHV_REFUSED_STATE;
 		khv_hold(guest, args[1], args[2]);
 		return 0;
+	case KHV_SBI_GUEST_FILES:
+		*value = khv_file(guest, args[1]);
+		return args[1] == KHV_FILES_GIVE ? khv_files_give(guest) : 0;
 	case KHV_SBI_GUEST_HELD:
 		*value = args[1] ? khv_acquire(&guest->held) |
 					   (u64)guest->running << 32
@@ -272,7 +275,7 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 	case KHV_SBI_HART_MOVE ... KHV_SBI_COLLECT_DMA_FAULT:
 	case KHV_SBI_PARTITION_ADD ... KHV_SBI_PARTITION_CLEAR:
 	case KHV_SBI_GUEST_CREATE ... KHV_SBI_GUEST_STATE:
-	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_HELD:
+	case KHV_SBI_GUEST_KICK ... KHV_SBI_GUEST_FILES:
 	case KHV_SBI_CHANNEL_CREATE ... KHV_SBI_CHANNEL_JOIN:
 		if (!refusal)
 			refusal = locked_call(function, args, &value);

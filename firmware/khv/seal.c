@@ -72,7 +72,8 @@ u64 khv_seal(struct khv_guest *guest, u64 shared_size)
 
 	if (!khv.can_seal)
 		return KHV_REFUSED_NO_SEALING;
-	if (guest->state != KHV_STATE_CREATED || guest->private_size)
+	if (guest->state != KHV_STATE_CREATED || guest->private_size ||
+	    guest->files.count)
 		return KHV_REFUSED_STATE;
 	if (khv_is_vm(guest) || guest->partition->count != 1 ||
 	    shared_size >= size || shared_size % KHV_MEMORY_GRAIN)

@@ -8,16 +8,21 @@
 #include "khv.h"
 
 /* virtio 1.2, section 4.2.2, "MMIO Device Register Layout". */
-#define MMIO_MAGIC	      0x00
-#define MMIO_VERSION	      0x04
-#define MMIO_QUEUE_NOTIFY     0x50
-#define MMIO_INTERRUPT_STATUS 0x60
-#define MMIO_INTERRUPT_ACK    0x64
-#define MMIO_STATUS	      0x70
-#define STATUS_NEEDS_RESET    0x40
-#define UART_REGISTERS	      8
+#define MMIO_MAGIC	   0x00
+#define MMIO_VERSION	   0x04
+#define MMIO_INTERRUPT_ACK 0x64
+#define MMIO_STATUS	   0x70
+#define STATUS_NEEDS_RESET 0x40
+#define UART_REGISTERS	   8
 
-static void acknowledge(struct khv_hart *self, u32 slot, u32 bits)
+void khv_notify(struct khv_guest *guest, u32 slot, u16 queue)
+{
+	khv_count(&khv_slot_page(guest, slot)->notifies);
+	if (queue < KHV_MAX_QUEUES)
+		khv_fifo_push(guest, slot, KHV_BIT(queue));
+}
+
+void khv_acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 {
 	struct khv_guest *guest = self->runs;
 
@@ -36,6 +41,8 @@ static u32 plic_access(struct khv_hart *self, u32 offset, bool write, u32 value)
 	struct khv_guest *guest = self->runs;
 	u32 context		= khv_plic_context(offset);
 
+	if (guest->traits & KHV_TRAIT_IMSIC)
+		return khv_aplic_access(self, offset, write, value);
 	khv_lock(&guest->lock);
 	if (khv_peek(&guest->posted))
 		khv_take_posts(guest);
@@ -79,13 +86,11 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 	struct khv_guest *guest = self->runs;
 	bool reset		= write && offset == MMIO_STATUS && !value;
 
-	if (write && offset == MMIO_QUEUE_NOTIFY) {
-		khv_count(&khv_slot_page(guest, slot)->notifies);
-		if ((u16)value < KHV_MAX_QUEUES)
-			khv_fifo_push(guest, slot, KHV_BIT((u16)value));
+	if (write && offset == KHV_QUEUE_NOTIFY) {
+		khv_notify(guest, slot, value);
 	} else if (write && offset == MMIO_INTERRUPT_ACK) {
-		acknowledge(self, slot, value);
-	} else if (!write && offset == MMIO_INTERRUPT_STATUS) {
+		khv_acknowledge(self, slot, value);
+	} else if (!write && offset == KHV_INTERRUPT_STATUS) {
 		/*
 		 * Pairs with khv_set_bits in khv_inject: the used ring
 		 * is visible.
@@ -99,7 +104,7 @@ static u32 virtio_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		 * before it resets.
 		 */
 		if (reset)
-			acknowledge(self, slot, -1u);
+			khv_acknowledge(self, slot, -1u);
 	}
 	return value;
 }
@@ -130,10 +135,13 @@ static u32 slot_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
 		if (!(self->runs->traits & KHV_TRAIT_CONSOLE) &&
 		    slot == khv_peek(&self->runs->serial.slot))
 			return khv_serial_access(self, offset, write, value);
+		break;
+	case KHV_SLOT_PCI:
+		return read_absent(self->runs, offset, 0);
 	}
 	/* A device may have left its interrupt raised. */
 	if (write)
-		acknowledge(self, slot, -1u);
+		khv_acknowledge(self, slot, -1u);
 	return read_absent(self->runs, offset, 0);
 }
 
@@ -162,12 +170,26 @@ static bool channel_access(struct khv_hart *self, u32 index, u32 offset,
 				  value);
 }
 
+static u32 slot_changes(const struct khv_guest *guest)
+{
+	u32 sum = 0;
+
+	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
+		const struct khv_slot_page *page = khv_slot_page(guest, slot);
+
+		if (khv_peek(&page->kind) != KHV_SLOT_EMPTY)
+			sum += khv_peek(&page->arrival);
+	}
+	return sum;
+}
+
 /* False if there is no such register, and the access is a fault. */
 bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		       u32 *value)
 {
 	u64 slot    = (offset - KHV_WINDOW_SLOTS) / KHV_WINDOW_SLOT_SIZE;
 	u64 channel = (offset - KHV_WINDOW_CHANNELS) / KHV_WINDOW_SLOT_SIZE;
+	bool found  = true;
 	u32 mask;
 
 	if ((width != 1 && width != 2 && width != 4) || offset & (width - 1))
@@ -181,8 +203,20 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 	else if (offset - KHV_WINDOW_PLIC < KHV_WINDOW_PLIC_SIZE && width == 4)
 		*value = plic_access(self, offset - KHV_WINDOW_PLIC, write,
 				     *value);
+	else if (offset - KHV_WINDOW_BARS <
+			 KHV_MAX_SLOTS * KHV_WINDOW_SLOT_SIZE &&
+		 self->runs->traits & KHV_TRAIT_PCI)
+		*value = mask & khv_pci_bar(self, offset - KHV_WINDOW_BARS,
+					    width, write, *value & mask);
+	else if (channel < self->runs->channel_count)
+		found = width == 4 &&
+			channel_access(self, channel,
+				       offset % KHV_WINDOW_SLOT_SIZE, write,
+				       value);
 	else if (offset == KHV_WINDOW_SPARE_HARTS && width == 4 && !write)
 		*value = khv_harts_available(self->runs);
+	else if (offset == KHV_WINDOW_SLOT_CHANGES && width == 4 && !write)
+		*value = slot_changes(self->runs);
 	else if (offset - KHV_WINDOW_CLOCK < KHV_WINDOW_SLOT_SIZE && width == 4)
 		*value = khv_clock_access(self, offset - KHV_WINDOW_CLOCK,
 					  write, *value);
@@ -194,12 +228,15 @@ bool khv_window_access(struct khv_hart *self, u64 offset, u64 width, bool write,
 		 width == 4 && self->runs->watchdog.milliseconds)
 		*value = khv_watchdog_access(self, offset - KHV_WINDOW_WATCHDOG,
 					     write, *value);
-	else if (channel >= self->runs->channel_count || width != 4 ||
-		 !channel_access(self, channel, offset % KHV_WINDOW_SLOT_SIZE,
-				 write, value))
+	else if (offset - KHV_WINDOW_PCI < KHV_WINDOW_PCI_SIZE &&
+		 self->runs->traits & KHV_TRAIT_PCI)
+		*value = mask & khv_pci_config(self, offset - KHV_WINDOW_PCI,
+					       width, write, *value & mask);
+	else
 		return false;
-	khv_count(&self->runs->page->traps);
-	return true;
+	if (found)
+		khv_count(&self->runs->page->traps);
+	return found;
 }
 
 static bool fetch_half(const struct khv_partition *partition, u64 satp, u64 pc,

@@ -4,7 +4,7 @@
 #     make O=<build folder> ABI=<folder with khv_abi.h>
 
 portable := decode devices events fifo guest guest_calls harts log partition plic root_calls seal
-portable += channel clock hold iopmp mirror post serial sha256 socs walk watchdog window
+portable += aplic channel clock files hold iopmp mirror pci post serial sha256 socs walk watchdog window
 sources := $(portable:%=../khv/%.c) $(wildcard *.c)
 
 CFLAGS := -std=gnu11 -g -O1 -Wall -Wextra -Werror -pthread -I../khv -I$(ABI)

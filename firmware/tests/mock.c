@@ -78,6 +78,13 @@ void khv_machine_wait_for_interrupt(void)
 {
 }
 
+void khv_machine_send(u64 file, u32 identity)
+{
+	mock.messages++;
+	mock.file     = file;
+	mock.identity = identity;
+}
+
 bool khv_machine_is_roots(u64 base, u64 size)
 {
 	return base >= FIRMWARE + MIB || base + size <= FIRMWARE;
@@ -147,8 +154,12 @@ void mock_reset(void)
 	khv.pmp_grain	= 4096;
 	khv.can_seal	= true;
 	khv.problem	= 0;
-	for (u32 id = 0; id < HARTS; id++)
-		khv.harts[id].place = KHV_HART_ROOT;
+	khv.file_stride = 2 * 4096;
+	for (u32 id = 0; id < HARTS; id++) {
+		khv.harts[id].place	 = KHV_HART_ROOT;
+		khv.harts[id].file	 = FILE_OF(id);
+		khv.harts[id].file_index = id;
+	}
 }
 
 bool pmp_allows(const struct khv_pmp *plan, u64 address)

@@ -40,7 +40,9 @@ void add_test(const char *name, void (*run)(void));
 #define POOL_SIZE (64 * MIB)
 #define HARTS	  6
 #define TICK_RATE 24000000ULL
-#define FIRMWARE  0x80000000ULL
+/* Each hart has a supervisor file and a guest file. */
+#define FILE_OF(hart) (0x28000000ULL + 0x2000 * (hart))
+#define FIRMWARE      0x80000000ULL
 
 /*
  * The pretended machine: harts 0 to 5, with 8 PMP entries, and a pool of real
@@ -52,6 +54,7 @@ extern struct mock {
 	u64 ticks, guests_timer, own_timer;
 	u64 kicks[KHV_MAX_HARTS];
 	u64 fences, fenced_size, ipis;
+	u64 messages, file, identity; /* how many MSIs, and the last */
 	u64 satp;
 	bool plic_line;
 	/* The board's interrupts. */

@@ -38,6 +38,10 @@ pub const FEATURE_CHANNELS: u64 = 64;
 pub const FEATURE_DEBUGGING: u64 = 128;
 /// The firmware and the module can give a guest a watchdog.
 pub const FEATURE_WATCHDOG: u64 = 256;
+/// The firmware and the module can give a guest a PCI bus, and tell it when its slots change.
+pub const FEATURE_PCI: u64 = 512;
+/// The firmware and the module can give a guest its harts' interrupt files, on a board with IMSICs.
+pub const FEATURE_IMSIC: u64 = 1024;
 /// The features of a module that does not know the `Features` request.
 pub const FEATURES_UNASKED: u64 = 3;
 

@@ -95,6 +95,8 @@ pub struct GuestPage {
     pub watchdog: AtomicU64,
     /// 1 if the watchdog has ended the last run.
     pub bitten: AtomicU64,
+    /// For its daemons: the guest's address of each hart's interrupt file, or 0.
+    pub files: [AtomicU64; 32],
 }
 
 /// Where one hart was when its guest stopped. A sealed guest leaves none.
@@ -154,7 +156,7 @@ pub const PENDING_CHANNELS: u64 = 0x2000_0000;
 
 /// What the firmware and a slot's daemon share.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct SlotPage {
     /// The notify FIFO. It holds each queue at most once, so it is a set: bit N for queue N.
     ///
@@ -186,7 +188,25 @@ pub struct SlotPage {
     /// For [`SLOT_SERIAL`]: a count from 1 to 7 in the lowest byte, and that many bytes for the guest
     /// above it. The daemon stores them while this is 0, and injects. The firmware takes them all.
     pub input: AtomicU64,
+    /// Set by the module: which of the guest's devices this is, counted from 1 as they came.
+    pub arrival: AtomicU32,
+    /// For [`SLOT_PCI`]: which page of `WINDOW_BARS` is its BAR, counted from 1; or 0 for none.
+    pub bar: AtomicU32,
+    /// What each eventfd of `BIND_MESSAGE` does, in `MESSAGE_` bits. With 0 it raises the slot's source.
+    pub messages: [AtomicU32; 33],
 }
+
+/// The index of the message for a change of configuration. Those before it are the queues'.
+pub const MESSAGE_CONFIG: u32 = 32;
+/// Bits of a message: the identity to raise.
+pub const MESSAGE_IDENTITY: u32 = 0x7ff;
+/// From this bit on, a message has the guest's number for the hart whose file gets it, plus 1. With
+/// a number beyond the guest's files, it is dropped.
+pub const MESSAGE_FILE_SHIFT: u32 = 16;
+/// Bit of a message: it is not sent, and gets [`MESSAGE_PENDING`] instead.
+pub const MESSAGE_MASKED: u32 = 0x1000;
+/// Bit of a message: it was due while it was masked. The daemon sends it when it unmasks it.
+pub const MESSAGE_PENDING: u32 = 0x2000;
 
 /// Bit of a [`SLOT_SERIAL`]'s `fifo`: there is new output.
 pub const FIFO_OUTPUT: u64 = 1;
@@ -205,6 +225,13 @@ pub const SLOT_UART: u32 = 2;
 /// The other end of the firmware's 16550, of which a guest has one. Without `TRAIT_CONSOLE`, the
 /// registers are in this slot. With it, the slot reads as empty.
 pub const SLOT_SERIAL: u32 = 3;
+/// A PCI function. In its BAR, the firmware answers a notify at QueueNotify's offset, and at
+/// InterruptStatus's a read that also clears the status.
+pub const SLOT_PCI: u32 = 4;
+/// An access to a [`SLOT_PCI`]'s 256 bytes of configuration space comes with this added to its offset.
+pub const SLOT_PCI_CONFIG: u32 = 0xf00;
+/// Where a [`SLOT_PCI`]'s BAR has virtio's device status. A reset there also clears InterruptStatus.
+pub const SLOT_PCI_STATUS: u32 = 0x14;
 
 /// Where the register's offset starts, above the value that is written or read. It has 12 bits.
 pub const ACCESS_OFFSET_SHIFT: u32 = 32;
@@ -269,5 +296,6 @@ const _: () = {
     assert!(crate::MAX_GUESTS as u64 * MIRROR_STRIDE == MIRROR_CONTEXTS);
     assert!(crate::MAX_GUEST_HARTS as u64 * 0x1000 == MIRROR_STRIDE);
     assert!(MIRRORS + 2 * MIRROR_CONTEXTS == CONTROL_SIZE);
+    assert!(MESSAGE_CONFIG == crate::MAX_QUEUES);
     assert!(FIFO_CONTROL == 1 << crate::MAX_QUEUES);
 };

@@ -62,6 +62,8 @@ pub struct Records {
     pub undo_count: u32,
     /// That debugger's breakpoints, as it gave them.
     pub undo: [u64; MAX_BREAKPOINTS],
+    /// How many devices have come into its slots.
+    pub arrivals: u32,
 }
 
 /// The module's record of one channel, at `CHANNEL_RECORDS`. It counts if the firmware has the channel.

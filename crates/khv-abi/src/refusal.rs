@@ -121,3 +121,7 @@ pub const REFUSED_CHANNEL_IN_USE: u64 = 49;
 pub const REFUSED_CHANNEL_ENTRIES: u64 = 50;
 /// Another file is the guest's debugger.
 pub const REFUSED_DEBUGGED: u64 = 51;
+/// The guest cannot have interrupt files: its harts have none for its kind, or are not a fixed set.
+pub const REFUSED_NO_FILES: u64 = 52;
+/// The guest has its harts' interrupt files, so it keeps exactly those harts.
+pub const REFUSED_HAS_FILES: u64 = 53;

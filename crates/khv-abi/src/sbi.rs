@@ -68,6 +68,9 @@ pub const SBI_GUEST_HOLD: u32 = 0x3d;
 /// Root: `guest_held(guest, part)` gives for part 0 the harts that are to wait, and for part 1
 /// `those that do | those that have started << 32`.
 pub const SBI_GUEST_HELD: u32 = 0x3e;
+/// Root: `guest_files(guest, index) -> address` of the interrupt file of one of the guest's harts,
+/// or 0. With [`FILES_GIVE`] as the index, it gives the guest the files of its reserved harts.
+pub const SBI_GUEST_FILES: u32 = 0x3f;
 
 /// Root: `channel_create(channel, base, size)` makes a channel of a free range of the pool.
 pub const SBI_CHANNEL_CREATE: u32 = 0x40;
@@ -99,6 +102,9 @@ pub const LIST_GUARDED: u32 = 2;
 pub const LIST_ALIASES: u32 = 3;
 /// For `layout`: the register that the firmware writes to ring the doorbell.
 pub const LIST_DOORBELL: u32 = 4;
+
+/// For `guest_files`.
+pub const FILES_GIVE: u32 = 0xff;
 
 /// Flag of `guest_limit`: keep the very same harts reserved, not merely as many.
 pub const LIMIT_PINNED: u32 = 1;

@@ -17,5 +17,11 @@ pub const TRAIT_CONSOLE: u32 = 4;
 pub const TRAIT_BOOT_ON_MINIMUM: u32 = 8;
 /// With `FEATURE_DEBUGGING`: every hart is held at its first instruction, unless the guest is sealed.
 pub const TRAIT_PAUSED: u32 = 16;
+/// With `FEATURE_PCI`: the window has a PCI bus, whose device N is slot N.
+pub const TRAIT_PCI: u32 = 32;
+/// With `FEATURE_PCI`: daemons serve virtio-pci in place of virtio-mmio.
+pub const TRAIT_VIRTIO_PCI: u32 = 64;
+/// For the start of a guest that has interrupt files: the window has an APLIC in place of the PLIC.
+pub const TRAIT_IMSIC: u32 = 128;
 /// Every trait.
-pub const TRAITS_ALL: u32 = 31;
+pub const TRAITS_ALL: u32 = 255;

@@ -11,6 +11,8 @@ pub const VM_MEMORY_BASE: u64 = 0x8000_0000;
 pub const VM_MEMORY_MAX: u64 = 0x10_0000_0000;
 /// Where a VM guest's device window starts.
 pub const VM_WINDOW_BASE: u64 = 0x7f00_0000;
+/// Where a VM guest has the interrupt file of its hart 0, if it has files. The others follow.
+pub const VM_FILES_BASE: u64 = 0x7ef0_0000;
 /// Where a VM guest's first channel starts. Each further one is at the next multiple of 2 MiB.
 pub const VM_CHANNELS_BASE: u64 = 0x20_0000_0000;
 /// Size of the pages that a cluster lends.
@@ -34,6 +36,8 @@ pub const VM_PAGE_LAZY: u32 = 1;
 pub const HYPERVISOR_MAGIC: u32 = 0x4856_484b;
 /// The word at offset 4 of a hypervisor that knows `TRAIT_VIRT`.
 pub const HYPERVISOR_KNOWS_VIRT: u32 = 0x7472_6976;
+/// The word at offset 16 of a hypervisor that knows `TRAIT_PCI` and `TRAIT_IMSIC`.
+pub const HYPERVISOR_KNOWS_PCI: u32 = 0x2069_6370;
 
 /// One hart of a VM guest.
 #[repr(C)]

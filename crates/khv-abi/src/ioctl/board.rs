@@ -282,6 +282,9 @@ pub const DEVICE_RANGES: usize = 6;
 pub const DEVICE_NAME_SIZE: usize = 64;
 /// Flag of [`AddDevice`]: refuse the device unless its DMA can be fenced. If it can, it is anyway.
 pub const DEVICE_NEEDS_FENCE: u32 = 1;
+/// Flag of [`AddDevice`], with `FEATURE_PCI`: a function that has MSI or MSI-X goes without its INTx,
+/// if that cannot be had.
+pub const DEVICE_MESSAGES_SUFFICE: u32 = 2;
 
 /// `/dev/khv`: unbinds the root's driver from a device, and gives the device to a guest that is not
 /// committed yet. The driver gets it back when the guest is destroyed. If this fails after the
@@ -293,7 +296,7 @@ pub struct AddDevice {
     pub refusal: Refusal,
     /// The guest.
     pub guest: u32,
-    /// [`DEVICE_NEEDS_FENCE`], or 0.
+    /// `DEVICE_` flags.
     pub flags: u32,
     /// The device's name in `/sys/bus/platform/devices` or `/sys/bus/pci/devices`.
     pub name: [u8; DEVICE_NAME_SIZE],

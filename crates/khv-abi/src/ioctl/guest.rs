@@ -105,6 +105,9 @@ pub const BIND_CONTROL: u32 = 2;
 /// `Bind::what`: when the eventfd is written, set bit `index` of InterruptStatus (0 for used
 /// buffers, 1 for a configuration change) and interrupt the guest, in the writer's own context.
 pub const BIND_INTERRUPT: u32 = 3;
+/// `Bind::what`, with `FEATURE_PCI`: when the eventfd is written, do what `SlotPage::messages` says
+/// at `index`, in the writer's own context.
+pub const BIND_MESSAGE: u32 = 4;
 
 /// `/dev/khvN`: ties an eventfd to the slot that this file holds, in place of any earlier one.
 ///
@@ -114,7 +117,7 @@ pub const BIND_INTERRUPT: u32 = 3;
 pub struct Bind {
     /// A `BIND_` constant.
     pub what: u32,
-    /// A queue or a bit, by `what`; else 0.
+    /// A queue, a bit or a message, by `what`; else 0.
     pub index: u32,
     /// The eventfd.
     pub fd: i32,

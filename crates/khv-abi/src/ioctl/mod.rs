@@ -9,11 +9,13 @@ mod board;
 mod channel;
 mod debug;
 mod guest;
+mod pci;
 
 pub use self::board::*;
 pub use self::channel::*;
 pub use self::debug::*;
 pub use self::guest::*;
+pub use self::pci::*;
 use crate::refusal::Refusal;
 
 /// The number for [`Info`].
@@ -76,6 +78,10 @@ pub const IOCTL_JOIN_CHANNEL: u32 = 0xC050_BB15;
 pub const IOCTL_CHANNELS: u32 = 0xD000_BB16;
 /// The number for [`SetWatchdog`].
 pub const IOCTL_SET_WATCHDOG: u32 = 0xC018_BB17;
+/// The number for [`AddFiles`].
+pub const IOCTL_ADD_FILES: u32 = 0xC018_BB18;
+/// The number for [`Function`].
+pub const IOCTL_FUNCTION: u32 = 0xC090_BB29;
 /// The number for [`Hold`].
 pub const IOCTL_HOLD: u32 = 0xC018_BB26;
 /// The number for [`Held`].
@@ -149,6 +155,8 @@ requests! {
     JoinChannel = IOCTL_JOIN_CHANNEL: Plain,
     Channels = IOCTL_CHANNELS: Plain,
     SetWatchdog = IOCTL_SET_WATCHDOG: Plain,
+    AddFiles = IOCTL_ADD_FILES: Plain,
+    Function = IOCTL_FUNCTION: Plain,
     Hold = IOCTL_HOLD: Plain,
     Held = IOCTL_HELD: Plain,
     Debugger = IOCTL_DEBUGGER: Plain,
@@ -175,7 +183,7 @@ macro_rules! refusable {
 refusable! {
     SetPool Create Commit ReadNote Prepare Start Stop Destroy Resize Attach CreateCluster
     DestroyCluster AddDevice Usage Allow MovePages Touch Clocks CreateChannel DestroyChannel
-    JoinChannel SetWatchdog Hold Debugger
+    JoinChannel SetWatchdog Hold Debugger AddFiles Function
 }
 
 /// Makes an ioctl. The module writes `request` back whether or not it succeeds.

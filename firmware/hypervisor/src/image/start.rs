@@ -2,7 +2,7 @@
 
 use core::arch::global_asm;
 
-use khv_abi::vm::{HYPERVISOR_KNOWS_VIRT, HYPERVISOR_MAGIC, VM_STACK_SIZE};
+use khv_abi::vm::{HYPERVISOR_KNOWS_PCI, HYPERVISOR_KNOWS_VIRT, HYPERVISOR_MAGIC, VM_STACK_SIZE};
 
 global_asm!(
     r#"
@@ -11,7 +11,7 @@ global_asm!(
 _start:
     j 1f
     .balign 4
-    .word {knows_virt}, {magic}, {version}
+    .word {knows_virt}, {magic}, {version}, {knows_pci}
 
     # Every relocation is R_RISCV_RELATIVE. Each hart writes the same values, so they cannot race.
 1:  lla t0, __relocations
@@ -74,6 +74,7 @@ guest_trap:
     ret
     "#,
     knows_virt = const HYPERVISOR_KNOWS_VIRT,
+    knows_pci = const HYPERVISOR_KNOWS_PCI,
     magic = const HYPERVISOR_MAGIC,
     version = const khv_abi::ABI_VERSION,
     stack_shift = const VM_STACK_SIZE.ilog2(),

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use khv_abi::traits::TRAIT_IMSIC;
 use khv_abi::vm::VmHart;
 
 use crate::csr::{self, EXTERNAL, SOFTWARE, STATUS_SIE, STATUS_SPIE, STATUS_SPP, TIMER};
@@ -16,6 +17,10 @@ const STCE: u64 = 1 << 63;
 const ENVIRONMENT: u64 = STCE | 3 << 61 | 0xd0;
 /// `hstateen0`: `sstateen0` and `senvcfg`.
 const STATE_ENABLED: u64 = 3 << 62;
+/// `hstateen0`: the indirect registers, the rest of the AIA, and the interrupt file.
+const FILE_ENABLED: u64 = 7 << 58;
+/// `hstatus.VGEIN`: the guest has this hart's first guest interrupt file.
+const FIRST_FILE: u64 = 1 << 12;
 
 pub struct Vcpu {
     pub vm: Vm,
@@ -43,8 +48,16 @@ impl Vcpu {
         // As on a bare-metal guest, the floating-point and vector units start switched on.
         change_csr!("csrw", "vsstatus", read_csr!("sstatus") & !STATUS_SPP);
         change_csr!("csrw", "sie", SOFTWARE);
+        let mut state = STATE_ENABLED;
+        if vm.page.traits & TRAIT_IMSIC != 0 {
+            state |= FILE_ENABLED;
+            change_csr!("csrs", "hstatus", FIRST_FILE);
+            if read_csr!("hstatus") & FIRST_FILE == 0 {
+                sbi::crash("this hart has no guest interrupt file: hart", index as u64);
+            }
+        }
         // Harts from before version 1.12 of the specification have neither register.
-        attempt!("csrrw {value}, hstateen0, {value}", STATE_ENABLED);
+        attempt!("csrrw {value}, hstateen0, {value}", state);
         attempt!("csrrw {value}, henvcfg, {value}", ENVIRONMENT);
         let environment = attempt!("csrr {value}, henvcfg", 0);
 

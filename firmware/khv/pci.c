@@ -1,0 +1,73 @@
+/* SPDX-License-Identifier: BSD-2-Clause */
+/*
+ * A guest's PCI bus, whose device N is slot N. The slot's daemon answers for
+ * its configuration space and its BAR, except for the two registers that a
+ * virtio request uses.
+ */
+
+#include "khv.h"
+
+#define ECAM_DEVICE_SIZE 0x8000
+#define CONFIG_SIZE	 256
+
+static bool is_function(const struct khv_guest *guest, u32 slot)
+{
+	/* Pairs with the daemon's release in State::announce. */
+	return khv_acquire(&khv_slot_page(guest, slot)->kind) == KHV_SLOT_PCI;
+}
+
+/* As on any PCI bus, what is not there reads as all ones. */
+u32 khv_pci_config(struct khv_hart *self, u32 offset, u32 width, bool write,
+		   u32 value)
+{
+	u32 slot = offset / ECAM_DEVICE_SIZE;
+
+	offset %= ECAM_DEVICE_SIZE;
+	return slot < KHV_MAX_SLOTS && offset < CONFIG_SIZE &&
+			       is_function(self->runs, slot) &&
+			       khv_sync_access(self, slot,
+					       KHV_SLOT_PCI_CONFIG + offset,
+					       width, write, &value)
+		       ? value
+		       : -1u;
+}
+
+static u32 bar_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,
+		      bool write, u32 value)
+{
+	bool reset = write && offset == KHV_SLOT_PCI_STATUS && !value;
+
+	if (write && offset == KHV_QUEUE_NOTIFY) {
+		khv_notify(self->runs, slot, value);
+	} else if (!write && offset == KHV_INTERRUPT_STATUS) {
+		/* Pairs with khv_set_bits in khv_inject. */
+		value = khv_acquire(&self->runs->slots[slot].interrupt_status);
+		khv_acknowledge(self, slot, value);
+	} else if (offset >= KHV_SLOT_PCI_CONFIG ||
+		   !khv_sync_access(self, slot, offset, width, write, &value)) {
+		/* Linux waits for ever for a status that stays all ones. */
+		value = 0;
+	}
+	if (reset)
+		khv_acknowledge(self, slot, -1u);
+	return value;
+}
+
+/* A BAR starts in the page of its slot's number, so the search starts there. */
+u32 khv_pci_bar(struct khv_hart *self, u32 offset, u32 width, bool write,
+		u32 value)
+{
+	u32 page = offset / KHV_WINDOW_SLOT_SIZE;
+
+	for (u32 i = page; i < page + KHV_MAX_SLOTS; i++) {
+		u32 slot = i % KHV_MAX_SLOTS;
+
+		if (khv_peek(&khv_slot_page(self->runs, slot)->bar) ==
+			    page + 1 &&
+		    is_function(self->runs, slot))
+			return bar_access(self, slot,
+					  offset % KHV_WINDOW_SLOT_SIZE, width,
+					  write, value);
+	}
+	return 0;
+}
