@@ -13,8 +13,11 @@ use crate::{apt, files, image, root, workspace};
 
 const MODULES: &[&str] = &[
     "crc32c_generic",
+    "e1000e",
     "ext4",
     "fixed",
+    "igb",
+    "nvme",
     "sunxi_wdt",
     "virtio_balloon",
     "virtio_blk",

@@ -1,5 +1,6 @@
 //! `khv-agent`, which runs the root's commands in a guest.
 
+mod devices;
 mod listener;
 mod machine;
 mod session;
@@ -44,6 +45,6 @@ fn run(arguments: Arguments) -> Result<()> {
         );
     }
     let obeys = arguments.allow_sealed || !machine::is_sealed()?;
-    machine::await_vsock();
+    devices::watch();
     listener::serve(obeys)
 }

@@ -6,8 +6,8 @@ use khv_abi::channel::MAX_CHANNELS;
 use khv_abi::ioctl::Refusable;
 use khv_abi::refusal::*;
 use khv_abi::{
-    ABI_VERSION, FEATURE_CHANNELS, FEATURE_DEBUGGING, FEATURE_VM_GUESTS, FEATURE_WATCHDOG,
-    MAX_CLUSTERS, MAX_SLOTS,
+    ABI_VERSION, FEATURE_CHANNELS, FEATURE_DEBUGGING, FEATURE_IMSIC, FEATURE_PCI,
+    FEATURE_VM_GUESTS, FEATURE_WATCHDOG, MAX_CLUSTERS, MAX_SLOTS,
 };
 use khv_units::Size;
 
@@ -58,6 +58,11 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
         REFUSED_NOT_BUILT if detail == FEATURE_DEBUGGING => (Unsupported,
             "this firmware or this khv module cannot pause a guest",
             "install both from this release, and build the module with KHV_DEBUGGING=y (docs/install.md)"),
+        REFUSED_NOT_BUILT if detail == FEATURE_IMSIC => (Unsupported,
+            "the firmware or the module cannot give a guest interrupt files",
+            "upgrade both, and build the module without KHV_IMSIC=n (docs/install.md)"),
+        REFUSED_NOT_BUILT if detail == FEATURE_PCI => (Unsupported,
+            "the firmware or the module is too old to give a guest a PCI bus", "upgrade both (docs/install.md)"),
         REFUSED_NOT_BUILT if detail == FEATURE_WATCHDOG => (Unsupported,
             "this firmware or this khv module has no watchdog", "install both from this release"),
         REFUSED_NOT_BUILT => (Unsupported,
@@ -170,6 +175,10 @@ pub fn explain(refusal: Refusal) -> Option<Error> {
              otherwise two; change the sizes, or put several queues into one channel"),
         REFUSED_DEBUGGED => (Busy, "a debugger or a dump has hold of it",
             "detach gdb or end `khv gdb`, or wait for `khv dump`"),
+        REFUSED_NO_FILES => (Unsupported, "its harts have no interrupt files that it could own",
+            "leave `interrupts` out, so that it gets a PLIC"),
+        REFUSED_HAS_FILES => (State, "it owns its harts' interrupt files, so it keeps exactly those harts",
+            "create it with --max-harts, or with --interrupts plic"),
         _ => (Other, &format!("the module refused (reason {reason}, detail {detail})"),
             "docs/abi.md lists the reasons"),
     };
@@ -183,7 +192,7 @@ mod tests {
     #[test]
     fn every_refusal_has_a_remedy_and_a_kind_that_survives_json() {
         let explained = |reason| explain(Refusal { reason, detail: 1 }).unwrap();
-        for reason in 1..=REFUSED_DEBUGGED {
+        for reason in 1..=REFUSED_HAS_FILES {
             let error = explained(reason);
             assert!(error.advice().is_some() && error.kind() != Other, "{error}");
             assert_eq!(error.refusal().reason, reason);

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use khv_abi::ioctl::Status;
-use khv_abi::pages::{SLOT_EMPTY, SLOT_SERIAL, SLOT_UART};
+use khv_abi::pages::{SLOT_EMPTY, SLOT_PCI, SLOT_SERIAL, SLOT_UART};
 use serde::{Serialize, Serializer};
 
 use crate::{DeviceType, sys};
@@ -18,6 +18,8 @@ pub enum SlotKind {
     Uart,
     /// A virtio device.
     Virtio(DeviceType),
+    /// The configuration space of a PCI function that the guest owns.
+    Function,
 }
 
 /// Whether a slot's device is being served.
@@ -64,6 +66,7 @@ impl Slot {
             kind: match info.kind {
                 SLOT_EMPTY => SlotKind::Empty,
                 SLOT_UART | SLOT_SERIAL => SlotKind::Uart,
+                SLOT_PCI if info.device_id == 0 => SlotKind::Function,
                 _ => SlotKind::Virtio(DeviceType(info.device_id)),
             },
             identity: sys::text(&info.identity),
@@ -90,6 +93,7 @@ impl Display for SlotKind {
         match self {
             Self::Empty => f.pad("-"),
             Self::Uart => f.pad("uart"),
+            Self::Function => f.pad("pci"),
             Self::Virtio(device) => device.fmt(f),
         }
     }

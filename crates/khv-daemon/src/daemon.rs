@@ -206,6 +206,14 @@ impl Daemon {
         })
     }
 
+    /// Like [`serve_uart`](Self::serve_uart), for the configuration space of a PCI function.
+    pub fn serve_function(self, mut config: impl Registers + Send + 'static) -> Result<()> {
+        self.run_in_slot(
+            "only a KHV guest can own a PCI function",
+            move |slot, stop| slot.serve_function(&mut config, stop),
+        )
+    }
+
     /// Like [`serve_uart`](Self::serve_uart), for the 16550 that is in the firmware.
     pub fn serve_serial(
         self,

@@ -38,7 +38,7 @@ pub use board::channels::{Channel, Joined, Member, Membership};
 #[doc(inline)]
 pub use board::{Board, Cluster};
 #[doc(inline)]
-pub use boot::{Boot, Profile};
+pub use boot::{Boot, Interrupts, Profile, Transport};
 #[doc(inline)]
 pub use guest::{Backing, Counters, Forced, Guest, Log, Policy, Record, Spec};
 pub use khv_client::{

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    attach, backup, board, channel, check, cluster, console, create, debug, digest, doctor, dump,
-    exec, harts, life, list, logs, metrics, output, reload, run, service, set, stats, top,
+    attach, backup, board, channel, check, cluster, console, create, debug, detach, digest, doctor,
+    dump, exec, harts, life, list, logs, metrics, output, reload, run, service, set, stats, top,
 };
 
 /// Splits a RISC-V machine into several operating systems at run time.
@@ -65,6 +65,8 @@ enum Command {
     Backup(backup::Backup),
     /// Give a guest any vhost-user backend, or a folder through virtiofsd; runs as its daemon
     Attach(attach::Attach),
+    /// Have a guest let go of a device, end its daemon, and empty its slot
+    Detach(detach::Detach),
     /// Connect this terminal to a guest's console
     Console(console::Console),
     /// Write a guest's memory and registers as an ELF core, for gdb
@@ -118,6 +120,7 @@ fn main() -> ExitCode {
         Command::Set(command) => command.run(),
         Command::Backup(command) => command.run(),
         Command::Attach(command) => command.run(),
+        Command::Detach(command) => command.run(),
         Command::Console(command) => command.run(),
         Command::Dump(command) => command.run(),
         Command::Digest(command) => command.run(),

@@ -40,6 +40,7 @@ fn machine(cpus: &Cpus, append: &str) -> Vec<u8> {
 
 fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
     let clock = Owned {
+        bus_addresses: Vec::new(),
         path: "/soc/pwm@201000/".into(),
         registers: Vec::from_iter(Some(0x20_1000..0x20_2000)),
         source: 20,
@@ -51,6 +52,10 @@ fn tree(cpus: &Cpus, append: &str, map: Map) -> Node {
         .into(),
     };
     let machine = Machine {
+        files: None,
+        virtio_pci: false,
+        functions: None,
+        tells_of_slots: false,
         model: "KHV guest 1".into(),
         cpus,
         channels: &[khv::Joined {

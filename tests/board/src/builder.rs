@@ -49,6 +49,16 @@ impl Builder {
         self
     }
 
+    /// Gives it IMSICs with a guest file for each hart, and an IOMMU.
+    pub fn imsics(self) -> Self {
+        (self.interrupts(Interrupts::AplicImsic))
+            .qemu_args(&["-machine", "aia-guests=1,iommu-sys=on"])
+            // It would block the root's own MSIs until the module is loaded.
+            .qemu_args(&["-global", "riscv-iommu.off=false"])
+            // Linux would wait for a driver of the IOMMU, which it lacks.
+            .append("deferred_probe_timeout=0")
+    }
+
     /// Boots OpenSBI without KHV. The root still tries to load the module.
     pub fn stock_firmware(mut self) -> Self {
         self.0.stock_firmware = true;

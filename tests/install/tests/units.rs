@@ -33,5 +33,5 @@ fn every_device_template_is_confined_and_scores_2_or_lower() {
         assert!(exposure(&report) <= 2.0, "{report}");
         devices += 1;
     }
-    assert_eq!(devices, 9);
+    assert_eq!(devices, 10);
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use clap::{ArgMatches, Command, Parser};
 use khv_client::{Error, ErrorKind, Result};
 
-use super::{Keys, Options, attach, balloon, console, disk, net, rng, vsock};
+use super::{Keys, Options, attach, balloon, console, disk, net, pci, rng, vsock};
 
 /// The kinds of device, in the order in which they get their slots.
 pub static KINDS: [Kind; 10] = [
@@ -33,6 +33,11 @@ pub static KINDS: [Kind; 10] = [
         .main("path", "cloud_init")
         .always("cloud_init"),
 ];
+
+/// A PCI function that the guest owns. It has no table, as the key `device` brings it.
+pub static FUNCTION: Kind = Kind::new::<pci::Options>("function", "khv-pci")
+    .main("address", "function")
+    .many();
 
 /// A kind of device, and the daemon that serves it.
 #[derive(Debug)]

@@ -9,6 +9,7 @@ mod key;
 mod kind;
 pub mod net;
 mod options;
+pub mod pci;
 mod resource;
 pub mod rng;
 pub mod user_data;
@@ -16,6 +17,6 @@ pub mod vsock;
 
 pub use flags::{Flags, LogLevel, within};
 pub use key::{Form, Key, Keys};
-pub use kind::{KINDS, Kind};
+pub use kind::{FUNCTION, KINDS, Kind};
 pub use options::Options;
 pub use resource::Resource;

@@ -6,13 +6,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use khv_abi::ioctl::{self, Bind, Request, Status};
-use khv_abi::pages::SLOT_SIZE;
-use khv_abi::traits::TRAIT_LEGACY_VIRTIO;
+use khv_abi::pages::{MESSAGE_CONFIG, SLOT_SIZE};
+use khv_abi::traits::{TRAIT_LEGACY_VIRTIO, TRAIT_VIRTIO_PCI};
+use khv_abi::window::WINDOW_BARS;
 use khv_abi::{MAX_QUEUES, MAX_SLOTS};
 use khv_client::{Context, GuestNode};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::page::Page;
+use super::pci::Bus;
 use super::{Slot, State};
 use crate::area::Area;
 use crate::{Error, History, Memory, Result, Signal};
@@ -71,7 +73,7 @@ impl Slot {
         [file, memory_file]: [Arc<File>; 2],
         status: &Status,
     ) -> Result<Self> {
-        let legacy = Page::map(&memory_file)?.has_trait(TRAIT_LEGACY_VIRTIO);
+        let page = Page::map(&memory_file)?;
         let private = status.memory_size - status.shared_size;
         let (base, start) = (status.memory_base + private, ioctl::MAP_MEMORY + private);
         let source = FileOffset::from_arc(memory_file.clone(), start);
@@ -92,6 +94,15 @@ impl Slot {
                 .doing("bind an eventfd to the slot")?;
             Ok::<_, Error>(signal)
         };
+        let bus = || {
+            Ok::<_, Error>(Bus {
+                bars: status.window_base + u64::from(WINDOW_BARS),
+                files: page.files(),
+                messages: (0..=MESSAGE_CONFIG)
+                    .map(|index| bound(ioctl::BIND_MESSAGE, index))
+                    .collect::<Result<_>>()?,
+            })
+        };
         let state = State::new(pages);
         Ok(Self {
             guest,
@@ -101,7 +112,8 @@ impl Slot {
             memory_range: (base, status.shared_size),
             memory_offset: start,
             sealed: private != 0,
-            legacy,
+            legacy: page.has_trait(TRAIT_LEGACY_VIRTIO),
+            bus: page.has_trait(TRAIT_VIRTIO_PCI).then(bus).transpose()?,
             notes: state.notes(),
             history,
             state,

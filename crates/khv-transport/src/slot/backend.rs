@@ -117,7 +117,7 @@ impl Backend for Local<'_> {
             let config = QueueConfig {
                 layout,
                 kick: copy(&self.notifies[usize::from(queue)])?,
-                call: Some(copy(&self.slot.interrupts[0])?),
+                call: Some(copy(self.slot.call(queue))?),
                 error: Some(copy(&self.failed)?),
             };
             let journal = self.slot.state.journal(queue);

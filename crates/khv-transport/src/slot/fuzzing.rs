@@ -1,13 +1,14 @@
-//! The virtio-mmio registers with no module or firmware, for a fuzzer.
+//! A slot's registers with no module or firmware, for a fuzzer.
 
 use std::fs::File;
 use std::sync::Arc;
 
-use khv_abi::pages::{SLOT_SIZE, SLOT_VIRTIO};
+use khv_abi::pages::{MESSAGE_CONFIG, SLOT_PCI, SLOT_SIZE, SLOT_VIRTIO};
 
 use super::backend::Local;
 use super::control::Model;
 use super::mmio::Mmio;
+use super::pci::{Bus, Pci};
 use super::{Registers, Slot, State};
 use crate::area::Area;
 use crate::{Device, History, Memory, Notes, Options, Result, Signal};
@@ -21,6 +22,7 @@ impl Slot {
             number: 0,
             sealed: false,
             legacy: false,
+            bus: None,
             memory_file: file.clone(),
             file,
             memory_range: (0, 0),
@@ -36,18 +38,32 @@ impl Slot {
         }
     }
 
+    /// The same, on a PCI bus of a guest with one interrupt file at `file`.
+    pub fn on_pci(mut self, file: u64) -> Self {
+        self.bus = Some(Bus {
+            bars: 0x7f34_0000,
+            files: vec![file],
+            messages: vec![self.control.clone(); MESSAGE_CONFIG as usize + 1],
+        });
+        self
+    }
+
     /// Takes the device up as a daemon does, and gives its registers.
     pub fn registers(&self, device: Arc<dyn Device>) -> Result<impl Registers> {
         let id = device.id();
-        let model = Mmio::resume(self, Local::new(self, device, Options::default())?)?;
-        self.state.announce(SLOT_VIRTIO, id);
+        let backend = Local::new(self, device, Options::default())?;
+        let (kind, model): (_, Box<dyn Model>) = match &self.bus {
+            Some(bus) => (SLOT_PCI, Box::new(Pci::resume(self, bus, backend)?)),
+            None => (SLOT_VIRTIO, Box::new(Mmio::resume(self, backend)?)),
+        };
+        self.state.announce(kind, id);
         Ok(Direct(model))
     }
 }
 
-struct Direct<M>(M);
+struct Direct<'a>(Box<dyn Model + 'a>);
 
-impl<M: Model> Registers for Direct<M> {
+impl Registers for Direct<'_> {
     fn read(&mut self, offset: u16, width: u8) -> u32 {
         self.0.read(offset, width)
     }

@@ -44,7 +44,7 @@ const CONFIG: u16 = VIRTIO_MMIO_CONFIG as u16;
 
 const F_ACCESS_PLATFORM: u64 = 1 << VIRTIO_F_ACCESS_PLATFORM;
 
-const DRIVER_OK: u64 = VIRTIO_CONFIG_S_DRIVER_OK as u64;
+pub(super) const DRIVER_OK: u64 = VIRTIO_CONFIG_S_DRIVER_OK as u64;
 const FEATURES_OK: u64 = VIRTIO_CONFIG_S_FEATURES_OK as u64;
 const NEEDS_RESET: u64 = VIRTIO_CONFIG_S_NEEDS_RESET as u64;
 
@@ -165,11 +165,15 @@ impl<'a, B: Backend> Mmio<'a, B> {
         self.backend.set_features(features)
     }
 
-    fn has(&self, status: u64) -> bool {
+    pub fn has(&self, status: u64) -> bool {
         self.state.status.get() & status != 0
     }
 
-    fn selected(&self) -> Option<(u16, &'a QueueState)> {
+    pub fn queue_count(&self) -> u16 {
+        self.backend.queue_count()
+    }
+
+    pub fn selected(&self) -> Option<(u16, &'a QueueState)> {
         let index = u16::try_from(self.state.queue_select.get()).ok()?;
         (index < self.backend.queue_count())
             .then(|| (index, &self.state.queues[usize::from(index)]))
@@ -183,7 +187,7 @@ impl<'a, B: Backend> Mmio<'a, B> {
 
     fn announce_config(&self) {
         let generation = self.generation();
-        self.slot.interrupts[1].raise();
+        self.slot.tell_of_config();
         self.state.announced.set(generation.into());
     }
 

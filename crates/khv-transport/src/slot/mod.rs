@@ -13,6 +13,7 @@ mod forward;
 mod fuzzing;
 mod mmio;
 mod page;
+mod pci;
 mod serial;
 mod serve;
 mod state;
@@ -81,6 +82,8 @@ pub struct Slot {
     control: Signal,
     /// Set bits 0 and 1 of InterruptStatus.
     interrupts: [Signal; 2],
+    /// What a virtio-pci function needs, if that is the guest's transport.
+    bus: Option<pci::Bus>,
     /// For each queue, raised by the module when it enters the FIFO.
     notifies: Vec<Signal>,
 }
@@ -110,6 +113,21 @@ impl Slot {
     /// Each raise of this signal is one edge of a register device's interrupt.
     pub fn interrupt(&self) -> Signal {
         self.interrupts[0].clone()
+    }
+
+    /// Raised to tell the driver that a queue has used buffers.
+    fn call(&self, queue: u16) -> &Signal {
+        (self.bus.as_ref()).map_or(&self.interrupts[0], |bus| &bus.messages[usize::from(queue)])
+    }
+
+    fn tell_of_config(&self) {
+        // Also beside a message, as the bit must be set in any case (virtio 1.2, section 4.1.4.5.1).
+        if self.bus.is_none() || self.state.pci().uses_messages() {
+            self.interrupts[1].raise();
+        }
+        if let Some(bus) = &self.bus {
+            bus.messages[khv_abi::pages::MESSAGE_CONFIG as usize].raise();
+        }
     }
 }
 

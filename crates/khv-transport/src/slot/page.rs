@@ -24,6 +24,16 @@ impl Page {
         self.0[offset / 8].load(Relaxed)
     }
 
+    /// The guest's addresses of its harts' interrupt files.
+    pub fn files(&self) -> Vec<u64> {
+        let words = (offset_of!(GuestPage, files)..).step_by(8);
+        let words = words.take(khv_abi::MAX_GUEST_HARTS as usize);
+        words
+            .map(|at| self.word(at))
+            .take_while(|&it| it != 0)
+            .collect()
+    }
+
     pub fn has_feature(&self, feature: u64) -> bool {
         self.word(offset_of!(GuestPage, features)) & feature != 0
     }

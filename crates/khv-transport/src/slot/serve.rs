@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use khv_abi::pages::{SLOT_UART, SLOT_VIRTIO};
+use khv_abi::pages::{SLOT_PCI, SLOT_UART, SLOT_VIRTIO};
 
 #[cfg(feature = "forward")]
 use super::Forwarder;
 use super::backend::{Backend, Local};
-use super::{Registers, Slot, control, mmio};
+use super::{Registers, Slot, control, mmio, pci};
 use crate::{Device, Ended, Options, Result, Signal};
 
 impl Slot {
@@ -33,6 +33,13 @@ impl Slot {
         control::run(&self, uart, stop)
     }
 
+    /// Serves the configuration space of a PCI function that has no BAR in the slot. Accesses come
+    /// at their offset plus [`SLOT_PCI_CONFIG`](khv_abi::pages::SLOT_PCI_CONFIG).
+    pub fn serve_function(self, config: &mut dyn Registers, stop: &Signal) -> Result<Ended> {
+        self.announce(SLOT_PCI, 0);
+        control::run(&self, config, stop)
+    }
+
     pub(super) fn announce(&self, kind: u32, device_id: u32) {
         self.state.announce(kind, device_id);
         self.announced.raise();
@@ -40,6 +47,11 @@ impl Slot {
 
     fn serve_virtio(&self, backend: impl Backend, stop: &Signal) -> Result<Ended> {
         let id = backend.id();
+        if let Some(bus) = &self.bus {
+            let mut model = pci::Pci::resume(self, bus, backend)?;
+            self.announce(SLOT_PCI, id);
+            return control::run(self, &mut model, stop);
+        }
         let mut model = mmio::Mmio::resume(self, backend)?;
         self.announce(SLOT_VIRTIO, id);
         control::run(self, &mut model, stop)

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, compiler_fence};
 use khv_abi::MAX_QUEUES;
 use khv_abi::pages::{SLOT_DAEMON_STATE, SLOT_SIZE, SlotPage};
 
+use super::pci::PciState;
 use crate::area::Area;
 use crate::config_log::ConfigLog;
 use crate::queue::Journal;
@@ -22,7 +23,8 @@ const REGISTERS: usize = KEEPSAKE + 32;
 const CONFIG_LOG: usize = REGISTERS + size_of::<MmioState>().div_ceil(64) * 8;
 const JOURNALS: usize = CONFIG_LOG + ConfigLog::WORDS;
 const NOTES: usize = JOURNALS + MAX_QUEUES as usize * Journal::words(MAX_RING);
-const END: usize = NOTES + Notes::WORDS;
+const PCI: usize = NOTES + Notes::WORDS;
+const END: usize = PCI + size_of::<PciState>() / 8;
 // Where this format has always had it.
 const _: () = assert!(CONFIG_LOG == REGISTERS + 168);
 const _: () = assert!(END * 8 <= SLOT_SIZE as usize);
@@ -107,6 +109,16 @@ impl State {
         unsafe { &*self.0[REGISTERS..].as_ptr().cast() }
     }
 
+    pub fn pci(&self) -> &PciState {
+        // SAFETY: as for `mmio`.
+        unsafe { &*self.0[PCI..].as_ptr().cast() }
+    }
+
+    /// Puts the PCI function's state as it is when the guest starts.
+    pub fn clear_pci(&self) {
+        self.part(PCI, END).clear();
+    }
+
     pub fn fifo(&self) -> Area {
         let word = std::mem::offset_of!(SlotPage, fifo) / 8;
         self.part(word, word + 1)
@@ -117,7 +129,7 @@ impl State {
     }
 
     pub fn notes(&self) -> Notes {
-        Notes::new(self.part(NOTES, END))
+        Notes::new(self.part(NOTES, PCI))
     }
 
     pub fn config_log(&self) -> ConfigLog {

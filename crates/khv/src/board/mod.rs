@@ -4,6 +4,7 @@ mod census;
 pub mod channels;
 pub mod cpus;
 pub mod doctor;
+pub mod files;
 mod handle;
 pub mod harts;
 mod holders;

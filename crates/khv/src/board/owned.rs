@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use khv_abi::ioctl::{AddDevice, Clocks, DEVICE_NAME_SIZE, DEVICE_NEEDS_FENCE, Status};
+use khv_abi::ioctl::{
+    AddDevice, Clocks, DEVICE_MESSAGES_SUFFICE, DEVICE_NAME_SIZE, DEVICE_NEEDS_FENCE, Status,
+};
 use khv_abi::refusal::{NO_FENCE_FOUND, REFUSED_NO_FENCE, Refusal};
 use khv_client::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
@@ -60,6 +63,9 @@ pub struct Owned {
     /// Its clocks' rates, in hertz.
     #[serde(default)]
     pub clocks: Vec<u64>,
+    /// For a PCI function: the address that the BAR of each of its registers holds.
+    #[serde(default)]
+    pub bus_addresses: Vec<u64>,
 }
 
 /// The pages that a node's registers lie in.
@@ -119,6 +125,24 @@ fn bars(folder: &Path) -> Vec<(usize, Range<u64>)> {
         .enumerate()
         .filter_map(bar)
         .collect()
+}
+
+/// What a PCI function's memory BARs hold, which is not always where harts find them.
+fn bus_addresses(folder: &Path) -> Result<Vec<u64>> {
+    let mut header = [0; 64];
+    fs::File::open(folder.join("config"))?.read_exact(&mut header)?;
+    let word = |bar: usize| u64::from(u32::from_le_bytes(header.as_chunks().0[4 + bar]));
+    let high = |bar| {
+        if word(bar) & 6 == 4 {
+            word(bar + 1) << 32
+        } else {
+            0
+        }
+    };
+    Ok(bars(folder)
+        .into_iter()
+        .map(|(bar, _)| word(bar) & !0xf | high(bar))
+        .collect())
 }
 
 /// Refuses a function that is not there, is a bridge, or has a BAR that may share its page.
@@ -183,6 +207,7 @@ pub(crate) struct Device {
     /// Its node, or that of its PCI host bridge.
     node: PathBuf,
     clocks: Vec<u64>,
+    bus_addresses: Vec<u64>,
     properties: BTreeMap<String, Vec<u8>>,
 }
 
@@ -282,6 +307,7 @@ impl Device {
             source: if interrupts { *source - 1 } else { 0 },
             properties: self.properties,
             clocks: self.clocks,
+            bus_addresses: self.bus_addresses,
         }
     }
 
@@ -295,6 +321,7 @@ impl Device {
             properties: properties(&node)?,
             node,
             clocks: Vec::new(),
+            bus_addresses: Vec::new(),
         })
     }
 
@@ -314,12 +341,18 @@ impl Device {
                 .find_map(|it| it.join("of_node").canonicalize().ok())
                 .unwrap_or(ROOT_TREE.into()),
             clocks: Vec::new(),
+            bus_addresses: bus_addresses(&folder)?,
             properties: [("compatible".into(), compatible.into_bytes())].into(),
         })
     }
 }
 
 impl Owned {
+    /// Whether it is a PCI function that can go on a guest's bus.
+    pub(crate) fn is_function(&self) -> bool {
+        !self.bus_addresses.is_empty()
+    }
+
     /// Its ID at the board's IOPMP, if that fences its DMA.
     pub(crate) fn requester(&self) -> Option<u32> {
         number(
@@ -346,11 +379,13 @@ impl Board {
         status: &Status,
         device: Device,
         trusted: bool,
+        has_files: bool,
     ) -> Result<Owned> {
         let is_vm = status.cluster != 0;
         let request = AddDevice {
             guest,
-            flags: DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && (is_vm || !trusted)),
+            flags: (DEVICE_NEEDS_FENCE * u32::from(device.may_do_dma && (is_vm || !trusted)))
+                | (DEVICE_MESSAGES_SUFFICE * u32::from(has_files)),
             name: device.name(),
             ..Default::default()
         };
@@ -373,6 +408,7 @@ impl Board {
             source: request.source as u32,
             properties: device.properties,
             clocks: device.clocks,
+            bus_addresses: device.bus_addresses,
         })
     }
 }

@@ -28,6 +28,32 @@ pub enum Profile {
     Virt,
 }
 
+/// How a guest finds its daemons' virtio devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// As nodes of its device tree.
+    #[default]
+    Mmio,
+    /// On a PCI bus, with MSI-X if it has interrupt files.
+    Pci,
+}
+
+/// Which interrupt controller a guest asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Interrupts {
+    /// Its harts' interrupt files if it can have them and its kernel has the drivers, else a PLIC.
+    #[default]
+    Auto,
+    /// A PLIC.
+    Plic,
+    /// Its harts' interrupt files, and an APLIC.
+    Imsic,
+}
+
 /// Whether a Linux guest gets a /dev/console that writes to its log, unless it names another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shown {
@@ -58,6 +84,12 @@ pub struct Boot {
     /// With [`Profile::Virt`]: virtio-mmio has version 2, and not QEMU's default of 1.
     #[serde(default)]
     pub modern_virtio: bool,
+    /// How it finds its virtio devices.
+    #[serde(default)]
+    pub transport: Transport,
+    /// Its interrupt controller.
+    #[serde(default)]
+    pub interrupts: Interrupts,
     /// For a sealed guest: the only digest that it may start with, in lower-case hexadecimal.
     #[serde(default)]
     pub digest: Option<String>,
@@ -75,6 +107,8 @@ impl Boot {
             append: String::new(),
             machine: Profile::Default,
             modern_virtio: false,
+            transport: Transport::Mmio,
+            interrupts: Interrupts::Auto,
             digest: None,
             console: Shown::No,
         }
@@ -118,8 +152,15 @@ impl Boot {
             && !cmdline::names_console(&self.append);
         let traits = [
             (TRAIT_VIRT, is_virt),
-            (TRAIT_LEGACY_VIRTIO, is_virt && !self.modern_virtio),
+            (
+                TRAIT_LEGACY_VIRTIO,
+                is_virt && !self.modern_virtio && self.transport == Transport::Mmio,
+            ),
             (TRAIT_CONSOLE, self.is_foreign() || needs_console),
+            (
+                TRAIT_PCI | TRAIT_VIRTIO_PCI,
+                self.transport == Transport::Pci,
+            ),
             (TRAIT_BOOT_ON_MINIMUM, self.is_from_disk() && !is_virt),
         ];
         Ok(traits.into_iter().filter(|it| it.1).map(|it| it.0).sum())

@@ -1,7 +1,7 @@
 //! A guest's machine as a C header, for an RTOS that does not read a device tree.
 
 use khv_abi::MAX_SLOTS;
-use khv_abi::window::SOURCE_POWER_BUTTON;
+use khv_abi::window::{SOURCE_POWER_BUTTON, WINDOW_PCI};
 
 use super::image::TREE_SIZE;
 use super::map::UART_CLOCK;
@@ -25,17 +25,25 @@ impl Machine<'_> {
         }
         define("HARTS", self.harts.to_string());
         define("TIMEBASE_FREQUENCY", self.cpus.timebase.to_string());
-        define("PLIC_BASE", hex(self.map.plic.start));
-        define("PLIC_SOURCES", self.sources.to_string());
-        define(
-            "PLIC_CONTEXT(hart)",
-            if self.map.has_m_contexts {
+        if let Some(files) = self.files {
+            define("APLIC_BASE", hex(self.map.plic.start));
+            define("APLIC_SOURCES", self.sources.to_string());
+            for (hart, &address) in files.addresses.iter().enumerate() {
+                define(&format!("IMSIC{hart}_BASE"), hex(address));
+            }
+        } else {
+            let context = if self.map.has_m_contexts {
                 "(2 * (hart) + 1)"
             } else {
                 "(hart)"
-            }
-            .into(),
-        );
+            };
+            define("PLIC_BASE", hex(self.map.plic.start));
+            define("PLIC_SOURCES", self.sources.to_string());
+            define("PLIC_CONTEXT(hart)", context.into());
+        }
+        if self.functions.is_some() {
+            define("PCI_BASE", hex(self.map.in_window(WINDOW_PCI)));
+        }
         define("POWER_BUTTON_IRQ", SOURCE_POWER_BUTTON.to_string());
         define("UART_CLOCK", UART_CLOCK.to_string());
         define(

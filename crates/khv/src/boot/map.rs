@@ -84,6 +84,11 @@ impl Map {
         )
     }
 
+    /// The address of something at this offset in the device window.
+    pub(super) fn in_window(&self, offset: u32) -> u64 {
+        self.window + u64::from(offset)
+    }
+
     /// The watchdog's registers.
     pub(super) fn watchdog(&self) -> u64 {
         self.window + u64::from(WINDOW_WATCHDOG)

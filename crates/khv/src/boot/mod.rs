@@ -4,10 +4,12 @@ pub mod cmdline;
 mod files;
 mod header;
 pub mod image;
+mod interrupts;
 pub mod map;
 mod memory;
 pub mod node;
+mod pci;
 pub mod tree;
 
-pub use files::{Boot, Profile, Shown};
+pub use files::{Boot, Interrupts, Profile, Shown, Transport};
 pub(crate) use memory::Memory;

@@ -6,26 +6,23 @@ use std::time::Duration;
 use khv_abi::MAX_SLOTS;
 use khv_abi::ioctl::DEVICE_CLOCKS;
 use khv_abi::virt::{VIRT_FINISHER, VIRT_PASS, VIRT_RESET};
-use khv_abi::window::SOURCE_POWER_BUTTON;
+use khv_abi::window::{SOURCE_POWER_BUTTON, WINDOW_SLOT_CHANGES};
 
 use super::cmdline::CommandLine;
 use super::map::{Map, PAGE, Place, UART_CLOCK};
-use super::node::Cell::{Link, Number};
+use super::node::Cell::Link;
 use super::node::Node;
 use crate::board::channels::Joined;
 use crate::board::cpus::Cpus;
+use crate::board::files::Files;
 use crate::board::owned::Owned;
 
-const PLIC_PHANDLE: u32 = 1;
 /// Hart N's local interrupt controller has this phandle plus N.
-const HART_PHANDLES: u32 = 2;
+pub(super) const HART_PHANDLES: u32 = 2;
 const SHARED_PHANDLE: u32 = 0x100;
 const FINISHER_PHANDLE: u32 = 0x101;
 /// Each owned device has room for its clocks from here on.
 const CLOCK_PHANDLES: u32 = 0x1000;
-const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
-/// What OpenSBI puts in place of a PLIC's M-mode contexts.
-const NO_INTERRUPT: u32 = u32::MAX;
 
 /// The machine that a guest is told it runs on.
 #[derive(Clone, Debug)]
@@ -42,11 +39,19 @@ pub struct Machine<'a> {
     pub map: Map,
     /// The PLIC's highest source.
     pub sources: u32,
+    /// Its harts' interrupt files. With them it has an APLIC in place of the PLIC.
+    pub files: Option<&'a Files>,
+    /// If it has a PCI bus: the slot of each function that it owns there, and its INTx's source or 0.
+    pub functions: Option<Vec<(u32, u32)>>,
+    /// It has the register that changes with the devices in its slots.
+    pub tells_of_slots: bool,
     /// Bit N is set if slot N is a 16550. Every other slot is listed as virtio-mmio, even an empty
     /// one, so that a device can be attached to it later.
     pub uarts: u16,
     /// Those have version 1.
     pub legacy_virtio: bool,
+    /// Daemons' devices are on its PCI bus, and those stay empty.
+    pub virtio_pci: bool,
     /// The kernel's command line.
     pub command_line: CommandLine,
     /// The tree names the console, as the command line is not ours.
@@ -76,17 +81,23 @@ impl Machine<'_> {
         let soc = bus("soc")
             .text("compatible", "simple-bus")
             .flag("ranges")
-            .with([self.plic()])
-            .with(self.map.console.map(uart))
+            .with(self.controllers())
+            .with(self.map.console.map(|place| self.uart(place)))
             .with((0..MAX_SLOTS as u32).map(|slot| self.slot(slot)))
             // khv-hartd reads this register, to know when it is worth asking for a hart.
             .with([Node::at("spare-harts", self.map.spare_harts, 4)
                 .text("compatible", "khv,spare-harts")])
-            .with((0..).zip(self.owned).map(owned))
+            // And khv-agent this one, to know when it is worth looking for devices.
+            .with(self.tells_of_slots.then(|| {
+                Node::at("slot-changes", self.map.in_window(WINDOW_SLOT_CHANGES), 4)
+                    .text("compatible", "khv,slot-changes")
+            }))
+            .with(self.functions.as_deref().map(|it| self.pci_bus(it)))
+            .with((0..).zip(self.owned).map(|it| self.owned(it)))
             .with(
                 self.map
                     .clock
-                    .map(|place| device("rtc", place, "google,goldfish-rtc")),
+                    .map(|place| self.device("rtc", place, "google,goldfish-rtc")),
             )
             .with(
                 (0..)
@@ -121,7 +132,18 @@ impl Machine<'_> {
                     .into_iter()
                     .flatten(),
             )
-            .with([power_button()])
+            .with([power_button(self.interrupting(
+                Node::new("regulator-power"),
+                SOURCE_POWER_BUTTON,
+            ))])
+    }
+
+    /// What `khv-rescan --remove` calls the device in a slot: its PCI address, or that of its registers.
+    pub(crate) fn name_in_guest(&self, slot: u32) -> String {
+        match self.virtio_pci {
+            true => format!("0000:00:{slot:02x}.0"),
+            false => format!("{:x}", self.map.slot(slot).0),
+        }
     }
 
     pub(super) fn is_uart(&self, slot: u32) -> bool {
@@ -150,6 +172,9 @@ impl Machine<'_> {
             .each(&self.initrd, |node, initrd| {
                 node.addresses("linux,initrd-start", [initrd.start])
                     .addresses("linux,initrd-end", [initrd.end])
+            })
+            .each(self.functions.as_ref(), |node, _| {
+                node.number("linux,pci-probe-only", 1)
             })
             .each(&self.seed, |node, seed| node.bytes("rng-seed", seed))
     }
@@ -186,14 +211,16 @@ impl Machine<'_> {
             .text("compatible", "riscv,cpu-intc")
             .number("#interrupt-cells", 1)
             .flag("interrupt-controller");
+        let mut cpus = self.cpus.clone();
+        cpus.extensions.extend(self.files.map(|_| "ssaia".into()));
         Node::new(format!("cpu@{hart:x}"))
             .text("device_type", "cpu")
             .text("compatible", "riscv")
             .number("reg", hart)
             .text("status", "okay")
-            .text("riscv,isa", &self.cpus.isa())
+            .text("riscv,isa", &cpus.isa())
             .text("riscv,isa-base", "rv64i")
-            .text("riscv,isa-extensions", &self.cpus.extensions.join("\0"))
+            .text("riscv,isa-extensions", &cpus.extensions.join("\0"))
             .each(&self.cpus.mmu, |node, mmu| node.text("mmu-type", mmu))
             .each(&self.cpus.block_sizes, |node, (name, &size)| {
                 node.number(name, size)
@@ -201,28 +228,32 @@ impl Machine<'_> {
             .with([controller])
     }
 
-    fn plic(&self) -> Node {
-        let (name, interrupts): (_, &[u32]) = match self.map.has_m_contexts {
-            true => ("plic", &[NO_INTERRUPT, SUPERVISOR_EXTERNAL_INTERRUPT]),
-            false => ("interrupt-controller", &[SUPERVISOR_EXTERNAL_INTERRUPT]),
-        };
-        let contexts = (0..self.harts).flat_map(|hart| {
-            interrupts
-                .iter()
-                .flat_map(move |&it| [Link(HART_PHANDLES + hart), Number(it)])
-        });
-        Node::at(
-            name,
-            self.map.plic.start,
-            self.map.plic.end - self.map.plic.start,
+    fn device(&self, name: &str, (base, source): Place, compatible: &str) -> Node {
+        self.interrupting(
+            Node::at(name, base, PAGE).text("compatible", compatible),
+            source,
         )
-        .labelled("plic", PLIC_PHANDLE)
-        .text("compatible", "sifive,plic-1.0.0\0riscv,plic0")
-        .number("#address-cells", 0)
-        .number("#interrupt-cells", 1)
-        .flag("interrupt-controller")
-        .cells("interrupts-extended", contexts)
-        .number("riscv,ndev", self.sources)
+    }
+
+    fn uart(&self, place: Place) -> Node {
+        (self.device("serial", place, "ns16550a")).number("clock-frequency", UART_CLOCK)
+    }
+
+    fn owned(&self, (index, device): (u32, &Owned)) -> Node {
+        let clocks = Some(clock_phandles(index, device)).filter(|it| !it.is_empty());
+        let registers = device.registers.iter();
+        Node::new(device.node_name())
+            .each(clocks, |node, all| node.cells("clocks", all.map(Link)))
+            .each(&device.properties, |node, (name, value)| {
+                node.bytes(name, value)
+            })
+            .addresses(
+                "reg",
+                registers.flat_map(|it| [it.start, it.end - it.start]),
+            )
+            .each(Some(device.source).filter(|&it| it != 0), |node, source| {
+                self.interrupting(node, source)
+            })
     }
 
     fn channel(
@@ -235,7 +266,7 @@ impl Machine<'_> {
         }: &Joined,
     ) -> Node {
         let (registers, source) = self.map.channel(index);
-        interrupting(Node::new(format!("channel@{:x}", memory.start)), source)
+        self.interrupting(Node::new(format!("channel@{:x}", memory.start)), source)
             .text("compatible", "khv,channel")
             .text("label", name.as_str())
             .addresses(
@@ -249,14 +280,14 @@ impl Machine<'_> {
 
     fn slot(&self, slot: u32) -> Node {
         if self.is_uart(slot) {
-            return uart(self.map.slot(slot));
+            return self.uart(self.map.slot(slot));
         }
         let name = if self.map.is_virt {
             "virtio_mmio"
         } else {
             "virtio"
         };
-        device(name, self.map.slot(slot), "virtio,mmio")
+        self.device(name, self.map.slot(slot), "virtio,mmio")
             .flag("dma-coherent")
             .each(
                 (self.shared != 0).then_some(Link(SHARED_PHANDLE)),
@@ -269,22 +300,6 @@ pub(crate) fn bus(name: &str) -> Node {
     Node::new(name)
         .number("#address-cells", 2)
         .number("#size-cells", 2)
-}
-
-fn interrupting(node: Node, source: u32) -> Node {
-    node.cells("interrupt-parent", [Link(PLIC_PHANDLE)])
-        .number("interrupts", source)
-}
-
-fn device(name: &str, (base, source): Place, compatible: &str) -> Node {
-    interrupting(
-        Node::at(name, base, PAGE).text("compatible", compatible),
-        source,
-    )
-}
-
-fn uart(place: Place) -> Node {
-    device("serial", place, "ns16550a").number("clock-frequency", UART_CLOCK)
 }
 
 fn clock_phandles(index: u32, device: &Owned) -> Range<u32> {
@@ -304,21 +319,6 @@ fn clocks((index, device): (u32, &Owned)) -> impl Iterator<Item = Node> {
             .number("#clock-cells", 0)
             .number("clock-frequency", rate.try_into().unwrap_or(u32::MAX))
     })
-}
-
-fn owned((index, device): (u32, &Owned)) -> Node {
-    let clocks = Some(clock_phandles(index, device)).filter(|it| !it.is_empty());
-    let registers = device.registers.iter();
-    Node::new(device.node_name())
-        .each(clocks, |node, all| node.cells("clocks", all.map(Link)))
-        .each(&device.properties, |node, (name, value)| {
-            node.bytes(name, value)
-        })
-        .addresses(
-            "reg",
-            registers.flat_map(|it| [it.start, it.end - it.start]),
-        )
-        .each(Some(device.source).filter(|&it| it != 0), interrupting)
 }
 
 /// Linux's driver takes from 1 to 16 seconds. The firmware reads 16 as the whole of a longer time.
@@ -349,9 +349,8 @@ fn finisher_commands() -> [Node; 2] {
 
 /// The button is a critical supply's warning, on which Linux 6.8 and later run `/sbin/poweroff`.
 /// A key would need an agent in the guest, and gpio-keys, which Debian's kernel lacks.
-fn power_button() -> Node {
-    interrupting(Node::new("regulator-power"), SOURCE_POWER_BUTTON)
-        .text("compatible", "regulator-fixed")
+fn power_button(node: Node) -> Node {
+    node.text("compatible", "regulator-fixed")
         .text("regulator-name", "khv-power")
         .flag("regulator-always-on")
         .flag("system-critical-regulator")

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use khv::board::harts;
 use khv::{
-    Backing, Board, Guest, Joined, Name, Policy, Profile, Result, Slot, SlotState, State, Stopped,
+    Backing, Board, Guest, Interrupts, Joined, Name, Policy, Profile, Result, Slot, SlotState,
+    State, Stopped, Transport,
 };
 use khv_units::{Size, Time};
 use serde::Serialize;
@@ -42,6 +43,10 @@ pub struct Description {
     /// Null for a guest that boots from its disk.
     kernel: Option<PathBuf>,
     machine: Option<Profile>,
+    transport: Option<Transport>,
+    /// `imsic` or `plic`.
+    interrupts: Option<Interrupts>,
+    plic_because: Option<String>,
     initrd: Option<PathBuf>,
     command_line: Option<String>,
     on_reboot: Option<Policy>,
@@ -97,6 +102,12 @@ impl Description {
                 .filter(|it| !it.boot.is_from_disk())
                 .map(|it| it.boot.kernel.clone()),
             machine: record.map(|record| record.boot.machine),
+            transport: record.map(|record| record.boot.transport),
+            interrupts: record.map(|it| {
+                it.plic_reason()
+                    .map_or(Interrupts::Imsic, |_| Interrupts::Plic)
+            }),
+            plic_because: record.and_then(|it| it.plic_reason().map(String::from)),
             initrd: record.and_then(|record| record.boot.initrd.clone()),
             command_line: guest
                 .describe_machine(board, |it| it.command_line.bootargs)
@@ -220,6 +231,10 @@ impl Show {
         }
         let path = |path: &Option<PathBuf>| or_dash(path.as_ref().map(|path| path.display()));
         let (reserved, running) = (id_list(&guest.reserved_harts), guest.running());
+        let because = guest
+            .plic_because
+            .as_ref()
+            .map(|it| format!(", because {it}"));
         let mut facts = Table::default();
         for (label, value) in [
             ("guest", guest.guest.to_string()),
@@ -238,6 +253,11 @@ impl Show {
                 format!("{} at {:#x}", guest.memory(), guest.memory_base),
             ),
             ("machine", word(guest.machine)),
+            ("transport", word(guest.transport)),
+            (
+                "interrupts",
+                word(guest.interrupts) + &because.unwrap_or_default(),
+            ),
             ("kernel", path(&guest.kernel)),
             ("initrd", path(&guest.initrd)),
             ("command line", or_dash(guest.command_line.as_ref())),

@@ -9,6 +9,7 @@ pub mod cluster;
 pub mod console;
 pub mod create;
 pub mod debug;
+pub mod detach;
 pub mod digest;
 pub mod doctor;
 pub mod dump;

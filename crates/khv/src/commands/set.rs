@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use khv::{Error, ErrorKind, Guest, Result, Slot, SlotKind};
+use khv::{Error, Guest, Result};
 use khv_client::{control, paths};
 use khv_units::escape;
 
 use super::output::{self, DONE, Outcome};
-use super::target::GuestOrSocket;
+use super::target::{GuestOrSocket, find_slot};
 
 #[derive(clap::Args)]
 #[command(
@@ -54,21 +54,8 @@ impl Set {
 }
 
 fn socket_of(guest: &Guest, device: &str) -> Result<PathBuf> {
-    let (number, kind) = (guest.number(), device.parse().map(SlotKind::Virtio).ok());
-    let fits = |slot: &Slot| match device.parse::<u32>() {
-        Ok(number) => slot.slot == number,
-        Err(_) => Some(slot.kind) == kind || slot.kind.to_string() == device,
-    };
-    let error = match &Vec::from_iter(guest.slots()?.into_iter().filter(fits))[..] {
-        [slot] => return Ok(paths::control_socket(number, slot.slot)),
-        [] if device.is_empty() => Error::invalid("no device is named"),
-        [] => Error::new(
-            ErrorKind::NotFound,
-            format!("guest {number} has no device {device:?}"),
-        ),
-        _ => Error::invalid(format!(
-            "guest {number} has more than one device {device:?}"
-        )),
-    };
-    Err(error.remedy(format!("name a slot from `khv show {number}`")))
+    Ok(paths::control_socket(
+        guest.number(),
+        find_slot(guest, device)?.slot,
+    ))
 }

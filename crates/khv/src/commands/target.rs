@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use khv::{Board, Guest, GuestRef, Result};
+use khv::{Board, Error, ErrorKind, Guest, GuestRef, Result, Slot, SlotKind};
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -38,4 +38,25 @@ impl GuestOrSocket {
             opened => opened.map(|(board, guest)| Self::Guest(board, guest)),
         }
     }
+}
+
+/// The slot that has this number, or the only one that has a device of this type.
+pub fn find_slot(guest: &Guest, device: &str) -> Result<Slot> {
+    let (number, kind) = (guest.number(), device.parse().map(SlotKind::Virtio).ok());
+    let fits = |slot: &Slot| match device.parse::<u32>() {
+        Ok(number) => slot.slot == number,
+        Err(_) => Some(slot.kind) == kind || slot.kind.to_string() == device,
+    };
+    let error = match &Vec::from_iter(guest.slots()?.into_iter().filter(fits))[..] {
+        [slot] => return Ok(slot.clone()),
+        [] if device.is_empty() => Error::invalid("no device is named"),
+        [] => Error::new(
+            ErrorKind::NotFound,
+            format!("guest {number} has no device {device:?}"),
+        ),
+        _ => Error::invalid(format!(
+            "guest {number} has more than one device {device:?}"
+        )),
+    };
+    Err(error.remedy(format!("name a slot from `khv show {number}`")))
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use khv_client::{Error, Result};
-use khv_options::{Kind, Options};
+use khv_options::{FUNCTION, Kind, Options};
 use serde::{Deserialize, Serialize};
 
 /// A key's name, and its value as the daemon's flag takes it.
@@ -47,6 +47,11 @@ impl Device {
             kind,
             Vec::from_iter(main.map(|(key, value)| (key.into(), value.into()))),
         )
+    }
+
+    /// The configuration space of the PCI function at this address.
+    pub(crate) fn function(address: String, slot: u32) -> Result<Self> {
+        Self::new(&FUNCTION, vec![("address".into(), address)]).map(|it| Self { slot, ..it })
     }
 
     /// Its options, whatever its kind.

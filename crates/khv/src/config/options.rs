@@ -14,7 +14,7 @@ use super::model::Config;
 use super::value::truth;
 use crate::board::channels::Membership;
 use crate::board::harts;
-use crate::boot::{Boot, Profile};
+use crate::boot::{Boot, Interrupts, Profile, Transport};
 use crate::guest::{Policy, Spec, check_watchdog, parse_digest};
 
 // Not a doc comment, which clap would take for the command's description.
@@ -40,6 +40,13 @@ pub struct GuestOptions {
     /// With --machine virt: give virtio-mmio version 2, as QEMU does with force-legacy=false
     #[arg(long)]
     modern_virtio: bool,
+    /// How it finds its daemons' virtio devices [default: mmio]
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    transport: Option<Transport>,
+    /// Its interrupt controller. auto is imsic for a Linux guest that can own its harts' interrupt
+    /// files, and otherwise plic [default: auto]
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    interrupts: Option<Interrupts>,
     /// A name, to use in place of the number: a letter, then up to 31 letters, digits, -, _ and .
     /// [default: that of its file, unless that is guest.toml]
     #[arg(long)]
@@ -114,6 +121,8 @@ impl GuestOptions {
         spec.boot.flat |= self.flat;
         spec.boot.machine = self.machine.unwrap_or(spec.boot.machine);
         spec.boot.modern_virtio |= self.modern_virtio;
+        spec.boot.transport = self.transport.unwrap_or(spec.boot.transport);
+        spec.boot.interrupts = self.interrupts.unwrap_or(spec.boot.interrupts);
         spec.boot.digest = self.digest.or(spec.boot.digest.take());
         spec.seal_off |= self.seal_off;
         for text in self.append {

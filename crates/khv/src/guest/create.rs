@@ -18,15 +18,26 @@ use super::digest::Measure;
 use super::handle::Guest;
 use super::record::Record;
 use super::spec::Spec;
+use crate::board::files::Imsics;
 use crate::board::layout::{check_governors, check_resets};
 use crate::board::owned::Device;
 use crate::board::{Board, Lock, harts};
+use crate::boot::Interrupts;
 
 impl Board {
     /// Makes a guest, and loads its images. On failure nothing has changed.
     pub fn create(&self, spec: &Spec) -> Result<Guest> {
         let mut channels = Vec::new();
-        let made = Self::open().and_then(|board| board.create_on_own_file(spec, &mut channels));
+        let mut make = |crowded| Self::open()?.create_on_own_file(spec, crowded, &mut channels);
+        let made = make(false).or_else(|error| match error.refusal().reason {
+            // Interrupt files that it did not ask for may have taken the entry that it lacks.
+            REFUSED_PMP_ENTRIES | REFUSED_CHANNEL_ENTRIES
+                if spec.boot.interrupts == Interrupts::Auto && Imsics::find().is_some() =>
+            {
+                make(true)
+            }
+            _ => Err(error),
+        });
         // By now the guest that failed has gone. A channel that another has joined meanwhile stays.
         for name in channels.iter().filter(|_| made.is_err()) {
             let _ = self.destroy_channel(name);
@@ -38,7 +49,12 @@ impl Board {
         })
     }
 
-    fn create_on_own_file(&self, spec: &Spec, new_channels: &mut Vec<Name>) -> Result<Guest> {
+    fn create_on_own_file(
+        &self,
+        spec: &Spec,
+        crowded: bool,
+        new_channels: &mut Vec<Name>,
+    ) -> Result<Guest> {
         let images = spec.validate().map_err(|mut problems| problems.remove(0))?;
         spec.boot.check_whole()?;
         let wanted_base = images
@@ -79,8 +95,18 @@ impl Board {
         if status.sealed != 0 {
             check_resets(self).and_then(|()| check_governors())?;
         }
+        record.loaded = Some(images.load(guest.file(), created.memory_base)?);
+        match crowded {
+            true => {
+                record.plic_because =
+                    Some("its devices and channels leave no PMP entry for interrupt files".into())
+            }
+            false => guest.choose_interrupts(self, &spec, &mut record)?,
+        }
+        let has_files = record.files.is_some();
         for device in devices {
-            let owned = self.pass_through(guest.number(), &status, device, spec.trusted)?;
+            let owned =
+                self.pass_through(guest.number(), &status, device, spec.trusted, has_files)?;
             record.owned.push(owned);
         }
         for wish in &spec.channels {
@@ -88,7 +114,6 @@ impl Board {
                 .channels
                 .push(self.join(guest.number(), wish, new_channels)?);
         }
-        record.loaded = Some(images.load(guest.file(), created.memory_base)?);
         record.map(self, guest.number(), &status)?;
         if let Some(wanted) = spec.boot.digest.as_ref().filter(|_| !spec.seal_off) {
             Measure::new(self, guest.file(), &status, &record)?

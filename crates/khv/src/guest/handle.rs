@@ -33,7 +33,7 @@ impl Guest {
     }
 
     /// Keeps the guest from being destroyed, after which its mappings would raise SIGBUS.
-    pub(super) fn pin(&self) -> Result<(Lock<'_>, Status)> {
+    pub(crate) fn pin(&self) -> Result<(Lock<'_>, Status)> {
         self.held_by(Lock::shared(self.file())?)
     }
 

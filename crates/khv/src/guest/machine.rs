@@ -4,14 +4,17 @@ use std::mem::offset_of;
 
 use khv_abi::ioctl::Status;
 use khv_abi::pages::{GuestPage, MIRROR_STRIDE, MIRRORS, SLOT_SERIAL, SLOT_UART};
-use khv_abi::traits::{TRAIT_CONSOLE, TRAIT_LEGACY_VIRTIO};
+use khv_abi::traits::{
+    TRAIT_CONSOLE, TRAIT_IMSIC, TRAIT_LEGACY_VIRTIO, TRAIT_PCI, TRAIT_VIRTIO_PCI,
+};
 use khv_abi::window::{SOURCE_LAST, SOURCE_LAST_NARROW};
-use khv_abi::{FEATURE_TRAITS, FEATURE_WIDE_PLIC};
+use khv_abi::{FEATURE_PCI, FEATURE_TRAITS, FEATURE_WIDE_PLIC};
 use khv_client::{Error, Result};
 
 use super::handle::Guest;
 use super::record::Record;
 use crate::board::Board;
+use crate::board::owned::Owned;
 use crate::boot::map::Map;
 use crate::boot::tree::Machine;
 
@@ -34,7 +37,15 @@ impl Record {
     }
 
     pub(super) fn traits(&self, board: &Board) -> Result<u32> {
-        self.boot.traits(self.is_linux(), board.has(FEATURE_TRAITS))
+        // A sealed guest's digest covers its traits and its tree, so it keeps those that it had.
+        let could_drive = (self.is_linux() || self.boot.is_from_disk()) && !self.sealed;
+        let has_bus =
+            could_drive && self.owned.iter().any(Owned::is_function) && board.has(FEATURE_PCI);
+        Ok(self
+            .boot
+            .traits(self.is_linux(), board.has(FEATURE_TRAITS))?
+            | (TRAIT_PCI * u32::from(has_bus))
+            | (TRAIT_IMSIC * u32::from(self.plic_reason().is_none())))
     }
 
     /// The machine of guest `number`, without a seed for its random numbers.
@@ -48,6 +59,8 @@ impl Record {
         let is_uart =
             |kind| kind == SLOT_UART || kind == SLOT_SERIAL && traits & TRAIT_CONSOLE == 0;
         let uarts = (0..).zip(&status.slots).filter(|(_, it)| is_uart(it.kind));
+        let files = self.files.as_ref().filter(|_| traits & TRAIT_IMSIC != 0);
+        let on_bus = |it: &Owned| Some((it.slot(status)?.slot, it.source));
         Ok(Machine {
             // A digest must not depend on the number that a guest happens to get.
             model: match has_private_part(status) {
@@ -55,7 +68,11 @@ impl Record {
                 false => format!("KHV {}", board.title(number)),
             },
             cpus: &self.cpus,
-            harts: match self.boot.is_foreign() {
+            files,
+            functions: (traits & TRAIT_PCI != 0)
+                .then(|| self.owned.iter().filter_map(on_bus).collect()),
+            tells_of_slots: board.has(FEATURE_PCI) && !has_private_part(status),
+            harts: match self.boot.is_foreign() || self.files.is_some() {
                 true => status.max_harts.min(self.cpus.count),
                 false => self.cpus.count,
             },
@@ -67,6 +84,7 @@ impl Record {
             },
             uarts: uarts.map(|(slot, _): (u32, _)| 1 << slot).sum(),
             legacy_virtio: traits & TRAIT_LEGACY_VIRTIO != 0,
+            virtio_pci: traits & TRAIT_VIRTIO_PCI != 0,
             command_line: self.boot.command_line(traits, status.min_harts)?,
             names_console: self.boot.is_foreign(),
             initrd: self.loaded.as_ref().and_then(|it| it.initrd.clone()),
@@ -79,10 +97,12 @@ impl Record {
     }
 
     pub(super) fn map(&self, board: &Board, number: u32, status: &Status) -> Result<Map> {
-        let mut map = Map::new(status.window_base, self.traits(board)?, status.cluster != 0);
+        let traits = self.traits(board)?;
+        let mut map = Map::new(status.window_base, traits, status.cluster != 0);
         // Linux completes each claim before the next, which the mirror needs. The firmware must be
         // able to write the mirror back, if Linux can map it uncached.
         if self.is_linux()
+            && traits & TRAIT_IMSIC == 0
             && !(self.boot.is_foreign() || has_private_part(status) || status.cluster != 0)
             && (self.cpus.has("zicbom") || !self.cpus.has("svpbmt"))
         {

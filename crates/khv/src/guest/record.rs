@@ -12,10 +12,11 @@ use super::spec::{Policy, Spec};
 use crate::board::Board;
 use crate::board::channels::Joined;
 use crate::board::cpus::Cpus;
+use crate::board::files::Files;
 use crate::board::owned::Owned;
 use crate::board::tree::ROOT_TREE;
-use crate::boot::Boot;
 use crate::boot::image::Loaded;
+use crate::boot::{Boot, Transport};
 
 /// The tools' note on a guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,6 +42,15 @@ pub struct Record {
     /// How long its watchdog waits, from its next start on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub watchdog: Option<Duration>,
+    /// Its harts' interrupt files, if it owns them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) files: Option<Files>,
+    /// Why it does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) plic_because: Option<String>,
+    /// It is sealed, or has its seal off.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) sealed: bool,
     /// Kept here so that a start need not read the root's device tree.
     pub(crate) cpus: Cpus,
     /// The process that created the guest. Its daemons are younger.
@@ -55,6 +65,9 @@ impl Record {
         if spec.watchdog.is_some() {
             board.require(khv_abi::FEATURE_WATCHDOG)?;
         }
+        if spec.boot.transport == Transport::Pci {
+            board.require(khv_abi::FEATURE_PCI)?;
+        }
         let cpus = Cpus::read(Path::new(ROOT_TREE), board.usable_harts()?)?;
         Ok(Self {
             version: NOTE_VERSION,
@@ -66,6 +79,9 @@ impl Record {
             owned: Vec::new(),
             channels: Vec::new(),
             watchdog: spec.watchdog,
+            sealed: spec.sealed,
+            files: None,
+            plic_because: None,
             cpus: if spec.cluster.is_some() {
                 cpus.in_vm()
             } else {
@@ -131,9 +147,19 @@ mod tests {
         let mut again = serde_json::json!(Record::read(VERSION_0.as_bytes()).unwrap());
         for (part, added) in [
             ("", &["version", "file"][..]),
-            ("/boot", &["machine", "modern_virtio", "digest", "console"]),
-            ("/owned/0", &["clocks"]),
-            ("/loaded", &["image"]),
+            (
+                "/boot",
+                &[
+                    "machine",
+                    "modern_virtio",
+                    "digest",
+                    "console",
+                    "transport",
+                    "interrupts",
+                ],
+            ),
+            ("/owned/0", &["clocks", "bus_addresses"]),
+            ("/loaded", &["image", "knows_files"]),
         ] {
             let part = again.pointer_mut(part).unwrap().as_object_mut().unwrap();
             part.retain(|key, _| !added.contains(&key.as_str()));

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::board::channels::Membership;
 use crate::board::{check_size, harts};
-use crate::boot::Boot;
 use crate::boot::image::Images;
+use crate::boot::{Boot, Transport};
 
 /// What `khv run` does when its guest reboots or crashes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -180,6 +180,8 @@ impl Spec {
                 "a sealed guest cannot boot from a disk, which the root could change unmeasured",
             )
             .remedy("name a kernel"))
+        } else if self.sealed && self.boot.transport == Transport::Pci {
+            Err(Error::invalid("a sealed guest has no PCI bus").remedy("leave the transport out"))
         } else if shared >= self.memory {
             Err(Error::invalid(format!(
                 "it would share {}, of its {}",

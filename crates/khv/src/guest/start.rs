@@ -86,6 +86,7 @@ impl Guest {
     fn begin(&self, board: &Board, paused: bool) -> Result<()> {
         let started = self
             .prepare(board)
+            .and_then(|it| self.serve_functions(board).map(|()| it))
             .and_then(|it| self.launch(board, it, paused));
         started.context(|| format!("cannot start guest {}", self.number()))
     }
@@ -139,7 +140,10 @@ impl Guest {
                 if has_private_part(&status) && (status.starts == 0 || status.sealed == 0) {
                     Memory::writable(self.file(), room)?.zero(0, room);
                 }
-                let loaded = images.load(self.file(), status.memory_base)?;
+                let mut loaded = images.load(self.file(), status.memory_base)?;
+                if record.files.is_some() {
+                    self.look_for_drivers(&status, &mut loaded)?;
+                }
                 if !loaded.is_current(&record.boot) {
                     return Err(Error::new(
                         ErrorKind::Busy,

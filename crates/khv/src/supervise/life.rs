@@ -46,6 +46,8 @@ pub struct Life<L> {
     /// The vsock device that the guest has only for `khv exec`.
     pub stand_in: Option<Device>,
     could_have_agent: bool,
+    /// The daemons for the PCI functions that it owns.
+    functions: Vec<Device>,
     /// While `config` has not booted yet, the last one that did.
     fallback: Option<Config>,
     /// What has been tried for this boot, in vain.
@@ -66,6 +68,7 @@ impl<L: Launcher> Life<L> {
         Ok(Self {
             title: board.title(guest.number()),
             stand_in: None,
+            functions: Vec::new(),
             could_have_agent: stand_in::could_use(&board, &guest),
             board: Arc::new(board),
             guest: Arc::new(guest),
@@ -180,9 +183,14 @@ impl<L: Launcher> Life<L> {
         // Giving it the number that it has changes nothing.
         let stays =
             |key: &str| key == "number" && wanted.number.is_none_or(|it| it == self.guest.number());
-        changed
-            .iter()
-            .any(|key| fixed_at_creation(key) && !stays(key))
+        // Interrupt files are those of the very harts that it has.
+        let has_files = || {
+            self.board
+                .record(self.guest.number())
+                .is_ok_and(|it| it.files.is_some())
+        };
+        let is_fixed = |key: &str| fixed_at_creation(key) || key.ends_with("harts") && has_files();
+        changed.iter().any(|key| is_fixed(key) && !stays(key))
     }
 
     /// Creates the guest again, after it was destroyed.
@@ -199,7 +207,7 @@ impl<L: Launcher> Life<L> {
         self.guest = Arc::new(blocking(create).await?);
         (self.made, self.title) = (made, self.board.title(self.guest.number()));
         self.could_have_agent = stand_in::could_use(&self.board, &self.guest);
-        self.stand_in = None;
+        (self.stand_in, self.functions) = (None, Vec::new());
         Ok(())
     }
 
@@ -210,6 +218,14 @@ impl<L: Launcher> Life<L> {
         self.stand_in
             .take_if(|it| !stand_in::fits(&self.config, it.slot));
         unchanged.extend(self.stand_in.clone());
+        let taken = Vec::from_iter(unchanged.iter().map(|it| it.slot));
+        let functions = self
+            .with_guest(move |board, guest| guest.functions(board, &taken))
+            .await?;
+        self.functions = (functions.into_iter())
+            .map(|(address, slot)| Device::function(address, slot))
+            .collect::<Result<_>>()?;
+        unchanged.extend(self.functions.clone());
         unchanged.retain(|device| !self.retuned.contains(&device.slot));
         if self.launcher.keep_only(number, &unchanged).await? {
             // This empties their slots, or what `khv set` left there would outrank the new flags.
@@ -228,10 +244,18 @@ impl<L: Launcher> Life<L> {
             .await?;
             self.made = spec;
         }
+        if !self.functions.is_empty() {
+            self.launcher.launch(&self.guest, &self.functions).await?;
+        }
         if self.could_have_agent && self.stand_in.is_none() {
             self.stand_in = stand_in::choose(&self.config, &self.guest.slots()?);
         }
-        let devices = [&self.config.devices, self.stand_in.as_slice()].concat();
+        let devices = [
+            &self.config.devices,
+            self.stand_in.as_slice(),
+            &self.functions,
+        ]
+        .concat();
         self.launcher.launch(&self.guest, &devices).await?;
         let prepared = self.unstick(self.with_guest(|board, guest| guest.prepare(board)).await);
         let prepared = prepared.context(|| format!("cannot start {}", self.title))?;
@@ -270,6 +294,14 @@ impl<L: Launcher> Life<L> {
         left.ok().map(|()| slot)
     }
 
+    /// Ends the daemon of a slot, and forgets its device until the guest's file is read again.
+    pub async fn release(&mut self, slot: u32) {
+        self.config.devices.retain(|it| it.slot != slot);
+        self.stand_in.take_if(|it| it.slot == slot);
+        self.launcher.end(slot).await;
+        self.save();
+    }
+
     /// Kills a daemon of ours that has not let go of the guest's last run. Its successor will.
     fn unstick<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
@@ -277,8 +309,13 @@ impl<L: Launcher> Life<L> {
             let is_stuck = |slot: u32| {
                 refusal.reason == REFUSED_SLOT_UNSETTLED && refusal.detail == u64::from(slot)
             };
-            let is_ours = (self.config.devices.iter().chain(&self.stand_in))
-                .any(|device| is_stuck(device.slot));
+            let is_ours = (self
+                .config
+                .devices
+                .iter()
+                .chain(&self.stand_in)
+                .chain(&self.functions))
+            .any(|device| is_stuck(device.slot));
             let slots = self.guest.slots().unwrap_or_default();
             match slots
                 .iter()

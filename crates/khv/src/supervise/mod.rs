@@ -23,7 +23,7 @@ pub use ending::Ending;
 pub use launcher::Launcher;
 pub use life::{Source, saved};
 pub use outlet::{NOTES, Outlet, complain, note};
-pub use reload::{Reloaded, reload};
+pub use reload::{Reloaded, release, reload};
 pub use supervisor::{End, Supervisor};
 pub use units::Units;
 pub use watch::{Watch, blocking};

@@ -29,6 +29,10 @@ enum Request {
     Reload,
     /// From a khv-vsock that was started by hand, and needs the guest's one vsock device.
     ReleaseVsock,
+    /// From `khv detach`.
+    Release {
+        slot: u32,
+    },
 }
 
 /// What became of each change in a guest's file.
@@ -55,6 +59,18 @@ pub fn reload(guest: u32) -> Result<Reloaded> {
             _ => error,
         }
     })
+}
+
+/// Has the supervisor of a guest, if it has one, end the daemon that it has in a slot, if any.
+pub fn release(guest: u32, slot: u32) -> Result<()> {
+    match control::ask::<Reloaded>(
+        &paths::supervisor_socket(guest),
+        &Request::Release { slot },
+        PATIENCE,
+    ) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// The supervisor's socket.
@@ -104,6 +120,10 @@ impl Requests {
             let (request, stream) = Self::next(this).await;
             let outcome = match request {
                 Request::Reload => life.reload().await,
+                Request::Release { slot } => {
+                    life.release(slot).await;
+                    Ok(Reloaded::default())
+                }
                 Request::ReleaseVsock => {
                     life.release_vsock().await;
                     Ok(Reloaded::default())

@@ -223,7 +223,7 @@ impl Link {
         kick: &Signal,
     ) -> Result<()> {
         let copy = |signal: &Signal| signal.to_event_fd().doing("duplicate an eventfd");
-        let (kick_fd, call_fd) = (copy(kick)?, copy(&slot.interrupts[0])?);
+        let (kick_fd, call_fd) = (copy(kick)?, copy(slot.call(queue))?);
         let base = layout.used_index(&slot.memory).unwrap_or(0);
         let addresses = VringConfigData {
             queue_max_size: layout.size,
@@ -250,7 +250,7 @@ impl Link {
         // A kick or an interrupt may have been lost with a predecessor.
         kick.raise();
         if base != 0 {
-            slot.interrupts[0].raise();
+            slot.call(queue).raise();
         }
         Ok(())
     }

@@ -13,11 +13,14 @@ use khv_rig::{DEADLINE, Ring, wait_until};
 use super::common::{FEATURES, request};
 use crate::area::Area;
 use crate::slot::Slot;
+use crate::slot::pci::Bus;
 use crate::slot::state::State;
 use crate::{Ended, History, Memory, Result, Signal};
 
 pub const STATUS: u16 = 0x70;
 pub const RUNNING: u32 = 15;
+pub const BARS: u64 = 0x1_7f34_0000;
+pub const FILES: [u64; 2] = [0x2800_2000, 0x2800_5000];
 
 /// All that outlives a daemon.
 pub struct Guest {
@@ -27,6 +30,8 @@ pub struct Guest {
     pub doorbells: u32,
     pub sealed: bool,
     pub legacy: bool,
+    /// With these, the transport is PCI.
+    pub messages: Option<Vec<Signal>>,
     pages: Area,
     state: State,
     control: Signal,
@@ -68,6 +73,7 @@ impl Guest {
             doorbells: 0,
             sealed: false,
             legacy: false,
+            messages: None,
             state: State::new(pages.clone()),
             pages,
             control: signal(),
@@ -96,6 +102,11 @@ impl Guest {
             memory_offset: 0,
             sealed: self.sealed,
             legacy: self.legacy,
+            bus: self.messages.clone().map(|messages| Bus {
+                bars: BARS,
+                files: FILES.into(),
+                messages,
+            }),
             memory: Memory::new(self.memory.mapping().clone()),
             state: State::new(self.pages.clone()),
             notes: self.state.notes(),

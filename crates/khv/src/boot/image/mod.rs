@@ -115,10 +115,35 @@ pub struct Loaded {
     pub(crate) image: Range<u64>,
     /// The kernel has Linux's header.
     pub(crate) linux: bool,
+    /// It has drivers for interrupt files. This is looked into only for a guest that can have them.
+    #[serde(default)]
+    pub(crate) knows_files: bool,
     stamps: Vec<Stamp>,
 }
 
 impl Loaded {
+    /// Whether the kernel, in `memory` that starts at the guest's address `base`, holds all these texts.
+    pub(crate) fn kernel_has(&self, memory: &File, base: u64, texts: [&str; 2]) -> Result<bool> {
+        const STEP: usize = 1 << 20;
+
+        let memory = Memory::read_only(memory, 0, self.image.end - base)?;
+        let (mut missing, mut part) = (Vec::from(texts), vec![0; STEP + 64]);
+        // Linux has its names after its code.
+        for at in (0..(self.image.end - self.image.start).div_ceil(STEP as u64)).rev() {
+            let start = self.image.start + at * STEP as u64;
+            let bytes = memory.bytes(
+                start - base,
+                (self.image.end - start).min(part.len() as u64),
+            );
+            let len = bytes.copy_to(&mut part);
+            missing.retain(|text| memchr::memmem::find(&part[..len], text.as_bytes()).is_none());
+            if missing.is_empty() {
+                break;
+            }
+        }
+        Ok(missing.is_empty())
+    }
+
     /// Whether no file has been changed or replaced. One that is gone has no newer version.
     pub(crate) fn is_current(&self, boot: &Boot) -> bool {
         boot.files().zip(&self.stamps).all(|(path, stamp)| {
@@ -292,6 +317,7 @@ impl Images {
             entry: memory_base + base + self.kernel.entry,
             initrd: None,
             linux: self.kernel.linux,
+            knows_files: false,
             stamps: vec![self.source.stamp()],
         };
         if let Some(initrd) = &self.initrd {
