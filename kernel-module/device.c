@@ -168,6 +168,7 @@ static int add_interrupt(struct khv_guest *guest, struct device *device,
 static bool does_without_line(struct device *device, u32 flags)
 {
 	return flags & KHV_DEVICE_MESSAGES_SUFFICE && dev_is_pci(device) &&
+	       !to_pci_dev(device)->broken_intx_masking &&
 	       (pci_find_capability(to_pci_dev(device), PCI_CAP_ID_MSIX) ||
 		pci_find_capability(to_pci_dev(device), PCI_CAP_ID_MSI));
 }
@@ -229,7 +230,7 @@ static bool is_free(struct device *device)
 	list_for_each_entry(lent, &stuck, link) {
 		if (lent->device != device)
 			continue;
-		if (khv_dma_stop(device, lent->fence))
+		if (khv_device_reset(lent))
 			return false;
 		give_back(lent);
 		module_put(THIS_MODULE);
@@ -276,6 +277,10 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request)
 	if (!is_free(device))
 		return khv_refuse(refusal, KHV_REFUSED_NOT_RESET, 0);
 	fence = khv_dma_fence_of(device);
+	/* Linux's fence ends at a kexec, and a sealed guest cannot be ended with it. */
+	if (fence.kind == KHV_FENCE_DOMAIN && guest->records->private_size &&
+	    request->flags & KHV_DEVICE_NEEDS_FENCE)
+		fence.kind = KHV_FENCE_NONE;
 	if (fence.kind == KHV_FENCE_NONE &&
 	    request->flags & KHV_DEVICE_NEEDS_FENCE)
 		return khv_refuse(refusal, KHV_REFUSED_NO_FENCE,
@@ -340,7 +345,7 @@ void khv_devices_return(struct khv_guest *guest)
 		bool is_safe;
 
 		reset_control_put(lent->resets);
-		is_safe = !khv_dma_stop(lent->device, lent->fence);
+		is_safe = !khv_device_reset(lent);
 		/* Its line is shared, and the guest may have left it raised. */
 		if (lent->enabled)
 			pci_intx(to_pci_dev(lent->device), false);

@@ -208,5 +208,6 @@ void khv_dma_watch(void)
 void khv_dma_exit(void)
 {
 	cancel_delayed_work_sync(&report_work);
+	khv_domain_exit();
 	khv_iommu_exit();
 }

@@ -7,6 +7,33 @@
 #include "khv.h"
 
 #include <linux/iommu.h>
+#include <linux/reboot.h>
+
+/* Linux's driver opens the IOMMU as it leaves for a kexec. */
+static int end_guests(struct notifier_block *block, unsigned long event,
+		      void *unused)
+{
+	guard(mutex)(&khv_mutex);
+	khv_for_each_guest(guest) {
+		struct khv_destroy request = {};
+
+		if (!guest->destroyed && guest->records->fenced_by_linux)
+			khv_guest_destroy(guest, &request);
+	}
+	return NOTIFY_DONE;
+}
+
+static struct notifier_block leaving = { .notifier_call = end_guests };
+
+void khv_domain_init(void)
+{
+	register_reboot_notifier(&leaving);
+}
+
+void khv_domain_exit(void)
+{
+	unregister_reboot_notifier(&leaving);
+}
 
 static int is_another(struct device *member, void *device)
 {
@@ -42,6 +69,7 @@ int khv_domain_attach(struct khv_guest *guest, struct khv_device *lent,
 	if (iommu_device_claim_dma_owner(lent->device, lent))
 		return khv_refuse(refusal, KHV_REFUSED_DEVICE_OWNED, 0);
 	lent->fence.claimed = true;
+	guest->records->fenced_by_linux = !guest->records->private_size;
 	domain = iommu_paging_domain_alloc(lent->device);
 	if (IS_ERR(domain))
 		return PTR_ERR(domain);

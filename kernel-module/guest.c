@@ -551,7 +551,7 @@ struct khv_refusal khv_guests_check_inherited(void)
 
 /*
  * Takes over the guests that an earlier root left with the firmware. VM guests'
- * page maps went with that root, so they end here.
+ * page maps went with that root, as did its IOMMU driver's tables, so those guests end here.
  */
 void khv_guests_adopt(void)
 {
@@ -581,7 +581,8 @@ void khv_guests_adopt(void)
 	khv_for_each_guest(guest) {
 		struct khv_destroy request = {};
 
-		if (!guest->records->committed || guest->records->cluster)
+		if (!guest->records->committed || guest->records->cluster ||
+		    guest->records->fenced_by_linux)
 			khv_guest_destroy(guest, &request);
 		else if (KHV_HAS_DEBUGGING && guest->records->debugged)
 			khv_debug_end(guest);

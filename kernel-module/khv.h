@@ -286,7 +286,8 @@ int khv_device_add(struct khv_guest *guest, struct khv_add_device *request);
 void khv_devices_block(struct khv_guest *guest);
 void khv_devices_return(struct khv_guest *guest);
 
-/* function.c. Both need the guest's mutex. */
+/* function.c. The last two need the guest's mutex. */
+int khv_device_reset(struct khv_device *lent);
 void khv_functions_prepare(struct khv_guest *guest);
 int khv_function_request(struct khv_guest *guest, struct khv_function *request);
 
@@ -310,6 +311,8 @@ int khv_domain_attach(struct khv_guest *guest, struct khv_device *lent,
 		      struct khv_refusal *refusal);
 void khv_domain_release(struct khv_device *lent);
 void khv_domain_return(struct khv_device *lent);
+void khv_domain_init(void);
+void khv_domain_exit(void);
 void khv_iommu_init(void);
 bool khv_iommu_is(const struct device_node *candidate);
 int khv_iommu_attach(struct khv_guest *guest, u32 id,

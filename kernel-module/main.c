@@ -376,10 +376,12 @@ static int start_parts(void)
 	err = khv_doorbell_init(node);
 	if (err)
 		goto exit_harts;
-	if (KHV_HAS_PASS_THROUGH)
+	if (KHV_HAS_PASS_THROUGH) {
 		khv_iommu_init();
-	else
+		khv_domain_init();
+	} else {
 		avoid_iommu_tables();
+	}
 	return 0;
 
 exit_harts:

@@ -104,7 +104,8 @@ int khv_slot_attach(struct khv_guest *guest, struct file *file,
 	return 0;
 }
 
-static void inject(struct khv_irqfd *irqfd)
+/* Does what the message says now, and returns that. */
+static u32 send(struct khv_irqfd *irqfd)
 {
 	struct khv_guest *guest = irqfd->guest;
 	u32 message = irqfd->message ? READ_ONCE(*irqfd->message) : 0;
@@ -114,7 +115,7 @@ static void inject(struct khv_irqfd *irqfd)
 		message = atomic_fetch_or(KHV_MESSAGE_PENDING,
 					  (atomic_t *)irqfd->message);
 	if (message & KHV_MESSAGE_MASKED)
-		return;
+		return message | KHV_MESSAGE_PENDING;
 	if (!(message >> KHV_MESSAGE_FILE_SHIFT)) {
 		khv_sbi(KHV_SBI_GUEST_INJECT, guest->number,
 			KHV_SOURCE_SLOTS + irqfd->slot, irqfd->bits);
@@ -124,6 +125,17 @@ static void inject(struct khv_irqfd *irqfd)
 		atomic64_inc((atomic64_t *)&khv_slot_page(guest, irqfd->slot)
 				     ->interrupts);
 	}
+	return message;
+}
+
+static void inject(struct khv_irqfd *irqfd)
+{
+	u32 sent = send(irqfd);
+
+	/* If the guest has moved the vector meanwhile, nobody may heed the old one. */
+	mb();
+	if (irqfd->message && READ_ONCE(*irqfd->message) != sent)
+		send(irqfd);
 }
 
 /* Runs inside the daemon's write, with the eventfd's lock held. */

@@ -110,6 +110,7 @@ static u32 access_set(struct khv_guest *guest, u32 offset, bool write,
 		break;
 	case APLIC_IN_CLRIP:
 		aplic->pending &= ~named;
+		guest->plic.claimed &= ~named;
 		shown = guest->plic.level | guest->plic.claimed;
 		break;
 	case APLIC_SETIE:

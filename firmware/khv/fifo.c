@@ -74,9 +74,12 @@ static bool ask_daemon(struct khv_hart *self, u32 slot, u64 request, u32 *value)
 	if (state->overdue && !answered(page, state->tag, value)) {
 		/*
 		 * The device has missed a write, so it must not go on as if it
-		 * had not.
+		 * had not. A PCI function's configuration is no step of its
+		 * driver's, and a real function's I/O goes on without a daemon.
 		 */
-		if (request & KHV_ACCESS_WRITE)
+		if (request & KHV_ACCESS_WRITE &&
+		    (request >> KHV_ACCESS_OFFSET_SHIFT & 0xfff) <
+			    KHV_SLOT_PCI_CONFIG)
 			khv_slot_reset(guest, slot);
 		return false;
 	}

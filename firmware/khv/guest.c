@@ -117,9 +117,14 @@ void khv_guest_end(struct khv_hart *self, u32 reason)
 void khv_guest_stopped(struct khv_guest *guest)
 {
 	for (u32 slot = 0; slot < KHV_MAX_SLOTS; slot++) {
-		if (khv_peek(&khv_slot_page(guest, slot)->kind) !=
-		    KHV_SLOT_EMPTY)
-			khv_slot_reset(guest, slot);
+		struct khv_slot_page *page = khv_slot_page(guest, slot);
+
+		if (khv_peek(&page->kind) == KHV_SLOT_EMPTY)
+			continue;
+		/* Whoever sees the reset sees this too. */
+		khv_count(&page->stops);
+		khv_fence_memory();
+		khv_slot_reset(guest, slot);
 	}
 	/* Without a reason, the guest has stopped its last hart. */
 	set_state(guest, KHV_STATE_STOPPED,

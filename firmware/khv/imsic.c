@@ -3,7 +3,6 @@
 
 #include <libfdt.h>
 #include <sbi_utils/fdt/fdt_helper.h>
-#include <sbi_utils/irqchip/imsic.h>
 
 #include "opensbi.h"
 

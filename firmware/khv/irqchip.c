@@ -79,9 +79,8 @@ static void plic_enable(const struct khv_hart *hart, u32 irq, bool on)
 }
 
 /* A level sends one message as it rises, and another only when it is asked to. */
-static void aplic_enable(u32 irq)
+static void retrigger(u32 irq)
 {
-	put(APLIC_SETIE + APLIC_BY_NUMBER, irq);
 	if (sends_messages && get(APLIC_SOURCECFG(irq)) >= APLIC_LEVEL_HIGH)
 		put(APLIC_SETIP + APLIC_BY_NUMBER, irq);
 }
@@ -98,7 +97,10 @@ void khv_machine_aim_irq(u32 irq, const struct khv_hart *from,
 		put(APLIC_TARGET(irq), context_of(to) << APLIC_HART_SHIFT | 1);
 	}
 	if (is_aplic && !from)
-		aplic_enable(irq);
+		put(APLIC_SETIE + APLIC_BY_NUMBER, irq);
+	/* Its last message may have gone to a hart that never looks again. */
+	if (to)
+		retrigger(irq);
 	if (!to)
 		khv_machine_mask_irq(irq);
 	if (!is_aplic && from)
@@ -119,10 +121,10 @@ void khv_machine_mask_irq(u32 irq)
 
 void khv_machine_unmask_irq(u32 irq, const struct khv_hart *target)
 {
-	if (is_aplic)
-		aplic_enable(irq);
-	else
-		put(PLIC_CLAIM(context_of(target)), irq);
+	put(is_aplic ? APLIC_SETIE + APLIC_BY_NUMBER
+		     : PLIC_CLAIM(context_of(target)),
+	    irq);
+	retrigger(irq);
 }
 
 /*

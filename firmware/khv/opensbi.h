@@ -14,6 +14,7 @@
 #include <sbi/sbi_scratch.h>
 #include <sbi/sbi_trap.h>
 #include <sbi/sbi_version.h>
+#include <sbi_utils/irqchip/imsic.h>
 
 #include "hooks.h"
 #include "machine.h"
@@ -69,8 +70,9 @@ static inline void khv_irqchip_add(struct khv_irqchip *chip)
 static inline bool khv_irqchip_replace_imsics(struct khv_irqchip *chip)
 {
 #if KHV_OPENSBI_SINCE(1, 9)
+	struct imsic_data *files = imsic_get_data(current_hartindex());
 	struct sbi_irqchip_device *theirs =
-		sbi_irqchip_find_device_by_caps(SBI_IRQCHIP_CAPS_MSI, NULL);
+		files ? sbi_irqchip_find_device(files->unique_id) : NULL;
 
 	khv_irqchip_handler = chip->handle;
 	if (theirs)

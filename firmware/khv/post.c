@@ -24,8 +24,10 @@ void khv_post(struct khv_guest *guest, u32 mark, u32 source)
 	 * that change.
 	 */
 	if (khv_set_bits(&guest->posted, KHV_BIT(mark)) & KHV_BIT(mark) ||
-	    line & (khv_peek(&plic->level) | khv_peek(&plic->edge) |
-		    khv_peek(&plic->claimed)))
+	    line & (khv_peek(&plic->level) | khv_peek(&plic->claimed)))
+		return;
+	/* An APLIC passes an edge on at once, and no exchange follows that. */
+	if (line & khv_peek(&plic->edge) && !(guest->traits & KHV_TRAIT_IMSIC))
 		return;
 	khv_for_each_bit(index, khv_peek(&guest->running)) {
 		struct khv_hart *hart = khv_peek(&guest->harts[index]);

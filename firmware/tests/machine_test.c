@@ -255,7 +255,7 @@ TEST(no_use_of_the_uart_and_the_clock_changes_another_guest)
 	static u8 block[KHV_BLOCK_SIZE];
 
 	memcpy(block, other->page, sizeof(block));
-	start(KHV_TRAITS_ALL, 1);
+	start(KHV_TRAITS_ALL & ~KHV_TRAIT_IMSIC, 1);
 	for (u32 i = 0; i < 3000000; i++) {
 		u64 dice = roll();
 

@@ -201,7 +201,7 @@ TEST(a_synchronous_access_comes_after_earlier_notifies_and_is_masked_to_its_widt
 	CHECK(khv_window_access(self, SLOT(0, 0x102), 2, false, &value));
 	EQUAL(value, 0x5678);
 	CHECK(!khv_window_access(self, SLOT(0, 0x102), 4, false, &value));
-	CHECK(!khv_window_access(self, SLOT(KHV_MAX_SLOTS, 4), 4, false,
+	CHECK(!khv_window_access(self, SLOT(KHV_MAX_SLOTS, 8), 4, false,
 				 &value));
 }
 

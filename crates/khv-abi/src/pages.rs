@@ -190,6 +190,8 @@ pub struct SlotPage {
     pub input: AtomicU64,
     /// Set by the module: which of the guest's devices this is, counted from 1 as they came.
     pub arrival: AtomicU32,
+    /// With `FEATURE_PCI`: raised before `resets` when the guest stops.
+    pub stops: AtomicU32,
     /// For [`SLOT_PCI`]: which page of `WINDOW_BARS` is its BAR, counted from 1; or 0 for none.
     pub bar: AtomicU32,
     /// What each eventfd of `BIND_MESSAGE` does, in `MESSAGE_` bits. With 0 it raises the slot's source.

@@ -64,6 +64,8 @@ pub struct Records {
     pub undo: [u64; MAX_BREAKPOINTS],
     /// How many devices have come into its slots.
     pub arrivals: u32,
+    /// 1 if Linux's own IOMMU driver fences one of its devices, which ends with that kernel.
+    pub fenced_by_linux: u8,
 }
 
 /// The module's record of one channel, at `CHANNEL_RECORDS`. It counts if the firmware has the channel.

@@ -44,7 +44,18 @@ static u64 window_offset(void)
 	static const u32 plic[] = { 0,	    0x1000,   0x2000,
 				    0x2080, 0x200000, 0x201000 };
 
-	switch (below(5)) {
+	switch (below(8)) {
+	case 5:
+		/* The APLIC. */
+		return (u32[]){ 0,	0x1c00, 0x1d00, 0x1e00,
+				0x1f00, 0x2000, 0x3000 }[below(7)] +
+		       4 * below(65);
+	case 6:
+		return KHV_WINDOW_BARS +
+		       below(KHV_MAX_SLOTS + 1) * KHV_WINDOW_SLOT_SIZE +
+		       take(1);
+	case 7:
+		return KHV_WINDOW_PCI + (below(33) << 15) + take(1);
 	case 3:
 		return (below(4) ? KHV_WINDOW_CHANNELS : KHV_WINDOW_WATCHDOG) +
 		       below(2) * KHV_WINDOW_SLOT_SIZE + 4 * below(36);
@@ -158,6 +169,12 @@ static void create_guest(void)
 	root(KHV_SBI_GUEST_LIMIT, guest, 3, below(2));
 	root(KHV_SBI_HART_MOVE, guest, KHV_KEEPER_ROOT, guest);
 	root(KHV_SBI_HART_MOVE, GUESTS + 1, KHV_KEEPER_ROOT, KHV_KEEPER_POOL);
+	if (below(3))
+		return;
+	root(KHV_SBI_GUEST_LIMIT, guest, 1, 0);
+	if (!root(KHV_SBI_GUEST_FILES, guest, KHV_FILES_GIVE, 0))
+		khv.guests[guest - 1].page->traits =
+			KHV_TRAIT_IMSIC | KHV_TRAIT_PCI;
 }
 
 static void guest_call(struct khv_hart *self)
@@ -207,6 +224,15 @@ static void guest_access(struct khv_hart *self)
 		      (write || width == 4 || data < KHV_BIT(8 * width)));
 }
 
+/* Whether the address is in the files of a hart that is kept for the guest. */
+static bool has_file(const struct khv_guest *guest, u64 address)
+{
+	u64 id = (address - FILE_OF(0)) / khv.file_stride;
+
+	return guest->files.count && id < HARTS &&
+	       khv.harts[id].reserved_for == guest;
+}
+
 /* A guest changes neither another guest, nor who owns what. */
 static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 {
@@ -216,7 +242,9 @@ static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 		return;
 	served = below(2) ? own : NULL;
 	memcpy(&before, &khv, sizeof(khv));
+	mock.messages = 0;
 	step(self);
+	CHECK(!mock.messages || has_file(own, mock.file));
 	EQUAL(memcmp(before.partitions, khv.partitions, sizeof(khv.partitions)),
 	      0);
 	khv_for_each_guest(guest)
@@ -249,7 +277,8 @@ static void root_scribbles(struct khv_guest *guest)
 	if (!guest->state)
 		return;
 	page	   = khv_slot_page(guest, below(KHV_MAX_SLOTS));
-	page->kind = below(4);
+	page->kind = below(5);
+	page->bar  = below(KHV_MAX_SLOTS + 2);
 	((u64 *)(below(2) ? (void *)page : (void *)guest->page))[below(8)] =
 		value();
 }
@@ -294,6 +323,10 @@ static void check_address(u64 address)
 			plan.address[i] %= KHV_BIT(54);
 		EQUAL(pmp_allows(&plan, address % KHV_BIT(56)),
 		      owns(guest, address % KHV_BIT(56)) ||
+			      (has_file(guest, address % KHV_BIT(56)) &&
+			       khv_partition_contains(&guest->files.pages,
+						      address % KHV_BIT(56),
+						      1)) ||
 			      writes_channel(guest, address % KHV_BIT(56)));
 		if (!owns(guest, address))
 			continue;
@@ -338,6 +371,8 @@ static void check_edges(const struct khv_partition *partition)
 
 static void check_plans(void)
 {
+	for (u32 id = 0; id < HARTS; id++)
+		check_address(FILE_OF(id));
 	for (u32 i = 0; i < KHV_MAX_CHANNELS; i++) {
 		if (khv.channels[i].members)
 			check_edges(&(struct khv_partition){

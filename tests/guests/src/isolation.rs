@@ -2,8 +2,8 @@
 
 use khv_abi::sbi::{SBI_FEATURES, SBI_IO_READ, SBI_OWN_DIGEST, SBI_PROBE};
 use khv_abi::{
-    FEATURE_CALL_COUNT, FEATURE_CHANNELS, FEATURE_DEBUGGING, FEATURE_LAYOUT, FEATURE_TRAITS,
-    FEATURE_WATCHDOG, FEATURE_WIDE_PLIC,
+    FEATURE_CALL_COUNT, FEATURE_CHANNELS, FEATURE_DEBUGGING, FEATURE_IMSIC, FEATURE_LAYOUT,
+    FEATURE_PCI, FEATURE_TRAITS, FEATURE_WATCHDOG, FEATURE_WIDE_PLIC,
 };
 
 use crate::attempt::{execute, load, store};
@@ -82,7 +82,8 @@ pub fn calls(machine: &Machine) {
     assert_eq!(call(sbi::KHV, SBI_PROBE as usize, &[]).0, -4);
     assert_eq!(call(sbi::KHV, SBI_OWN_DIGEST as usize + 1, &[]).0, -2);
     let features = FEATURE_CALL_COUNT | FEATURE_LAYOUT | FEATURE_TRAITS | FEATURE_WIDE_PLIC;
-    let features = (features | FEATURE_CHANNELS | FEATURE_DEBUGGING | FEATURE_WATCHDOG) as usize;
+    let features = features | FEATURE_CHANNELS | FEATURE_DEBUGGING | FEATURE_WATCHDOG;
+    let features = (features | FEATURE_IMSIC | FEATURE_PCI) as usize;
     assert_eq!(call(sbi::KHV, SBI_FEATURES as usize, &[]), (0, features));
 
     use sbi::{BASE, CONSOLE, HSM, IPI, KHV, PMU, RESET, RFENCE, TIME};

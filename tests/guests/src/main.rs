@@ -16,6 +16,7 @@ mod cost;
 mod devices;
 mod disk;
 mod dma;
+mod files;
 mod harts;
 mod hostile;
 mod isolation;
@@ -23,6 +24,7 @@ mod latency;
 mod leftovers;
 mod legacy;
 mod machine;
+mod pci;
 mod start;
 mod vsock;
 
@@ -69,6 +71,11 @@ fn run(machine: &Machine, scenario: &str) {
         "flood-cost" => cost::marked(|| machine::flood(machine, next())),
         "dma" => dma::run(machine, numbers),
         "dma-and-leave" => dma::start_and_leave(machine, next()),
+        "own-file" => files::send_to_own(machine),
+        "watch-file" => files::watch(machine),
+        "send" => numbers.for_each(files::send),
+        "msi" => pci::aim_messages(machine, numbers),
+        "configure" => pci::configure_at_random(machine, next(), next()),
         "burst" => devices::burst(machine, next()),
         "ordered" => devices::ordered(machine, next()),
         "disk" => disk::run(machine, false, next(), next()),

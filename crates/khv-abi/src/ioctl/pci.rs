@@ -18,7 +18,7 @@ pub struct AddFiles {
 
 /// `Function::action`: read `width` bytes of the configuration space.
 pub const FUNCTION_READ: u32 = 1;
-/// `Function::action`: write them. Of the standard header, only Command can be written.
+/// `Function::action`: write them, which only Command and the capabilities of MSI and MSI-X allow.
 pub const FUNCTION_WRITE: u32 = 2;
 /// `Function::action`: turn its bus mastering off, and reset it.
 pub const FUNCTION_RESET: u32 = 3;

@@ -94,6 +94,7 @@ impl<'a> Room<'a> {
         if !spec.devices.is_empty() && !self.board.has(FEATURE_PASS_THROUGH) {
             refusals.push((REFUSED_NOT_BUILT, 0));
         }
+        problems.extend(crate::guest::check_interrupts(self.board, spec).err());
         for id in harts::ids(spec.hart_ids) {
             let reason = match self.harts.iter().find(|it| it.hart == id) {
                 Some(it) if it.guest.or(it.reserved_for).is_some() => REFUSED_HART_IN_USE,

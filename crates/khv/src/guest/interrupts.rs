@@ -55,6 +55,22 @@ fn imsics_for(board: &Board, spec: &Spec) -> Result<Imsics, &'static str> {
         .map_or(Ok(imsics), |it| Err(it.1))
 }
 
+/// Refuses a guest that asks for interrupt files, if it cannot have them.
+pub(crate) fn check_interrupts(board: &Board, spec: &Spec) -> Result<()> {
+    match spec.boot.interrupts {
+        Interrupts::Imsic => imsics_for(board, spec).map(drop).map_err(refusal),
+        _ => Ok(()),
+    }
+}
+
+fn refusal(reason: impl std::fmt::Display) -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("it cannot have interrupt files: {reason}"),
+    )
+    .remedy("leave `interrupts` out, so that it gets a PLIC (docs/pci.md)")
+}
+
 impl Guest {
     /// Gives a new guest its files if it can have them and use them, and else notes why not.
     pub(super) fn choose_interrupts(
@@ -87,11 +103,7 @@ impl Guest {
             Some(Err(error)) if wish == Interrupts::Auto => {
                 record.plic_because = Some(error.message().into())
             }
-            Some(Err(error)) => {
-                let problem = format!("it cannot have interrupt files: {}", error.message());
-                return Err(Error::new(ErrorKind::Unsupported, problem)
-                    .remedy("leave `interrupts` out, so that it gets a PLIC (docs/pci.md)"));
-            }
+            Some(Err(error)) => return Err(refusal(error.message())),
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ pub use counters::{Backing, Counters};
 pub(crate) use create::explain_for;
 pub use digest::parse_digest;
 pub use handle::Guest;
+pub(crate) use interrupts::check_interrupts;
 pub use lifecycle::Forced;
 pub use log::Log;
 pub use record::Record;

@@ -1,15 +1,19 @@
 //! khv-blk serving KHV guests.
 
-use khv_board_tests::{Board, Guest};
+use khv_board_tests::{Board, Guest, GuestBuilder};
 
 const FIO: &str = "fio --name=verify --filename=/dev/vdb --direct=1 --ioengine=libaio --iodepth=32 \
                    --rw=randwrite --verify_fatal=1 --verify_state_save=0 --output=/dev/null";
 
 /// Starts a guest that has its root on slot 0, and `data.img` of 16 MiB on slot 1.
 fn start<'a>(board: &'a Board, harts: u32, flags: &str, script: &str) -> Guest<'a> {
+    start_as(board, board.guest(1).harts(harts), flags, script)
+}
+
+fn start_as<'a>(board: &Board, guest: GuestBuilder<'a>, flags: &str, script: &str) -> Guest<'a> {
     board.sh("copy-rootfs root.img; truncate -s 16M data.img");
-    let guest = board.guest(1).harts(harts).append("root=/dev/vda");
     guest
+        .append("root=/dev/vda")
         .daemon("khv-blk --disk root.img")
         .daemon(&format!("khv-blk --disk data.img {flags}"))
         .start(&format!("set -e; {script}"))
@@ -59,9 +63,8 @@ fn fio_verifies_its_writes_on_two_queues_with_and_without_direct() {
     }
 }
 
-fn survives_kills(rounds: u64, size: &str) {
+fn survives_kills(board: Board, guest_flags: &str, rounds: u64, size: &str) {
     const FLAGS: &str = "--direct --lock-timeout 1min";
-    let board = Board::shared();
     // Each pass writes its own number, so that a lost write cannot pass for the one before it.
     let script = format!(
         "echo writing; pass=0
@@ -71,7 +74,7 @@ fn survives_kills(rounds: u64, size: &str) {
          done
          ! dmesg | grep -iE 'I/O error|not a head'"
     );
-    let guest = start(&board, 1, FLAGS, &script);
+    let guest = start_as(&board, board.guest(1).flags(guest_flags), FLAGS, &script);
     guest.wait_for_log("writing");
     for round in 0..rounds {
         wait_for_writes(&board, 40 + round * 97 % 200);
@@ -91,13 +94,26 @@ fn survives_kills(rounds: u64, size: &str) {
 
 #[test]
 fn verified_writes_survive_4_kills_of_the_daemon() {
-    survives_kills(4, "2m");
+    survives_kills(Board::shared(), "", 4, "2m");
+}
+
+const WITH_MSI_X: &str = "--hart-ids 2 --transport pci";
+
+#[test]
+fn verified_writes_survive_4_kills_of_the_daemon_over_virtio_pci() {
+    survives_kills(Board::builder().imsics().shared(), WITH_MSI_X, 4, "2m");
 }
 
 #[test]
 #[ignore = "a soak"]
 fn soak_verified_writes_survive_200_kills_of_the_daemon() {
-    survives_kills(200, "8m");
+    survives_kills(Board::shared(), "", 200, "8m");
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_verified_writes_survive_200_kills_of_the_daemon_over_virtio_pci() {
+    survives_kills(Board::builder().imsics().shared(), WITH_MSI_X, 200, "8m");
 }
 
 #[test]

@@ -63,6 +63,15 @@ fn assert_works(board: &Board) {
     board.assert_no_kernel_warning();
 }
 
+fn assert_owns_files_and_a_wired_device(board: &Board) {
+    let log = board.probe("--hart-ids 2 --interrupts imsic", "own-file");
+    assert_eq!(log, "found 0x0\nsent 0x20\n");
+    assert_eq!(
+        board.probe("--device /soc/rtc@101000", "alarms,2,1"),
+        "alarm 1\nalarm 2\n"
+    );
+}
+
 #[test]
 fn on_a_plain_plic_the_doorbell_is_an_ipi_that_follows_the_roots_harts() {
     let board = plain_plic().boot();
@@ -103,6 +112,7 @@ fn the_shipped_firmware_passes_the_selftest_and_takes_its_memory_from_a_plain_tr
     assert!(report.contains("512 MiB, with 512 MiB free"), "{report}");
     board.sh("! pidof khv-doorbell; ls -d /proc/device-tree/reserved-memory/khv-pool@*");
     assert_works(&board);
+    assert_owns_files_and_a_wired_device(&board);
 }
 
 #[test]
@@ -118,6 +128,10 @@ fn a_board_with_imsics_smepmp_and_vectors_works() {
     let board = imsics_smepmp_and_vectors().boot();
     assert!(board.serial_log().contains("smepmp"));
     assert_works(&board);
+    assert_owns_files_and_a_wired_device(&board);
+    let shown = board.sh("khv cluster create vms --memory 80M
+                          khv create 1 --memory 64M --cluster vms --kernel /usr/share/khv/Image; khv show 1");
+    assert!(shown.contains("no guest interrupt files"), "{shown}");
 }
 
 #[test]

@@ -131,6 +131,19 @@ fn systemd_boot_starts_its_entry() {
 }
 
 #[test]
+fn the_loader_finds_a_disk_over_virtio_pci_and_an_nvme_disk_that_the_guest_owns() {
+    let board = crate::functions::with_nvme(Board::builder().imsics());
+    make_disk(&board, &grub(), "EFI/BOOT/BOOTRISCV64.EFI", "");
+    board.sh("khv create 1 --memory 64M --transport pci; khv-blk --guest 1 --disk disk.img & khv start 1");
+    board.sh(
+        "dd if=disk.img of=/dev/nvme0n1 bs=1M count=9 conv=fsync 2>/dev/null
+              dd if=disk.img of=/dev/nvme0n1 bs=1M skip=99 seek=299 conv=fsync 2>/dev/null
+              khv create 2 --memory 64M --device 0000:00:08.0; khv start 2",
+    );
+    (1..=2).for_each(|guest| board.wait_for_log(guest, "GNU GRUB"));
+}
+
+#[test]
 fn a_disk_with_nothing_to_boot_ends_the_guest_with_the_cause() {
     let board = Board::shared();
     let output = board.try_sh("truncate -s 1M disk.img; khv run --memory 64M --disk disk.img");

@@ -32,7 +32,13 @@ fn a_module_that_is_built_without_a_feature_refuses_it_and_runs_other_guests() {
     let (kernel, workspace) = (Kernel::riscv().unwrap(), Workspace::load().unwrap());
     let board = Board::builder().without_module().boot();
     for options in [
-        &[NO_VM_GUESTS, NO_PASS_THROUGH, NO_CHANNELS, NO_DEBUGGING][..],
+        &[
+            NO_VM_GUESTS,
+            NO_PASS_THROUGH,
+            NO_CHANNELS,
+            NO_DEBUGGING,
+            "KHV_IMSIC=n",
+        ][..],
         &[NO_VM_GUESTS],
         &[NO_PASS_THROUGH],
     ] {

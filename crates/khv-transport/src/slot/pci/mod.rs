@@ -7,7 +7,7 @@ mod config;
 mod messages;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use khv_abi::pages::{MESSAGE_CONFIG, SLOT_PCI_CONFIG, SLOT_PCI_STATUS};
@@ -70,6 +70,8 @@ pub(super) struct PciState {
     /// For each message, its vector plus 1.
     vectors: [Word; VECTORS],
     table: [messages::Entry; VECTORS],
+    /// `SlotPage::stops`, as of the last time that the rest was cleared.
+    stops: Word,
 }
 
 pub(super) struct Pci<'a, B> {
@@ -82,20 +84,24 @@ pub(super) struct Pci<'a, B> {
 impl<'a, B: Backend> Pci<'a, B> {
     /// Takes the device up as the slot's pages have it.
     pub fn resume(slot: &'a Slot, bus: &'a Bus, backend: B) -> Result<Self> {
-        let (page, state) = (slot.state.page(), slot.state.pci());
-        let reset_due = page.resets.load(Acquire) != page.resets_done.load(Relaxed);
-        let virtio = Mmio::resume(slot, backend)?;
-        if reset_due {
-            slot.state.clear_pci();
-        }
         let this = Self {
             slot,
             bus,
-            state,
-            virtio,
+            state: slot.state.pci(),
+            virtio: Mmio::resume(slot, backend)?,
         };
-        this.publish();
+        this.follow_stops();
         Ok(this)
+    }
+
+    /// Only the guest's end resets the function. A reset for a missed write concerns the device.
+    fn follow_stops(&self) {
+        let stops = self.slot.state.page().stops.load(Acquire).into();
+        if self.state.stops.get() != stops {
+            self.slot.state.clear_pci();
+            self.state.stops.set(stops);
+        }
+        self.publish();
     }
 
     /// Has the firmware and the module follow the registers.
@@ -217,8 +223,7 @@ impl<B: Backend> Registers for Pci<'_, B> {
 
     fn reset(&mut self) {
         self.reset_virtio();
-        self.slot.state.clear_pci();
-        self.publish();
+        self.follow_stops();
     }
 
     fn wake_on(&self) -> Option<BorrowedFd<'_>> {

@@ -4,6 +4,7 @@
 mod common;
 mod firmware;
 mod forward;
+mod pci;
 
 use std::io;
 use std::sync::Arc;
