@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * From the firmware's doorbell to daemons' eventfds. It is an interrupt that
- * the device tree names, or else an IPI. Firmware that has neither is polled.
+ * the device tree names, or else an MSI or an IPI. Firmware that has none is polled.
  */
 
 #include "khv.h"
@@ -24,6 +24,7 @@ static struct khv_guest *listeners[KHV_MAX_GUESTS + 1];
 static unsigned long listening;
 static DECLARE_WAIT_QUEUE_HEAD(first_listener);
 static unsigned int irq;
+static bool is_message;
 static struct task_struct *poller;
 
 static void wake_slot(struct khv_guest *guest, u32 index)
@@ -125,6 +126,9 @@ int khv_doorbell_init(struct device_node *node)
 		khv_sbi(KHV_SBI_RING_BY_IPI, -1, 0, 0);
 		return request_irq(irq, rung, 0, "khv", NULL);
 	}
+	is_message = KHV_HAS_IMSIC && khv_message_init(rung);
+	if (is_message)
+		return 0;
 	if (has_ipi)
 		return khv_ipi_init(answer);
 
@@ -139,6 +143,8 @@ void khv_doorbell_exit(void)
 {
 	if (irq)
 		free_irq(irq, NULL);
+	else if (KHV_HAS_IMSIC && is_message)
+		khv_message_exit();
 	else if (poller)
 		kthread_stop(poller);
 	else

@@ -13,6 +13,7 @@
 
 #define pr_fmt(fmt) "khv: " fmt
 
+#include <linux/interrupt.h>
 #include <linux/kref.h>
 #include <linux/miscdevice.h>
 #include <linux/mutex.h>
@@ -371,6 +372,10 @@ int khv_slots_prepare(struct khv_guest *guest, struct khv_prepare *request);
 /* ipi.c */
 int khv_ipi_init(void (*rung)(void));
 void khv_ipi_exit(void);
+
+/* message.c */
+bool khv_message_init(irq_handler_t rung);
+void khv_message_exit(void);
 
 /* doorbell.c */
 int khv_doorbell_init(struct device_node *node);

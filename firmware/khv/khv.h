@@ -234,8 +234,12 @@ struct khv_state {
 	struct khv_partition iopmp;
 	struct khv_pmp root_pmp; /* what OpenSBI wants for the root */
 
-	/* To ring the doorbell: interrupt this hart, or else write this. */
-	struct khv_hart *doorbell_hart;
+	/*
+	 * To ring the doorbell: interrupt a hart, or else write this. "doorbell"
+	 * is the hart's ID plus 1, and from bit 32 on an identity for its file, or
+	 * 0 for an IPI.
+	 */
+	u64 doorbell;
 	u64 doorbell_address;
 	u32 doorbell_value;
 

@@ -14,9 +14,13 @@ void khv_machine_kick(struct khv_hart *hart)
 
 void khv_machine_doorbell(void)
 {
-	struct khv_hart *hart = khv_peek(&khv.doorbell_hart);
+	u64 doorbell	      = khv_peek(&khv.doorbell);
+	struct khv_hart *hart = &khv.harts[(doorbell - 1) % KHV_MAX_HARTS];
+	bool is_roots = doorbell && khv_peek(&hart->place) == KHV_HART_ROOT;
 
-	if (hart && khv_peek(&hart->place) == KHV_HART_ROOT) {
+	if (is_roots && doorbell >> 32) {
+		writel(doorbell >> 32, (void *)hart->file);
+	} else if (is_roots) {
 		/* Pairs with the exchange in khv_root_doorbell. */
 		khv_set_bits(&hart->rung, 1);
 		khv_machine_kick(hart);

@@ -221,6 +221,19 @@ static u64 layout(u64 list, u64 index, bool size)
 		    : lists[list].ranges[index].base;
 }
 
+static u64 ring_by_message(u64 file, u16 identity)
+{
+	khv_for_each_hart(hart) {
+		if (file && hart->file == file && identity) {
+			khv_release(&khv.doorbell,
+				    (u64)identity << 32 |
+					    (khv_hart_id(hart) + 1));
+			return 0;
+		}
+	}
+	return KHV_REFUSED_ARGUMENT;
+}
+
 static u64 locked_call(u64 function, const u64 *args, u64 *value)
 {
 	u64 refusal = 0;
@@ -260,9 +273,11 @@ struct khv_result khv_root_call(u64 function, const u64 *args)
 		break;
 	case KHV_SBI_RING_BY_IPI:
 		/* The module looks at every guest afterwards. */
-		khv_release(&khv.doorbell_hart, args[0] < KHV_MAX_HARTS
-							? &khv.harts[args[0]]
-							: NULL);
+		khv_release(&khv.doorbell,
+			    args[0] < KHV_MAX_HARTS ? args[0] + 1 : 0);
+		break;
+	case KHV_SBI_RING_BY_MESSAGE:
+		refusal = refusal ?: ring_by_message(args[0], args[1]);
 		break;
 	case KHV_SBI_GUEST_INJECT:
 		if (!refusal)

@@ -26,6 +26,9 @@ pub const SBI_LAYOUT: u32 = 0x15;
 /// Root: `ring_by_ipi(hart)` has the doorbell raise this hart's supervisor software interrupt.
 /// A number that is no hart's undoes that.
 pub const SBI_RING_BY_IPI: u32 = 0x16;
+/// Root, with `FEATURE_IMSIC`: `ring_by_message(file, identity)` has the doorbell send this MSI to
+/// one of the root's harts. `ring_by_ipi` undoes that.
+pub const SBI_RING_BY_MESSAGE: u32 = 0x17;
 
 /// Root: `partition_add(partition, base, size)` adds a range of the pool to a partition.
 /// Guest N's own partition is number N, and cluster N's is `MAX_GUESTS + N`.

@@ -49,10 +49,11 @@ impl Builder {
         self
     }
 
-    /// Gives it IMSICs with a guest file for each hart, and an IOMMU.
+    /// Gives it IMSICs with a guest file for each hart, and an IOMMU. Its tree names no doorbell.
     pub fn imsics(self) -> Self {
         (self.interrupts(Interrupts::AplicImsic))
             .qemu_args(&["-machine", "aia-guests=1,iommu-sys=on"])
+            .device_tree("&{/khv} { /delete-property/ khv,doorbell; /delete-property/ interrupts-extended; };")
             // It would block the root's own MSIs until the module is loaded.
             .qemu_args(&["-global", "riscv-iommu.off=false"])
             // Linux would wait for a driver of the IOMMU, which it lacks.

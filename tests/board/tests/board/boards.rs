@@ -77,17 +77,27 @@ fn on_a_plain_plic_the_doorbell_is_an_ipi_that_follows_the_roots_harts() {
     let board = plain_plic().boot();
     board.sh("! pidof khv-doorbell");
     assert_passes_selftest(&board);
+    assert_doorbell_follows(&board);
+}
 
-    // The doorbell's CPU goes offline under a guest that does I/O. Any hart can win the boot, so
-    // the guest's may have any CPU number.
+#[test]
+fn with_imsics_the_doorbell_is_a_message_that_follows_the_roots_harts() {
+    let board = Board::builder().imsics().boot();
+    assert_doorbell_follows(&board);
+    board.sh("grep -q 'khv-doorbell .* khv$' /proc/interrupts");
+}
+
+/// The doorbell's CPU goes offline under a guest that does I/O.
+fn assert_doorbell_follows(board: &Board) {
+    // Any hart can win the boot, so the guest's may have any CPU number.
     board.sh("truncate -s 1M disk.img");
     board.create_probe(1, "", "disk,200,0");
     board.serve(1, "khv-blk --disk disk.img --poll off");
     board.sh("khv start 1; cd /sys/devices/system/cpu
               set -- $(grep -l 1 cpu*/online)
-              for online in $1 $2 $1 $2; do echo 0 >$online; echo 1 >$online; done
+              for online in $1 $2 $3 $1 $2; do echo 0 >$online; echo 1 >$online; done
               khv wait 1; khv destroy 1; rmmod khv; insmod /opt/khv/khv.ko");
-    assert_works(&board);
+    assert_works(board);
 }
 
 #[test]
