@@ -53,7 +53,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
         let mut write = |offset: u16, width: u8, value: u32| {
             let width = 1 << (width % 3);
             registers.write(
-                offset % 4096 & !(u16::from(width) - 1),
+                (offset % 4096) & !(u16::from(width) - 1),
                 width,
                 value & u32::MAX >> (32 - 8 * width),
             );
@@ -84,7 +84,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
             }
             Step::Read(offset, width) => {
                 let width = 1 << (width % 3);
-                registers.read(offset % 4096 & !(u16::from(width) - 1), width);
+                registers.read((offset % 4096) & !(u16::from(width) - 1), width);
             }
             Step::Reset => registers.reset(),
             Step::Wake => registers.wake(),

@@ -7,18 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use khv_abi::pages::SLOT_PCI_CONFIG;
 use khv_transport::slot::Registers;
 
-use crate::SIZE;
 use crate::rules::{self, BARS, COMMAND, Rule};
-
-/// A real function's configuration space.
-pub trait Function {
-    /// The 32 bits at `offset`, or all ones if the function is gone.
-    fn read(&self, offset: u8) -> u32;
-    /// Writes `width` bytes at `offset`.
-    fn write(&mut self, offset: u8, width: u8, value: u32);
-    /// Resets the function, and leaves its BARs where they were.
-    fn reset(&mut self);
-}
+use crate::{Function, SIZE};
 
 /// What a guest sees of a [`Function`].
 #[derive(Debug)]

@@ -5,13 +5,15 @@
 //! are read-only. So the guest cannot move a BAR, put the function to sleep, or change its link.
 
 mod config;
+mod function;
 #[cfg(any(test, fuzzing))]
 pub mod mock;
 mod rules;
 #[cfg(test)]
 mod tests;
 
-pub use config::{Config, Function};
+pub use config::Config;
+pub use function::Function;
 
 /// Size of the part that a guest sees. The extended space, which has SR-IOV and ATS, is left out.
 pub const SIZE: usize = 256;

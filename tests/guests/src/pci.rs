@@ -54,7 +54,7 @@ pub fn configure_at_random(_: &Machine, mut state: usize, count: usize) {
         state ^= state << 17;
         let width = 1 << (state % 3);
         let value = [(state >> 32) as u32, u32::MAX, 0, 3][state >> 8 & 3];
-        write((state >> 16) as u32 % 264 & !(width - 1), width, value);
+        write(((state >> 16) as u32 % 264) & !(width - 1), width, value);
         assert_eq!(load(registers), Ok(first));
     }
     say!("configured");

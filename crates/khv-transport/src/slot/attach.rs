@@ -14,7 +14,7 @@ use khv_client::{Context, GuestNode};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::page::Page;
-use super::pci::Bus;
+use super::pci_state::Bus;
 use super::{Slot, State};
 use crate::area::Area;
 use crate::{Error, History, Memory, Result, Signal};
@@ -113,7 +113,11 @@ impl Slot {
             memory_offset: start,
             sealed: private != 0,
             legacy: page.has_trait(TRAIT_LEGACY_VIRTIO),
-            bus: page.has_trait(TRAIT_VIRTIO_PCI).then(bus).transpose()?,
+            bus: page
+                .has_trait(TRAIT_VIRTIO_PCI)
+                .then(bus)
+                .transpose()?
+                .map(Box::new),
             notes: state.notes(),
             history,
             state,

@@ -8,7 +8,8 @@ use khv_abi::pages::{MESSAGE_CONFIG, SLOT_PCI, SLOT_SIZE, SLOT_VIRTIO};
 use super::backend::Local;
 use super::control::Model;
 use super::mmio::Mmio;
-use super::pci::{Bus, Pci};
+use super::pci::Pci;
+use super::pci_state::Bus;
 use super::{Registers, Slot, State};
 use crate::area::Area;
 use crate::{Device, History, Memory, Notes, Options, Result, Signal};
@@ -40,11 +41,11 @@ impl Slot {
 
     /// The same, on a PCI bus of a guest with one interrupt file at `file`.
     pub fn on_pci(mut self, file: u64) -> Self {
-        self.bus = Some(Bus {
+        self.bus = Some(Box::new(Bus {
             bars: 0x7f34_0000,
             files: vec![file],
             messages: vec![self.control.clone(); MESSAGE_CONFIG as usize + 1],
-        });
+        }));
         self
     }
 

@@ -14,11 +14,13 @@ mod fuzzing;
 mod mmio;
 mod page;
 mod pci;
+mod pci_state;
 mod serial;
 mod serve;
 mod state;
 #[cfg(test)]
 mod tests;
+mod word;
 
 use std::fs::File;
 use std::ops::Deref;
@@ -83,7 +85,7 @@ pub struct Slot {
     /// Set bits 0 and 1 of InterruptStatus.
     interrupts: [Signal; 2],
     /// What a virtio-pci function needs, if that is the guest's transport.
-    bus: Option<pci::Bus>,
+    bus: Option<Box<pci_state::Bus>>,
     /// For each queue, raised by the module when it enters the FIFO.
     notifies: Vec<Signal>,
 }

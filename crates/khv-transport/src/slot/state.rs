@@ -1,12 +1,13 @@
 //! A slot's pages: the firmware's part, then all that a successor needs to know.
 
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, compiler_fence};
+use std::sync::atomic::compiler_fence;
 
 use khv_abi::MAX_QUEUES;
 use khv_abi::pages::{SLOT_DAEMON_STATE, SLOT_SIZE, SlotPage};
 
-use super::pci::PciState;
+use super::pci_state::PciState;
+use super::word::Word;
 use crate::area::Area;
 use crate::config_log::ConfigLog;
 use crate::queue::Journal;
@@ -28,25 +29,6 @@ const END: usize = PCI + size_of::<PciState>() / 8;
 // Where this format has always had it.
 const _: () = assert!(CONFIG_LOG == REGISTERS + 168);
 const _: () = assert!(END * 8 <= SLOT_SIZE as usize);
-
-/// A register. Stores reach memory in program order, which is all that a crash asks for.
-#[repr(transparent)]
-pub(super) struct Word(AtomicU64);
-
-impl Word {
-    pub fn get(&self) -> u64 {
-        self.0.load(SeqCst)
-    }
-
-    pub fn set(&self, value: u64) {
-        self.0.store(value, SeqCst);
-    }
-
-    /// Sets the low half if `half` is 0, and the high half if it is 1.
-    pub fn set_half(&self, half: u64, value: u32) {
-        self.set(self.get() & !(0xffff_ffff << (32 * half)) | u64::from(value) << (32 * half));
-    }
-}
 
 #[repr(C)]
 pub(super) struct QueueState {

@@ -101,7 +101,7 @@ impl Guest {
             None => {}
             Some(Ok(files)) => record.files = Some(files),
             Some(Err(error)) if wish == Interrupts::Auto => {
-                record.plic_because = Some(error.message().into())
+                record.plic_because = Some(error.message())
             }
             Some(Err(error)) => return Err(refusal(error.message())),
         }

@@ -7,10 +7,10 @@ use khv_abi::window::WINDOW_SLOT_SIZE;
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_CONSOLE, VIRTIO_ID_NET};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_DEVICE_ID;
 
-use super::messages::{CONTROL_BITS, VECTORS};
 use super::{BAR_END, COMMON_END, DEVICE, ISR, NOTIFY, PENDING, Pci, TABLE};
 use crate::slot::backend::Backend;
 use crate::slot::mmio::DRIVER_OK;
+use crate::slot::pci_state::{CONTROL_BITS, INTX_DISABLE, VECTORS};
 
 const VENDOR: u32 = 0x1af4;
 /// A device that is not transitional has this ID plus virtio's.
@@ -21,7 +21,6 @@ const BAR_IS_64_BITS: u32 = 4;
 const COMMAND: u16 = 0x04;
 const MEMORY: u64 = 2;
 const BUS_MASTER: u64 = 4;
-pub(super) const INTX_DISABLE: u64 = 0x400;
 const HAS_CAPABILITIES: u32 = 1 << 20;
 const CLASS: u16 = 0x08;
 const BAR_LOW: u16 = 0x10;

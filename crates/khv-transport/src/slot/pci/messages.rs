@@ -2,49 +2,14 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use khv_abi::pages::{
-    MESSAGE_CONFIG, MESSAGE_FILE_SHIFT, MESSAGE_IDENTITY, MESSAGE_MASKED, MESSAGE_PENDING,
-};
+use khv_abi::pages::{MESSAGE_FILE_SHIFT, MESSAGE_IDENTITY, MESSAGE_MASKED, MESSAGE_PENDING};
 
-use super::config::INTX_DISABLE;
-use super::{Pci, PciState};
+use super::Pci;
 use crate::slot::backend::Backend;
-use crate::slot::state::Word;
+use crate::slot::pci_state::{ALL_MASKED, INTX_DISABLE};
 
-/// One for each queue, and one for the configuration.
-pub(super) const VECTORS: usize = MESSAGE_CONFIG as usize + 1;
-pub(super) const NO_VECTOR: u32 = 0xffff;
-const ENABLED: u64 = 0x8000;
-const ALL_MASKED: u64 = 0x4000;
-pub(super) const CONTROL_BITS: u64 = ENABLED | ALL_MASKED;
 /// A message for a file that no guest has.
 const DROPPED: u32 = 0xff << MESSAGE_FILE_SHIFT;
-
-/// An entry of the table, which has four registers.
-#[repr(C)]
-pub(super) struct Entry {
-    address: Word,
-    /// The data, and above it 1 if the entry is not masked.
-    data: Word,
-}
-
-impl Entry {
-    fn is_masked(&self) -> bool {
-        self.data.get() >> 32 == 0
-    }
-}
-
-impl PciState {
-    pub fn uses_messages(&self) -> bool {
-        self.message_control.get() & ENABLED != 0
-    }
-
-    pub(super) fn vector(&self, message: usize) -> Option<usize> {
-        (self.vectors[message].get() as usize)
-            .checked_sub(1)
-            .filter(|&it| it < VECTORS)
-    }
-}
 
 impl<B: Backend> Pci<'_, B> {
     pub(super) fn set_vector(&self, message: usize, vector: u32) {

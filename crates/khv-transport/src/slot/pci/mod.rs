@@ -13,11 +13,10 @@ use std::time::Duration;
 use khv_abi::pages::{MESSAGE_CONFIG, SLOT_PCI_CONFIG, SLOT_PCI_STATUS};
 use virtio_bindings::virtio_mmio::*;
 
-use self::messages::{NO_VECTOR, VECTORS};
 use super::backend::Backend;
 use super::control::Model;
 use super::mmio::Mmio;
-use super::state::Word;
+use super::pci_state::{Bus, NO_VECTOR, PciState};
 use super::{Registers, Slot};
 use crate::{Result, Signal};
 
@@ -45,34 +44,6 @@ const DEVICE: u16 = VIRTIO_MMIO_CONFIG as u16;
 const TABLE: u16 = 0x800;
 const PENDING: u16 = 0xc00;
 const BAR_END: u16 = SLOT_PCI_CONFIG as u16;
-
-/// What a slot needs to know of its guest's PCI bus.
-#[derive(Debug)]
-pub(super) struct Bus {
-    /// The guest's address of the pages among which it places BARs.
-    pub bars: u64,
-    /// Its addresses of its harts' interrupt files.
-    pub files: Vec<u64>,
-    /// Each has the module send one of `SlotPage::messages`.
-    pub messages: Vec<Signal>,
-}
-
-/// The function's registers. All zeros is how a guest first finds them.
-#[repr(C)]
-pub(super) struct PciState {
-    command: Word,
-    /// How the BAR differs from the address of the page of the slot's number.
-    bar_moved: Word,
-    interrupt_line: Word,
-    message_control: Word,
-    /// The BAR's number, the offset and the length of an access through the configuration space.
-    indirect: [Word; 3],
-    /// For each message, its vector plus 1.
-    vectors: [Word; VECTORS],
-    table: [messages::Entry; VECTORS],
-    /// `SlotPage::stops`, as of the last time that the rest was cleared.
-    stops: Word,
-}
 
 pub(super) struct Pci<'a, B> {
     slot: &'a Slot,

@@ -13,7 +13,7 @@ use khv_rig::{DEADLINE, Ring, wait_until};
 use super::common::{FEATURES, request};
 use crate::area::Area;
 use crate::slot::Slot;
-use crate::slot::pci::Bus;
+use crate::slot::pci_state::Bus;
 use crate::slot::state::State;
 use crate::{Ended, History, Memory, Result, Signal};
 
@@ -102,10 +102,12 @@ impl Guest {
             memory_offset: 0,
             sealed: self.sealed,
             legacy: self.legacy,
-            bus: self.messages.clone().map(|messages| Bus {
-                bars: BARS,
-                files: FILES.into(),
-                messages,
+            bus: self.messages.clone().map(|messages| {
+                Box::new(Bus {
+                    bars: BARS,
+                    files: FILES.into(),
+                    messages,
+                })
             }),
             memory: Memory::new(self.memory.mapping().clone()),
             state: State::new(self.pages.clone()),
