@@ -70,7 +70,9 @@ fn main() -> ExitCode {
                             "guest {guest} owns no PCI function {:?}",
                             function.address
                         ))
-                        .remedy("give it one with `khv create --device`"),
+                        .remedy(
+                            "create it with --device; after a kexec of the root, create it again",
+                        ),
                     _ => error,
                 })?;
         let config = Config::new(function, found.sizes, slot.keepsake());

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use khv_board_tests::{Board, quote};
+use khv_board_tests::{Board, Builder, quote};
 use khv_install_tests::{exposure, getting_started};
 use xtask::command::say;
 use xtask::dist::{Architecture, Dist};
@@ -30,6 +30,10 @@ const VERIFIED_WRITES: &str = "set -e
 
 /// Boots Debian with the packages in `/work`, and a later revision of `khv` in `/work/newer`.
 fn debian(extra: &[&str]) -> Board {
+    debian_on(Board::builder(), extra)
+}
+
+fn debian_on(board: Builder, extra: &[&str]) -> Board {
     let folder = tempfile::tempdir().unwrap();
     let mut dist = Dist {
         architectures: vec![Architecture::Riscv64],
@@ -39,10 +43,7 @@ fn debian(extra: &[&str]) -> Board {
     dist.build(folder.path()).unwrap();
     dist.revision += 1;
     dist.build_programs(&folder.path().join("newer")).unwrap();
-    let board = Board::builder()
-        .debian(folder.path())
-        .packages(extra)
-        .boot();
+    let board = board.debian(folder.path()).packages(extra).boot();
     board.set_deadline(Duration::from_secs(600));
     board
 }
@@ -487,6 +488,42 @@ fn soak_a_switch_starts_for_its_first_port_and_guests_outlive_its_restart() {
     board.wait_until(heard);
     board.wait_until("khv metrics | grep -q '^khv_switch_ports.* 3$'");
     assert_scores_2_or_lower(&board, &["khv-switch@lan", "khv-port@vm", "khv-net@web-0"]);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_a_service_has_its_own_nvme_disk_and_gains_and_loses_a_virtio_pci_one() {
+    let drive = "if=none,id=nvme,driver=null-co,read-zeroes=on,size=8M";
+    let board = Board::builder().imsics();
+    let board = debian_on(
+        board.qemu_args(&[
+            "-drive",
+            drive,
+            "-device",
+            "nvme,serial=1,drive=nvme,addr=8",
+        ]),
+        &[],
+    );
+    let _journal = Journal(&board);
+    board
+        .sh("dpkg --install khv_*.deb khv-firmware_*.deb khv-modules-*.deb khv-sample-guest_*.deb");
+    let keys = "hart_ids = [2]\ntransport = 'pci'\ndevice = '0000:00:08.0'\n";
+    write_guest(&board, "web", "", "sleep 10000", keys);
+    board.sh("systemctl start khv-guest@web; khv wait --ready web");
+    let await_in_guest = |test: &str| {
+        board.sh(&format!(
+            "khv exec web -- sh -c 'until {test}; do usleep 100000; done' </dev/null"
+        ))
+    };
+    await_in_guest("head -c 512 /dev/nvme0n1 >/dev/null");
+    assert_scores_2_or_lower(&board, &["khv-pci@web-15"]);
+
+    board.sh("truncate -s 1M /var/tmp/a.img; echo 'disk = \"/var/tmp/a.img\"' >>/etc/khv/web.toml; khv reload web");
+    await_in_guest("head -c 512 /dev/vda >/dev/null");
+    board.sh("khv detach web block; ! pidof khv-blk");
+    await_in_guest("[ ! -e /dev/vda ]");
+    board.sh("systemctl stop khv-guest@web");
+    board.wait_until("! pidof khv-pci");
 }
 
 #[test]

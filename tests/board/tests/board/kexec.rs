@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use khv_abi::pages::{BLOCK_RECORDS, GuestPage};
 use khv_abi::records::{RECORDS_VERSION, Records};
-use khv_board_tests::Board;
+use khv_board_tests::{Board, Builder};
 use xtask::kernel::Kernel;
 use xtask::workspace::Workspace;
 
@@ -53,8 +53,8 @@ fn set_records_version(board: &Board, version: u32) {
 }
 
 /// `start` starts guest 1 on `1.img`, where it logs `verified` as it goes. The script `stop` ends it.
-fn adopts(stop: &str, start: impl FnOnce(&Board)) {
-    let board = Board::builder().harts(5).append("retain_initrd").boot();
+fn adopts(board: Builder, stop: &str, start: impl FnOnce(&Board)) {
+    let board = board.harts(5).append("retain_initrd").boot();
     let empty = inventory_without_cpu_numbers(&board);
     board.sh("truncate -s 1M 1.img 2.img");
     start(&board);
@@ -98,7 +98,7 @@ fn adopts(stop: &str, start: impl FnOnce(&Board)) {
 
 #[test]
 fn after_a_kexec_the_guests_are_adopted_and_their_verified_disk_io_resumes() {
-    adopts("khv stop --force 1", |board| {
+    adopts(Board::builder(), "khv stop --force 1", |board| {
         board.create_probe(1, "", "disk,1000000,20");
         board.serve(1, "khv-blk --disk 1.img");
         board.sh("khv start 1");
@@ -128,8 +128,28 @@ fn a_module_that_finds_a_later_ones_guest_leaves_it_running_and_says_why() {
 #[test]
 #[ignore = "a soak"]
 fn soak_after_a_kexec_a_linux_guest_is_adopted_and_stops_when_it_is_asked() {
-    adopts("khv stop 1 --timeout 100; khv wait 1", |board| {
-        let linux = board.guest(1).memory("128M").daemon("khv-blk --disk 1.img");
-        linux.start(LINUX_SCRIPT);
-    });
+    adopts(
+        Board::builder(),
+        "khv stop 1 --timeout 100; khv wait 1",
+        |board| {
+            let linux = board.guest(1).memory("128M").daemon("khv-blk --disk 1.img");
+            linux.start(LINUX_SCRIPT);
+        },
+    );
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_after_a_kexec_a_guests_messages_reach_its_interrupt_files_again() {
+    adopts(
+        Board::builder().imsics(),
+        "khv stop 1 --timeout 100; khv wait 1",
+        |board| {
+            let linux = board
+                .guest(1)
+                .memory("128M")
+                .flags("--hart-ids 4 --transport pci");
+            linux.daemon("khv-blk --disk 1.img").start(LINUX_SCRIPT);
+        },
+    );
 }
