@@ -1,7 +1,7 @@
 //! Counting the board's instructions between the marks that a program on it makes.
 
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
@@ -24,10 +24,24 @@ pub struct Counts {
     pub own: u64,
 }
 
+/// Instructions that run one after the other, and how often they did between marks.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// The virtual address of the first.
+    pub address: u64,
+    /// How many they are.
+    pub length: u64,
+    /// The runs on the hart that made the marks.
+    pub own_runs: u64,
+    /// The runs on all other harts.
+    pub other_runs: u64,
+}
+
 /// The plugin in `tests/counter`, and its output.
 pub struct Counter {
     plugin: PathBuf,
     file: NamedTempFile,
+    profile: Option<NamedTempFile>,
 }
 
 impl Counter {
@@ -37,21 +51,44 @@ impl Counter {
         Self {
             plugin: must(xtask::board::counter_plugin()),
             file: NamedTempFile::new().unwrap(),
+            profile: None,
+        }
+    }
+
+    /// The same, but it also keeps [`blocks`](Self::blocks), which slows the board down.
+    pub fn with_profile() -> Self {
+        Self {
+            profile: Some(NamedTempFile::new().unwrap()),
+            ..Self::new()
         }
     }
 
     /// Has the board count.
     pub fn watch(&self, board: Builder) -> Builder {
-        let [plugin, file] =
-            [&self.plugin, self.file.path()].map(|it| it.to_string_lossy().replace(',', ",,"));
-        board.qemu_args(&["-plugin", &format!("file={plugin},out={file}")])
+        let escape = |path: &Path| path.to_string_lossy().replace(',', ",,");
+        let [plugin, file] = [&self.plugin, self.file.path()].map(escape);
+        let mut argument = format!("file={plugin},out={file}");
+        if let Some(profile) = &self.profile {
+            argument += &format!(",profile={}", escape(profile.path()));
+        }
+        board.qemu_args(&["-plugin", &argument])
+    }
+
+    /// What ran between pairs of marks since the last call. A block is listed once for each pair.
+    pub fn blocks(&self) -> Vec<Block> {
+        let numbers = self.profile.as_ref().map(read_numbers).unwrap_or_default();
+        let block = |&[address, length, own_runs, other_runs]: &[u64; 4]| Block {
+            address,
+            length,
+            own_runs,
+            other_runs,
+        };
+        numbers.as_chunks().0.iter().map(block).collect()
     }
 
     /// The counts for each pair of marks since the last call.
     pub fn take(&self) -> Vec<Counts> {
-        let mut text = String::new();
-        self.file.as_file().read_to_string(&mut text).unwrap();
-        let numbers = Vec::from_iter(text.split_whitespace().map(|it| it.parse::<u64>().unwrap()));
+        let numbers = read_numbers(&self.file);
         let between = |[from, to]: &[[u64; 6]; 2]| {
             // A process may have moved to another hart.
             let [instructions, firmware, own_firmware, traps, exits, own] =
@@ -74,4 +111,11 @@ impl Counter {
             .map(between)
             .collect()
     }
+}
+
+/// Goes on where the last call ended.
+fn read_numbers(file: &NamedTempFile) -> Vec<u64> {
+    let mut text = String::new();
+    file.as_file().read_to_string(&mut text).unwrap();
+    Vec::from_iter(text.split_whitespace().map(|it| it.parse().unwrap()))
 }

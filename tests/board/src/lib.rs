@@ -26,7 +26,7 @@ mod probe;
 pub use board::{Board, Output};
 pub use builder::Builder;
 pub use clock::RTC;
-pub use counter::{Counter, Counts};
+pub use counter::{Block, Counter, Counts};
 pub use guest::{Guest, GuestBuilder};
 pub use kind::Kind;
 pub use pool::Turn;

@@ -3,6 +3,10 @@
 //! Given `out=FILE`, it appends a line each time a hart runs `MARK`. The line has the totals so
 //! far: all instructions, the firmware's, the firmware's on that hart, returns from the firmware,
 //! returns from a hypervisor, and all instructions on that hart. A block that is left early, by a fault, counts whole.
+//!
+//! Given `profile=FILE` as well, it also says where the instructions between two marks were.
+
+mod profile;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fs::File;
@@ -51,6 +55,12 @@ unsafe extern "C" {
     fn qemu_plugin_tb_get_insn(block: Block, index: usize) -> Instruction;
     fn qemu_plugin_insn_data(of: Instruction, into: *mut u32, size: usize) -> usize;
     fn qemu_plugin_register_vcpu_tb_exec_inline_per_vcpu(of: Block, op: c_int, to: Entry, by: u64);
+    fn qemu_plugin_register_vcpu_tb_exec_cb(
+        of: Block,
+        call: extern "C" fn(c_uint, *mut c_void),
+        flags: c_int,
+        data: *mut c_void,
+    );
     fn qemu_plugin_register_vcpu_insn_exec_cb(
         of: Instruction,
         call: extern "C" fn(c_uint, *mut c_void),
@@ -86,6 +96,12 @@ extern "C" fn mark(hart: c_uint, _: *mut c_void) {
     let line = format!("{all} {firmware} {own_firmware} {traps} {exits} {own}\n");
     // The reader counts the lines, and so notices a failure.
     let _ = (&STATE.wait().1).write_all(line.as_bytes());
+    profile::mark(hart);
+}
+
+extern "C" fn entered(hart: c_uint, runs: *mut c_void) {
+    // SAFETY: `translated` passed a reference that lives for ever.
+    unsafe { &*runs.cast::<profile::Runs>() }.count(hart);
 }
 
 extern "C" fn translated(_: u64, block: Block) {
@@ -104,6 +120,10 @@ extern "C" fn translated(_: u64, block: Block) {
             },
             length as u64,
         );
+        if let Some(runs) = profile::runs_of(address, length) {
+            let runs = std::ptr::from_ref(runs).cast_mut().cast();
+            qemu_plugin_register_vcpu_tb_exec_cb(block, entered, NO_REGISTERS, runs);
+        }
         for instruction in (0..length).map(|index| qemu_plugin_tb_get_insn(block, index)) {
             let mut word = 0;
             qemu_plugin_insn_data(instruction, &mut word, 4);
@@ -143,13 +163,19 @@ pub unsafe extern "C" fn qemu_plugin_install(
     count: c_int,
     arguments: *const *const c_char,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    let argument = (count == 1).then(|| unsafe { CStr::from_ptr(*arguments) });
-    let path = argument.and_then(|text| text.to_str().ok()?.strip_prefix("out="));
-    let Some(Ok(file)) = path.map(|path| File::options().append(true).open(path)) else {
-        eprintln!("khv-counter: give out=FILE, with a file that exists");
+    let open = |key: &str| {
+        // SAFETY: the caller's promise.
+        let mut all = (0..count as usize).map(|at| unsafe { CStr::from_ptr(*arguments.add(at)) });
+        let path = all.find_map(|text| text.to_str().ok()?.strip_prefix(key))?;
+        Some(File::options().append(true).open(path))
+    };
+    let (Some(Ok(file)), Ok(places)) = (open("out="), open("profile=").transpose()) else {
+        eprintln!("khv-counter: give out=FILE and perhaps profile=FILE, with files that exist");
         return 1;
     };
+    if let Some(file) = places {
+        profile::enable(file);
+    }
     // A cache line each, so that harts do not slow one another down.
     STATE.get_or_init(|| (qemu_plugin_scoreboard_new(64), file));
     qemu_plugin_register_vcpu_tb_trans_cb(id, translated);

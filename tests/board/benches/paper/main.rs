@@ -2,6 +2,7 @@
 //! `docs/performance.md`.
 
 mod plot;
+mod profile;
 mod run;
 mod steps;
 
@@ -144,15 +145,11 @@ impl Report {
         }
     }
 
-    /// Timer ticks and polling add instructions as the emulator slows down. So here nobody polls,
-    /// and the board is told that its clock is 16 times as fast as it is: ticks are then about as
-    /// many instructions apart as on hardware. Tasks run first in, first out, and so in one order.
+    /// Tasks run first in, first out, and so in one order.
     fn exact(&mut self, settings: &Settings) {
-        let exact = (settings.clone().with("slowed", 16))
+        let exact = (settings.clone().quiet())
             .with("policy", "khv-work fifo")
-            .with("hackbench", settings.get("counted_hackbench"))
-            .with("khv_poll", "off")
-            .with("kvm_poll", ",poll-max-ns=0");
+            .with("hackbench", settings.get("counted_hackbench"));
         let instructions = |results: &Results, name, units: f64| {
             figures(results, name, |run| {
                 Some(run.counts?.instructions as f64 / units)
@@ -188,6 +185,29 @@ impl Report {
             instructions(&compete(&entries, 1), "read", reads),
             |case| case,
         );
+    }
+
+    /// One read at depth 1, by each way that an interrupt can take.
+    fn path(&mut self, settings: &Settings) {
+        let wired = settings.clone().quiet().with("parts", "read");
+        let imsic = wired.clone().with("interrupts", "imsic");
+        let entries = [("PLIC", BARE, wired), ("KVM with IMSICs", KVM, imsic)];
+        let entries = entries.map(|(name, contender, settings)| {
+            match contender != KVM && std::env::var_os("KHV_BENCH_PROFILE").is_some() {
+                true => (name, contender, settings.with("parts", "read symbols")),
+                false => (name, contender, settings),
+            }
+        });
+        let results = compete(&entries, 1);
+        let count = |pick: fn(Counts) -> u64| {
+            figures(&results, "read", |run| {
+                Some(pick(run.counts?) as f64 / settings.number("reads"))
+            })
+        };
+        let title = ("path: instructions", "a request");
+        self.case(title, count(|it| it.instructions), |case| case);
+        let title = ("path: traps and exits", "a request");
+        self.case(title, count(|it| it.traps + it.exits), |case| case);
     }
 }
 
@@ -225,6 +245,9 @@ fn main() {
     }
     if !on_hardware() && report.bench.wants("exact") {
         report.exact(&settings);
+    }
+    if !on_hardware() && report.bench.wants("path") {
+        report.path(&settings);
     }
     if !on_hardware() && report.bench.wants("steps") {
         steps::run(&mut report.bench);

@@ -103,3 +103,4 @@ khv-net --guest 1 --slot 3 --tap paper0 &
 khv start 1
 khv wait 1
 khv logs 1
+case $parts in *symbols*) tr -d '\0' <ram/disk >/tmp/guest-symbols ;; esac

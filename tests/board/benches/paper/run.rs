@@ -4,7 +4,9 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use khv_board_tests::{Board, Counter, Counts, quote};
+use khv_board_tests::{Board, Counter, Counts, Interrupts, quote};
+
+use crate::profile;
 
 /// A command that runs its standard input as a script in a real board's root, such as `ssh board sh`.
 const ROOT: &str = "KHV_BENCH_ROOT";
@@ -29,6 +31,7 @@ impl Settings {
             ("khv_poll", "100us", ""),
             ("kvm_poll", "", ""),
             ("policy", "", ""),
+            ("interrupts", "wired", ""),
             ("parts", "switch compute read fio iperf3 cyclictest", ""),
             (
                 "hackbench",
@@ -70,6 +73,13 @@ impl Settings {
         self
     }
 
+    /// Timer ticks and polling add instructions as the emulator slows down. So here nobody polls,
+    /// and the board is told that its clock is 16 times as fast as it is: ticks are then about as
+    /// many instructions apart as on hardware.
+    pub fn quiet(self) -> Self {
+        (self.with("slowed", 16).with("khv_poll", "off")).with("kvm_poll", ",poll-max-ns=0")
+    }
+
     pub fn get(&self, name: &str) -> &str {
         &self.0.iter().find(|it| it.0 == name).expect(name).1
     }
@@ -107,7 +117,11 @@ fn script(contender: &str, settings: &Settings, slow_disk: &str) -> String {
 }
 
 fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
-    let counter = Counter::new();
+    let profiled = settings.get("parts").contains("symbols");
+    let counter = match profiled {
+        true => Counter::with_profile(),
+        false => Counter::new(),
+    };
     let harts = settings.number("harts") + settings.number("guests");
     let memory = settings.number("memory") as u64;
     // A root has half of a small board, but for the control region, and 1 GiB of a large one.
@@ -117,7 +131,12 @@ fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
     };
     let timebase = 10_000_000 * settings.number("slowed") as u32;
     let clock = format!("&{{/cpus}} {{ timebase-frequency = <{timebase}>; }};");
-    let board = (counter.watch(Board::builder().harts(harts as u32)))
+    let board = match settings.get("interrupts") {
+        "imsic" => (Board::builder().interrupts(Interrupts::AplicImsic))
+            .qemu_args(&["-machine", "aia-guests=1"]),
+        _ => Board::builder(),
+    };
+    let board = (counter.watch(board.harts(harts as u32)))
         .memory(&format!("{memory}M"))
         // Without it KVM offers no counters, and its guest cannot read the time in user mode.
         .cpu("rv64,sscofpmf=true")
@@ -132,7 +151,13 @@ fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
         .boot();
     board.set_deadline(Duration::from_secs(24 * 60 * 60));
     let output = board.sh(&script(contender, settings, "/dev/vdc"));
-    (output, counter.take())
+    let counts = counter.take();
+    if profiled {
+        let reads = settings.number("reads") * counts.len() as f64;
+        let [guest, root] = ["cat /tmp/guest-symbols", "cat /proc/kallsyms"].map(|it| board.sh(it));
+        profile::print(&counter.blocks(), reads, &guest, &root);
+    }
+    (output, counts)
 }
 
 fn real(contender: &str, settings: &Settings) -> String {

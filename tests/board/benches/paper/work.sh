@@ -19,6 +19,10 @@ fi
 if wanted read; then
 	khv-work read 3 read "$reads" "$ram_disk"
 fi
+# They are too long for the log, so the root takes them from the disk.
+if wanted symbols; then
+	cat /proc/kallsyms >"$ram_disk"
+fi
 
 # fio NAME FILE REQUESTS: in its terse lines, fields 8 and 49 are the rates of reads and of writes.
 disk() {
