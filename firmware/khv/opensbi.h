@@ -134,6 +134,7 @@ void khv_quick_trap(void);
 void khv_quick_trap_hyp(void);
 void khv_quick_trap_time(void);
 bool khv_quick_interrupt(u64 cause);
+bool khv_quick_fault(u64 *regs, u64 tinst);
 struct khv_result khv_quick_call(u64 offset, u64 width, u64 written,
 				 bool write);
 

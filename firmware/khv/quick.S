@@ -2,7 +2,8 @@
 /*
  * The trap vector of a guest's hart. A kick, a device's interrupt and a call to
  * the device window go straight to trap.c, with only those registers saved that
- * C may change. All else goes on to the hart's usual vector.
+ * C may change. So does a load or store that PMP denies, which may name any
+ * register. All else goes on to the hart's usual vector.
  */
 
 #include <sbi/riscv_encoding.h>
@@ -14,6 +15,7 @@
 /* With tp at the scratch space, below which the stack is empty. */
 #define SAVED_T0 SBI_SCRATCH_TMP0_OFFSET(tp)
 #define FRAME	 (17 * 8 + 8)
+#define ALL	 (32 * 8)
 
 	.macro	each operation
 	.set	.Lat, 8
@@ -39,7 +41,21 @@
 	ld	sp, 0(sp)
 	.endm
 
-	.macro	vector name, otherwise
+	/* All but x0, sp, tp and t0, each at the place of its number. */
+	.macro	most operation
+	.irp n, 1,3,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31
+	\operation x\n, \n * 8(sp)
+	.endr
+	.endm
+
+	.macro	all_back
+	most	ld
+	ld	tp, 4 * 8(sp)
+	ld	t0, 5 * 8(sp)
+	ld	sp, 2 * 8(sp)
+	.endm
+
+	.macro	vector name, otherwise, has_mtinst=0
 	.balign	4
 	.globl	\name
 \name:
@@ -49,6 +65,9 @@
 	bltz	t0, 2f
 	addi	t0, t0, -CAUSE_SUPERVISOR_ECALL
 	beqz	t0, 3f
+	addi	t0, t0, CAUSE_SUPERVISOR_ECALL - CAUSE_LOAD_ACCESS
+	andi	t0, t0, ~(CAUSE_STORE_ACCESS - CAUSE_LOAD_ACCESS)
+	beqz	t0, 5f
 1:	ld	t0, SAVED_T0
 	csrrw	tp, mscratch, tp
 	j	\otherwise
@@ -76,11 +95,33 @@
 	addi	t0, t0, -QUICK_FUNCTIONS
 	bnez	t0, 1b
 	j	.Lcall
+
+	/* Not from M-mode, whose stack is in use. */
+5:	csrr	t0, mstatus
+	slli	t0, t0, 62 - MSTATUS_MPP_SHIFT
+	bltz	t0, 1b
+	sd	sp, 2 * 8 - ALL(tp)
+	addi	sp, tp, -ALL
+	ld	t0, SAVED_T0
+	sd	t0, 5 * 8(sp)
+	csrrw	tp, mscratch, tp
+	sd	tp, 4 * 8(sp)
+	most	sd
+	mv	a0, sp
+	.if \has_mtinst
+	csrr	a1, CSR_MTINST
+	.else
+	li	a1, 0
+	.endif
+	call	khv_quick_fault
+	bnez	a0, .Lreturn
+	all_back
+	j	\otherwise
 	.endm
 
 	.text
 	vector	khv_quick_trap, _trap_handler
-	vector	khv_quick_trap_hyp, _trap_handler_hyp
+	vector	khv_quick_trap_hyp, _trap_handler_hyp, 1
 	vector	khv_quick_trap_time, khv_time_trap
 
 .Lcall:
@@ -91,4 +132,8 @@
 	addi	t0, t0, 4
 	csrw	mepc, t0
 	leave
+	mret
+
+.Lreturn:
+	all_back
 	mret

@@ -56,6 +56,26 @@ static bool call(struct khv_hart *self, struct sbi_trap_regs *regs)
 	return true;
 }
 
+/*
+ * The root makes this call for every interrupt of a daemon, so it is answered
+ * before OpenSBI searches its list of extensions.
+ */
+static bool inject_for_root(struct sbi_trap_context *context)
+{
+	struct sbi_trap_regs *regs = &context->regs;
+	struct khv_result result;
+
+	if (context->trap.cause != CAUSE_SUPERVISOR_ECALL ||
+	    regs->a7 != KHV_SBI_EXTENSION || regs->a6 != KHV_SBI_GUEST_INJECT ||
+	    sbi_domain_thishart_ptr() != &root)
+		return false;
+	result = khv_root_call(regs->a6, &regs->a0);
+	regs->mepc += 4;
+	regs->a0 = result.error;
+	regs->a1 = result.value;
+	return true;
+}
+
 static bool is_at_trap_handler(const struct sbi_trap_regs *regs)
 {
 	return !sbi_regs_from_virt(regs) &&
@@ -93,19 +113,10 @@ bool __attribute__((flatten)) khv_trap(struct sbi_trap_context *context)
 	if (sbi_mstatus_prev_mode(regs->mstatus) == PRV_M)
 		return false;
 	if (!self)
-		return khv_root_trap(context);
+		return inject_for_root(context) || khv_root_trap(context);
 
 	if (trap->cause == CAUSE_SUPERVISOR_ECALL)
 		return call(self, regs);
-	/*
-	 * An address of the guest's own virtual machines is not ours to
-	 * translate.
-	 */
-	if (load_or_store && !trap->gva && !sbi_regs_from_virt(regs) &&
-	    khv_window_fault(self, &regs->zero, &regs->mepc, csr_read(CSR_SATP),
-			     trap->tval, trap->tinst))
-		return true;
-
 	if (khv_debug_trap(self, context))
 		return true;
 
@@ -160,8 +171,8 @@ bool khv_trap_exit(struct sbi_trap_context *context)
 }
 
 /*
- * The two ways in from quick.S. They have no frame with the guest's registers,
- * so they leave to a whole trap what needs one.
+ * The three ways in from quick.S. They have no frame of OpenSBI's, so they leave
+ * to a whole trap what needs one.
  */
 
 _Static_assert(QUICK_EXTENSION == KHV_SBI_EXTENSION &&
@@ -198,4 +209,28 @@ struct khv_result __attribute__((flatten)) khv_quick_call(u64 offset, u64 width,
 		return (struct khv_result){ 0, write ? 0 : value };
 	khv_count(&self->runs->page->calls);
 	return (struct khv_result){ KHV_INVALID_ADDRESS, 0 };
+}
+
+/*
+ * A load or store that PMP denied. regs holds x1 to x31. False if it is no
+ * device access, and the whole trap is to follow at once.
+ */
+bool __attribute__((flatten)) khv_quick_fault(u64 *regs, u64 tinst)
+{
+	struct khv_hart *self = &khv.harts[current_hartid()];
+	u64 pc		      = csr_read(CSR_MEPC);
+
+	/*
+	 * An address of the guest's own virtual machines is not ours to
+	 * translate.
+	 */
+	if (csr_read(CSR_MSTATUS) & (MSTATUS_GVA | MSTATUS_MPV) ||
+	    !khv_window_fault(self, regs, &pc, csr_read(CSR_SATP),
+			      csr_read(CSR_MTVAL), tinst))
+		return false;
+	csr_write(CSR_MEPC, pc);
+	/* As in khv_quick_call. */
+	if (self->retime)
+		khv_machine_kick(self);
+	return true;
 }
