@@ -86,6 +86,8 @@ pub(crate) struct Worker {
     _mail: Watched<Signal>,
     wake: Wake,
     idle: Idle,
+    /// Room for epoll's answer. It is kept, as clearing it costs more than the rest of a wait.
+    ready: [EpollEvent; 64],
     /// Steps since the last look at the descriptors.
     steps: u32,
 }
@@ -115,6 +117,7 @@ impl Worker {
             poller,
             wake: Wake::default(),
             idle: Idle::new(options.poll),
+            ready: [EpollEvent::empty(); _],
             steps: 0,
         })
     }
@@ -267,17 +270,16 @@ impl Worker {
     /// Says whether any of the handler's descriptors is ready.
     fn collect_events(&mut self, timeout: Option<Duration>) -> bool {
         self.steps = 0;
-        let mut buffer = [EpollEvent::empty(); 64];
         // Rounded up, or a wait of less than a millisecond would spin.
         let millis = timeout.map(|timeout| timeout.as_nanos().div_ceil(1_000_000));
         let timeout = millis.map_or(EpollTimeout::NONE, |it| {
             it.try_into().unwrap_or(EpollTimeout::MAX)
         });
         // Only a signal can make this fail, and calling the handler once more does no harm.
-        let Ok(count) = self.poller.epoll().wait(&mut buffer, timeout) else {
+        let Ok(count) = self.poller.epoll().wait(&mut self.ready, timeout) else {
             return false;
         };
-        for event in &buffer[..count] {
+        for event in &self.ready[..count] {
             match event.data() {
                 KEY_MAILBOX => {}
                 key @ KEY_KICKS.. => {
