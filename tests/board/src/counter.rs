@@ -22,6 +22,8 @@ pub struct Counts {
     pub exits: u64,
     /// All instructions of the hart that made the marks.
     pub own: u64,
+    /// How often a hart waited for an interrupt.
+    pub sleeps: u64,
 }
 
 /// Instructions that run one after the other, and how often they did between marks.
@@ -74,25 +76,33 @@ impl Counter {
         board.qemu_args(&["-plugin", &argument])
     }
 
-    /// What ran between pairs of marks since the last call. A block is listed once for each pair.
-    pub fn blocks(&self) -> Vec<Block> {
-        let numbers = self.profile.as_ref().map(read_numbers).unwrap_or_default();
+    /// What ran between each pair of marks since the last call.
+    pub fn blocks(&self) -> Vec<Vec<Block>> {
+        let text = self.profile.as_ref().map(read_on).unwrap_or_default();
         let block = |&[address, length, own_runs, other_runs]: &[u64; 4]| Block {
             address,
             length,
             own_runs,
             other_runs,
         };
-        numbers.as_chunks().0.iter().map(block).collect()
+        let blocks = |line| numbers(line).as_chunks().0.iter().map(block).collect();
+        text.lines().map(blocks).collect()
     }
 
     /// The counts for each pair of marks since the last call.
     pub fn take(&self) -> Vec<Counts> {
-        let numbers = read_numbers(&self.file);
-        let between = |[from, to]: &[[u64; 6]; 2]| {
+        let numbers = numbers(&read_on(&self.file));
+        let between = |[from, to]: &[[u64; 7]; 2]| {
             // A process may have moved to another hart.
-            let [instructions, firmware, own_firmware, traps, exits, own] =
-                std::array::from_fn(|index| to[index].saturating_sub(from[index]));
+            let [
+                instructions,
+                firmware,
+                own_firmware,
+                traps,
+                exits,
+                own,
+                sleeps,
+            ] = std::array::from_fn(|index| to[index].saturating_sub(from[index]));
             Counts {
                 instructions,
                 firmware,
@@ -100,6 +110,7 @@ impl Counter {
                 traps,
                 exits,
                 own,
+                sleeps,
             }
         };
         numbers
@@ -114,8 +125,12 @@ impl Counter {
 }
 
 /// Goes on where the last call ended.
-fn read_numbers(file: &NamedTempFile) -> Vec<u64> {
+fn read_on(file: &NamedTempFile) -> String {
     let mut text = String::new();
     file.as_file().read_to_string(&mut text).unwrap();
+    text
+}
+
+fn numbers(text: &str) -> Vec<u64> {
     Vec::from_iter(text.split_whitespace().map(|it| it.parse().unwrap()))
 }

@@ -2,7 +2,8 @@
 //!
 //! Given `out=FILE`, it appends a line each time a hart runs `MARK`. The line has the totals so
 //! far: all instructions, the firmware's, the firmware's on that hart, returns from the firmware,
-//! returns from a hypervisor, and all instructions on that hart. A block that is left early, by a fault, counts whole.
+//! returns from a hypervisor, all instructions on that hart, and `wfi`s. A block that is left early,
+//! by a fault, counts whole.
 //!
 //! Given `profile=FILE` as well, it also says where the instructions between two marks were.
 
@@ -17,6 +18,7 @@ use std::sync::OnceLock;
 /// `slti x0, x0, 0x6b1`, one of the hints that are left for custom use.
 const MARK: u32 = 0x6b10_2013;
 const MRET: u32 = 0x3020_0073;
+const WFI: u32 = 0x1050_0073;
 const SRET: u32 = 0x1020_0073;
 /// `csrrw` of `hstatus`, without its registers. KVM swaps that on its way in and on its way out.
 const SWAP_HSTATUS: (u32, u32) = (0x6000_1073, 0xfff0_707f);
@@ -30,6 +32,7 @@ enum Count {
     Firmware,
     Traps,
     HalfExits,
+    Sleeps,
 }
 
 /// `qemu_plugin_u64`: one word of each hart's part of a scoreboard.
@@ -86,14 +89,15 @@ extern "C" fn mark(hart: c_uint, _: *mut c_void) {
             Count::Firmware,
             Count::Traps,
             Count::HalfExits,
+            Count::Sleeps,
         ];
         let own = [Count::Firmware, Count::Other].map(|it| qemu_plugin_u64_get(entry(it), hart));
         (counts.map(|count| qemu_plugin_u64_sum(entry(count))), own)
     };
-    let [other, firmware, traps, half_exits] = sum;
+    let [other, firmware, traps, half_exits, sleeps] = sum;
     let (all, exits) = (other + firmware, half_exits / 2);
     let (own_firmware, own) = (own[0], own[0] + own[1]);
-    let line = format!("{all} {firmware} {own_firmware} {traps} {exits} {own}\n");
+    let line = format!("{all} {firmware} {own_firmware} {traps} {exits} {own} {sleeps}\n");
     // The reader counts the lines, and so notices a failure.
     let _ = (&STATE.wait().1).write_all(line.as_bytes());
     profile::mark(hart);
@@ -139,6 +143,7 @@ extern "C" fn translated(_: u64, block: Block) {
                     );
                 }
                 MRET => add(Count::Traps, 1),
+                WFI => add(Count::Sleeps, 1),
                 SRET if UNPAGED.contains(&address) => add(Count::HalfExits, 2),
                 _ if word & mask == swap && word >> 7 & 31 != 0 => add(Count::HalfExits, 1),
                 _ => {}

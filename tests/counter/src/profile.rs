@@ -1,7 +1,7 @@
 //! How often each block of instructions ran between two marks.
 //!
-//! Every second mark appends a line for each block that has run since the mark before: its address,
-//! its length, its runs on the hart that made that mark, and its runs on all others.
+//! Every second mark appends a line, with four numbers for each block that has run since the mark
+//! before: its address, its length, its runs on the hart that made that mark, and those on all others.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -55,9 +55,9 @@ pub fn mark(hart: u32) {
     for ((address, length), runs) in &*blocks {
         let [own, others] = runs.0.each_ref().map(|it| it.swap(0, Relaxed));
         if own + others != 0 {
-            text += &format!("{address} {length} {own} {others}\n");
+            text += &format!("{address} {length} {own} {others} ");
         }
     }
-    // The reader compares its total with the counts.
-    let _ = file.write_all(text.as_bytes());
+    // The reader counts the lines, and so notices a failure.
+    let _ = file.write_all((text + "\n").as_bytes());
 }

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 const USAGE: &str = "usage: khv-work mark | khv-work fifo WORD... | khv-work NAME RUNS (ring LAPS | cpu STEPS | memory MIB | \
-                     read COUNT FILE | command WORD...)";
+                     read COUNT FILE | single FILE | command WORD...)";
 
 fn mark() {
     #[cfg(target_arch = "riscv64")]
@@ -80,8 +80,8 @@ fn memory(mebibytes: u64) {
     black_box(bytes);
 }
 
-/// Direct reads of 4 KiB, one at a time, with none of fio's own work between them.
-fn read(count: u64, path: &str) -> io::Result<impl FnMut() -> io::Result<()>> {
+/// Direct reads of 4 KiB, with none of fio's own work between them. Each number is another place.
+fn reader(path: &str) -> io::Result<impl FnMut(u64) -> io::Result<()>> {
     #[repr(align(4096))]
     struct Page([u8; 4096]);
 
@@ -89,9 +89,19 @@ fn read(count: u64, path: &str) -> io::Result<impl FnMut() -> io::Result<()>> {
     let mut file = options.read(true).custom_flags(libc::O_DIRECT).open(path)?;
     let pages = io::Seek::seek(&mut file, io::SeekFrom::End(0))? / 4096;
     let mut page = Box::new(Page([0; 4096]));
-    Ok(move || {
-        (0..count).try_for_each(|at| file.read_exact_at(&mut page.0, at * 4099 % pages * 4096))
-    })
+    Ok(move |at| file.read_exact_at(&mut page.0, at * 4099 % pages * 4096))
+}
+
+fn read(count: u64, path: &str) -> io::Result<impl FnMut() -> io::Result<()>> {
+    let mut read = reader(path)?;
+    Ok(move || (0..count).try_for_each(&mut read))
+}
+
+/// One read for each run, of a place that has been read before.
+fn single(runs: u32, path: &str) -> io::Result<impl FnMut() -> io::Result<()>> {
+    let (mut read, mut places) = (reader(path)?, 0..=runs.into());
+    places.clone().try_for_each(&mut read)?;
+    Ok(move || read(places.next().unwrap_or(0)))
 }
 
 fn command(words: &[&str]) -> io::Result<()> {
@@ -134,6 +144,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         ["cpu", steps] => plainly(cpu, steps.parse()?),
         ["memory", size] => plainly(memory, size.parse()?),
         ["read", count, path] => measure(name, runs, read(count.parse()?, path)?),
+        ["single", path] => measure(name, runs, single(runs, path)?),
         ["command", words @ ..] if !words.is_empty() => measure(name, runs, || command(words)),
         _ => return Err(USAGE.into()),
     }?)

@@ -59,6 +59,10 @@ fn figures(results: &Results, name: &str, figure: impl Fn(&Run) -> Option<f64>) 
     all.filter(|(_, values)| !values.is_empty()).collect()
 }
 
+fn counted(results: &Results, name: &str, pick: fn(Counts) -> u64) -> Figures {
+    figures(results, name, |run| Some(pick(run.counts?) as f64))
+}
+
 fn variance(values: &[f64]) -> f64 {
     let mean = values.iter().sum::<f64>() / values.len() as f64;
     values.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64
@@ -150,64 +154,54 @@ impl Report {
         let exact = (settings.clone().quiet())
             .with("policy", "khv-work fifo")
             .with("hackbench", settings.get("counted_hackbench"));
-        let instructions = |results: &Results, name, units: f64| {
-            figures(results, name, |run| {
-                Some(run.counts?.instructions as f64 / units)
-            })
-        };
-        let reads = settings.number("reads");
-
-        let usual = exact.clone().with("parts", "switch read").with("runs", 5);
+        let usual = exact.with("parts", "switch").with("runs", 5);
         let results = compete(&CONTENDERS.map(|name| (name, name, usual.clone())), 1);
         for name in ["hackbench", "ring"] {
             let title = format!("exact, {name}: instructions");
             self.case(
                 (&title, "a run"),
-                instructions(&results, name, 1.0),
+                counted(&results, name, |it| it.instructions),
                 |case| case.at_most(1.005, BARE, NATIVE).at_most(1.02, VM, NATIVE),
             );
         }
-        let title = ("exact, read: instructions", "a request");
-        self.case(title, instructions(&results, "read", reads), |case| {
-            case.at_most(0.5, BARE, KVM)
-        });
 
-        let small = exact.with("parts", "read").with("memory", "256M");
+        let small = settings.clone().single_reads().with("memory", "256M");
         let entries = [
             ("1 guest", BARE, small.clone()),
             ("8 guests", BARE, small.clone().with("guests", 8)),
             ("10 x disk", BARE, small.clone().with("disk_size", 320)),
             ("10 x memory", BARE, small.with("memory", "2560M")),
         ];
+        let instructions = counted(&compete(&entries, 1), "read", |it| it.instructions);
         let title = ("exact, scaling: instructions", "a request");
-        self.case(
-            title,
-            instructions(&compete(&entries, 1), "read", reads),
-            |case| case,
-        );
+        self.case(title, instructions, |case| case);
     }
 
     /// One read at depth 1, by each way that an interrupt can take.
     fn path(&mut self, settings: &Settings) {
-        let wired = settings.clone().quiet().with("parts", "read");
+        let wired = settings.clone().single_reads();
+        let tuned = |it: &Settings| it.clone().with("priority", 1).with("scheduler", "none");
         let imsic = wired.clone().with("interrupts", "imsic");
-        let entries = [("PLIC", BARE, wired), ("KVM with IMSICs", KVM, imsic)];
+        let entries = [
+            ("bare metal, PLIC", BARE, wired.clone()),
+            ("bare metal, PLIC, tuned", BARE, tuned(&wired)),
+            ("VM, PLIC", VM, wired.clone()),
+            ("KVM, PLIC", KVM, wired),
+            ("KVM, IMSICs", KVM, imsic),
+        ];
         let entries = entries.map(|(name, contender, settings)| {
             match contender != KVM && std::env::var_os("KHV_BENCH_PROFILE").is_some() {
-                true => (name, contender, settings.with("parts", "read symbols")),
+                true => (name, contender, settings.with("parts", "single symbols")),
                 false => (name, contender, settings),
             }
         });
         let results = compete(&entries, 1);
-        let count = |pick: fn(Counts) -> u64| {
-            figures(&results, "read", |run| {
-                Some(pick(run.counts?) as f64 / settings.number("reads"))
-            })
-        };
-        let title = ("path: instructions", "a request");
-        self.case(title, count(|it| it.instructions), |case| case);
-        let title = ("path: traps and exits", "a request");
-        self.case(title, count(|it| it.traps + it.exits), |case| case);
+        let instructions = counted(&results, "read", |it| it.instructions);
+        self.case(("path: instructions", "a request"), instructions, |case| {
+            case
+        });
+        let traps = counted(&results, "read", |it| it.traps + it.exits);
+        self.case(("path: traps and exits", "a request"), traps, |case| case);
     }
 }
 

@@ -41,17 +41,14 @@ pub fn write(path: &Path, title: &str, panels: &[Panel]) -> Result<(), Box<dyn s
             .x_labels(4)
             .y_label_formatter(&name)
             .draw()?;
-        chart.draw_series(
-            bars.iter()
-                .zip(COLOURS)
-                .enumerate()
-                .map(|(index, (bar, colour))| {
-                    let [from, to] = [last - index, last - index + 1].map(SegmentValue::Exact);
-                    let mut shape = Rectangle::new([(0.0, from), (bar.1, to)], colour.filled());
-                    shape.set_margin(3, 3, 0, 0);
-                    shape
-                }),
-        )?;
+        chart.draw_series(bars.iter().zip(COLOURS.iter().cycle()).enumerate().map(
+            |(index, (bar, colour))| {
+                let [from, to] = [last - index, last - index + 1].map(SegmentValue::Exact);
+                let mut shape = Rectangle::new([(0.0, from), (bar.1, to)], colour.filled());
+                shape.set_margin(3, 3, 0, 0);
+                shape
+            },
+        ))?;
     }
     Ok(page.present()?)
 }

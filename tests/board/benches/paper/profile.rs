@@ -52,9 +52,9 @@ struct Cost {
     calls: f64,
 }
 
-/// Prints the `blocks` of as many `reads`. The guest made the marks, and the texts are each
+/// Prints the mean of `reads`. The guest made the marks, and the texts are each
 /// kernel's `/proc/kallsyms`.
-pub fn print(blocks: &[Block], reads: f64, guest: &str, root: &str) {
+pub fn print(reads: &[Vec<Block>], guest: &str, root: &str) {
     let workspace = Workspace::load().unwrap();
     let source = firmware::source(xtask::board::Config::default().opensbi.as_deref()).unwrap();
     let image = firmware::patched(&workspace, &source, &[]).unwrap();
@@ -81,13 +81,14 @@ pub fn print(blocks: &[Block], reads: f64, guest: &str, root: &str) {
         (_, false) => ("khv-blk", daemon.find(address)),
     };
     let mut parts = BTreeMap::<_, BTreeMap<_, Cost>>::new();
-    for block in blocks {
+    let share = 1.0 / reads.len() as f64;
+    for block in reads.iter().flatten() {
         for (runs, in_guest) in [(block.own_runs, true), (block.other_runs, false)] {
             if runs != 0 {
                 let (part, (name, is_start)) = place(block.address, in_guest);
                 let cost = parts.entry(part).or_default().entry(name).or_default();
-                cost.instructions += (runs * block.length) as f64 / reads;
-                cost.calls += if is_start { runs as f64 / reads } else { 0.0 };
+                cost.instructions += (runs * block.length) as f64 * share;
+                cost.calls += if is_start { runs as f64 * share } else { 0.0 };
             }
         }
     }

@@ -55,18 +55,22 @@ if [ "$contender" = KVM ]; then
 	keep_harts $((harts + 1))
 	serve 192.0.2.1
 	modprobe -a kvm vhost_net
+	[ "$khv_poll" != off ] || echo 0 >/sys/module/kvm/parameters/halt_poll_ns
+	accel=kvm machine=virt bus=device
+	# With a guest interrupt file, an MSI reaches the guest with no exit. Each queue has an ioeventfd.
+	[ "$interrupts" != imsic ] || accel=kvm,riscv-aia=hwaccel machine=virt,aia=aplic-imsic bus=pci,romfile=
 	# Its memory is there from the start, in huge pages. Its I/O has the hart that KHV's daemons have.
 	echo always >/sys/kernel/mm/transparent_hugepage/enabled
 	drive=if=none,format=raw,aio=native,cache.direct=on
-	taskset -c "$first" qemu-system-riscv64 -accel kvm -M virt -smp "$harts" -m "$memory" -mem-prealloc \
+	taskset -c "$first" qemu-system-riscv64 -accel $accel -M $machine -smp "$harts" -m "$memory" -mem-prealloc \
 		-name kvm,debug-threads=on -nodefaults -display none -no-reboot -serial file:kvm.log \
 		-kernel $share/Image -initrd $share/initrd.img \
 		-append "console=ttyS0 panic=-1 printk.devkmsg=on swiotlb=noforce $append" \
 		-global virtio-mmio.force-legacy=off -object "iothread,id=io$kvm_poll" \
-		-drive if=none,format=raw,id=root,file=root.img -device virtio-blk-device,drive=root \
-		-drive "$drive,id=ram,file=ram/disk" -device virtio-blk-device,drive=ram,iothread=io \
-		-drive "$drive,id=slow,file=$slow_disk" -device virtio-blk-device,drive=slow,iothread=io \
-		-netdev tap,id=net,ifname=paper0,script=no,downscript=no,vhost=on -device virtio-net-device,netdev=net &
+		-drive if=none,format=raw,id=root,file=root.img -device virtio-blk-$bus,drive=root \
+		-drive "$drive,id=ram,file=ram/disk" -device virtio-blk-$bus,drive=ram,iothread=io \
+		-drive "$drive,id=slow,file=$slow_disk" -device virtio-blk-$bus,drive=slow,iothread=io \
+		-netdev tap,id=net,ifname=paper0,script=no,downscript=no,vhost=on -device virtio-net-$bus,netdev=net &
 	qemu=$!
 	index=0
 	for cpu in $(echo "$cpus" | tail -n +2); do
@@ -97,7 +101,7 @@ done
 khv create 1 --harts "$harts" --memory "$memory" $cluster --kernel $share/Image --initrd $share/initrd.img \
 	--append "$append" >/dev/null
 khv-blk --guest 1 --slot 0 --disk root.img &
-khv-blk --guest 1 --slot 1 --disk ram/disk --poll "$khv_poll" &
+khv-blk --guest 1 --slot 1 --disk ram/disk --poll "$khv_poll" ${priority:+--rt-priority "$priority"} &
 khv-blk --guest 1 --slot 2 --disk "$slow_disk" --direct &
 khv-net --guest 1 --slot 3 --tap paper0 &
 khv start 1

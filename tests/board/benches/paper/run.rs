@@ -31,6 +31,9 @@ impl Settings {
             ("khv_poll", "100us", ""),
             ("kvm_poll", "", ""),
             ("policy", "", ""),
+            ("sleepers", "0", ""),
+            ("priority", "", ""),
+            ("scheduler", "", ""),
             ("interrupts", "wired", ""),
             ("parts", "switch compute read fio iperf3 cyclictest", ""),
             (
@@ -78,6 +81,17 @@ impl Settings {
     /// many instructions apart as on hardware.
     pub fn quiet(self) -> Self {
         (self.with("slowed", 16).with("khv_poll", "off")).with("kvm_poll", ",poll-max-ns=0")
+    }
+
+    /// Reads that are counted one by one. If the host holds a hart up, the other's answer may come
+    /// before it has gone to sleep, which saves it thousands of instructions. So only those reads
+    /// count in which the guest's hart and the root's both slept.
+    pub fn single_reads(self) -> Self {
+        self.quiet().with("parts", "single").with("sleepers", 2)
+    }
+
+    pub fn admits(&self, counts: &Counts) -> bool {
+        counts.sleeps as f64 >= self.number("sleepers")
     }
 
     pub fn get(&self, name: &str) -> &str {
@@ -153,9 +167,10 @@ fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
     let output = board.sh(&script(contender, settings, "/dev/vdc"));
     let counts = counter.take();
     if profiled {
-        let reads = settings.number("reads") * counts.len() as f64;
+        let all = counter.blocks().into_iter().zip(&counts);
+        let reads = Vec::from_iter(all.filter(|it| settings.admits(it.1)).map(|it| it.0));
         let [guest, root] = ["cat /tmp/guest-symbols", "cat /proc/kallsyms"].map(|it| board.sh(it));
-        profile::print(&counter.blocks(), reads, &guest, &root);
+        profile::print(&reads, &guest, &root);
     }
     (output, counts)
 }
@@ -179,7 +194,7 @@ pub fn turn(contender: &str, settings: &Settings) -> Vec<Run> {
     };
     let finished = contender == "native" || output.contains("khv.run: exit status 0");
     let lines = output.lines().filter_map(|line| line.strip_prefix("run "));
-    let runs = Vec::from_iter(lines.enumerate().map(|(index, line)| {
+    let mut runs = Vec::from_iter(lines.enumerate().map(|(index, line)| {
         let mut words = line.split_whitespace();
         Run {
             name: words.next().unwrap().into(),
@@ -193,5 +208,7 @@ pub fn turn(contender: &str, settings: &Settings) -> Vec<Run> {
         "{} counts for:\n{output}",
         counts.len()
     );
+    runs.retain(|run| run.counts.is_none_or(|it| settings.admits(&it)));
+    assert!(!runs.is_empty(), "no hart slept: the host is too busy");
     runs
 }

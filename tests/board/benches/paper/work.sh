@@ -19,6 +19,10 @@ fi
 if wanted read; then
 	khv-work read 3 read "$reads" "$ram_disk"
 fi
+if wanted single; then
+	[ -z "$scheduler" ] || echo "$scheduler" >"/sys/block/${ram_disk#/dev/}/queue/scheduler"
+	khv-work read 500 single "$ram_disk"
+fi
 # They are too long for the log, so the root takes them from the disk.
 if wanted symbols; then
 	cat /proc/kallsyms >"$ram_disk"
