@@ -38,11 +38,22 @@ fn compete(entries: &[(&'static str, &str, Settings)], rounds: usize) -> Results
         for index in (0..entries.len()).map(|index| (index + round) % entries.len()) {
             let (name, contender, settings) = &entries[index];
             if selected("KHV_BENCH_CONTENDERS", name) {
+                eprintln!("paper: {name}: {}", settings.get("parts"));
                 results[index].1.extend(turn(contender, settings));
             }
         }
     }
     results
+}
+
+/// One round. With `KHV_BENCH_PROFILE` set, it prints the profile of each of KHV's guests.
+fn compete_or_profile<const N: usize>(mut entries: [(&'static str, &str, Settings); N]) -> Results {
+    for (_, contender, settings) in &mut entries {
+        if std::env::var_os("KHV_BENCH_PROFILE").is_some() && [BARE, VM].contains(contender) {
+            *settings = settings.clone().with("parts", "single symbols");
+        }
+    }
+    compete(&entries, 1)
 }
 
 fn figures(results: &Results, name: &str, figure: impl Fn(&Run) -> Option<f64>) -> Figures {
@@ -182,26 +193,44 @@ impl Report {
         let wired = settings.clone().single_reads();
         let tuned = |it: &Settings| it.clone().with("priority", 1).with("scheduler", "none");
         let imsic = wired.clone().with("interrupts", "imsic");
-        let entries = [
-            ("bare metal, PLIC", BARE, wired.clone()),
-            ("bare metal, PLIC, tuned", BARE, tuned(&wired)),
-            ("VM, PLIC", VM, wired.clone()),
-            ("KVM, PLIC", KVM, wired),
-            ("KVM, IMSICs", KVM, imsic),
-        ];
-        let entries = entries.map(|(name, contender, settings)| {
-            match contender != KVM && std::env::var_os("KHV_BENCH_PROFILE").is_some() {
-                true => (name, contender, settings.with("parts", "single symbols")),
-                false => (name, contender, settings),
-            }
+        let results = compete_or_profile([
+            ("bare metal with PLIC", BARE, wired.clone()),
+            ("tuned with PLIC", BARE, tuned(&wired)),
+            ("bare metal with IMSICs", BARE, imsic.clone()),
+            ("tuned with IMSICs", BARE, tuned(&imsic)),
+            ("VM with PLIC", VM, wired.clone()),
+            ("VM with IMSICs", VM, imsic.clone()),
+            ("KVM with PLIC", KVM, wired),
+            ("KVM with IMSICs", KVM, imsic.clone()),
+        ]);
+        self.single_reads("path", &results, |case| case);
+
+        let results = compete_or_profile([
+            ("native NVMe", NATIVE, imsic.clone().on_nvme()),
+            ("owned NVMe", BARE, imsic.clone().on_nvme()),
+        ]);
+        self.single_reads("path, NVMe", &results, |case| {
+            case.at_most(1.02, "owned NVMe", "native NVMe")
         });
-        let results = compete(&entries, 1);
-        let instructions = counted(&results, "read", |it| it.instructions);
-        self.case(("path: instructions", "a request"), instructions, |case| {
-            case
+
+        // Its instructions would only say how long the daemon has spun. A rare trap shows in a mean.
+        let polled = (imsic.with("khv_poll", "always").with("parts", "read")).with("sleepers", 0);
+        let results = compete(&[("polling with IMSICs", BARE, polled)], 1);
+        let traps = figures(&results, "read", |run| {
+            Some(run.counts?.traps as f64 / settings.number("reads"))
         });
-        let traps = counted(&results, "read", |it| it.traps + it.exits);
-        self.case(("path: traps and exits", "a request"), traps, |case| case);
+        self.case(("path, polling: traps", "a request"), traps, |case| {
+            case.limit(0.1, "polling with IMSICs")
+        });
+    }
+
+    fn single_reads(&mut self, name: &str, results: &Results, targets: impl FnOnce(Case) -> Case) {
+        let instructions = counted(results, "read", |it| it.instructions);
+        let title = format!("{name}: instructions");
+        self.case((&title, "a request"), instructions, targets);
+        let traps = counted(results, "read", |it| it.traps + it.exits);
+        let title = format!("{name}: traps and exits");
+        self.case((&title, "a request"), traps, |case| case);
     }
 }
 

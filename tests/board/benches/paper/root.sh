@@ -35,6 +35,7 @@ serve() {
 
 if [ "$contender" = native ]; then
 	keep_harts "$harts"
+	[ -z "$nvme" ] || modprobe nvme
 	serve 127.0.0.1
 	root=127.0.0.1 ram_disk=$PWD/ram/disk slow_disk=$slow_disk taskset -c "$(echo "$cpus" | paste -sd,)" sh work.sh
 	exit
@@ -85,11 +86,16 @@ fi
 
 keep_harts 1
 serve 192.0.2.1
-cluster=''
+flags=${nvme:+--device $nvme}
 if [ "$contender" = VM ]; then
 	khv cluster create paper --memory "$((${memory%M} + 32))M" >/dev/null
-	cluster='--cluster paper'
+	flags="$flags --cluster paper"
+elif [ "$interrupts" = imsic ]; then
+	# Its interrupt files are those of its harts, so it has to keep them: all but the root's.
+	own=$(awk '/^hart[[:space:]]*:/ { print $3 }' /proc/cpuinfo)
+	flags="$flags --hart-ids $(seq 0 "$harts" | grep -vx "$own" | paste -sd,)"
 fi
+[ "$interrupts" != imsic ] || flags="$flags --interrupts imsic --transport pci"
 # The others are idle, each with a disk of its own.
 for id in $(seq 2 "$guests"); do
 	khv create "$id" --memory 16M --kernel $share/tests/probe >/dev/null
@@ -98,7 +104,7 @@ for id in $(seq 2 "$guests"); do
 	khv start "$id"
 done
 # shellcheck disable=SC2086
-khv create 1 --harts "$harts" --memory "$memory" $cluster --kernel $share/Image --initrd $share/initrd.img \
+khv create 1 --harts "$harts" --memory "$memory" $flags --kernel $share/Image --initrd $share/initrd.img \
 	--append "$append" >/dev/null
 khv-blk --guest 1 --slot 0 --disk root.img &
 khv-blk --guest 1 --slot 1 --disk ram/disk --poll "$khv_poll" ${priority:+--rt-priority "$priority"} &

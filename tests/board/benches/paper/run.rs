@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use khv_board_tests::{Board, Counter, Counts, Interrupts, quote};
+use khv_board_tests::{Board, Counter, Counts, quote};
 
 use crate::profile;
 
@@ -15,6 +15,12 @@ const DISK: &str = "KHV_BENCH_DISK";
 /// About what a good SD card does.
 const THROTTLED: &str = "if=none,id=slow,driver=null-co,read-zeroes=on,size=64M,\
                          throttling.iops-total=500,throttling.bps-total=20971520";
+const NVME: [&str; 4] = [
+    "-drive",
+    "if=none,id=nvme,driver=null-co,read-zeroes=on,size=64M",
+    "-device",
+    "nvme,serial=1,drive=nvme,addr=9",
+];
 
 /// The variables of `root.sh` and `work.sh`.
 #[derive(Clone)]
@@ -31,6 +37,7 @@ impl Settings {
             ("khv_poll", "100us", ""),
             ("kvm_poll", "", ""),
             ("policy", "", ""),
+            ("nvme", "", ""),
             ("sleepers", "0", ""),
             ("priority", "", ""),
             ("scheduler", "", ""),
@@ -90,6 +97,11 @@ impl Settings {
         self.quiet().with("parts", "single").with("sleepers", 2)
     }
 
+    /// Has them go to an NVMe disk that the contender drives itself, with no other hart's help.
+    pub fn on_nvme(self) -> Self {
+        self.with("nvme", "0000:00:09.0").with("sleepers", 1)
+    }
+
     pub fn admits(&self, counts: &Counts) -> bool {
         counts.sleeps as f64 >= self.number("sleepers")
     }
@@ -146,9 +158,12 @@ fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
     let timebase = 10_000_000 * settings.number("slowed") as u32;
     let clock = format!("&{{/cpus}} {{ timebase-frequency = <{timebase}>; }};");
     let board = match settings.get("interrupts") {
-        "imsic" => (Board::builder().interrupts(Interrupts::AplicImsic))
-            .qemu_args(&["-machine", "aia-guests=1"]),
+        "imsic" => Board::builder().imsics(),
         _ => Board::builder(),
+    };
+    let board = match settings.get("nvme") {
+        "" => board,
+        _ => board.qemu_args(&NVME),
     };
     let board = (counter.watch(board.harts(harts as u32)))
         .memory(&format!("{memory}M"))
@@ -187,7 +202,6 @@ fn real(contender: &str, settings: &Settings) -> String {
 }
 
 pub fn turn(contender: &str, settings: &Settings) -> Vec<Run> {
-    eprintln!("paper: {contender}: {}", settings.get("parts"));
     let (output, counts) = match on_hardware() {
         true => (real(contender, settings), Vec::new()),
         false => emulated(contender, settings),

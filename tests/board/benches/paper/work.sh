@@ -20,8 +20,11 @@ if wanted read; then
 	khv-work read 3 read "$reads" "$ram_disk"
 fi
 if wanted single; then
-	[ -z "$scheduler" ] || echo "$scheduler" >"/sys/block/${ram_disk#/dev/}/queue/scheduler"
-	khv-work read 500 single "$ram_disk"
+	disk=$ram_disk
+	[ -z "$nvme" ] || disk=/dev/nvme0n1
+	until [ -b "$disk" ]; do sleep 0.1; done
+	[ -z "$scheduler" ] || echo "$scheduler" >"/sys/block/${disk#/dev/}/queue/scheduler"
+	khv-work read 500 single "$disk"
 fi
 # They are too long for the log, so the root takes them from the disk.
 if wanted symbols; then
