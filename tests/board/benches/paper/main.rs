@@ -266,6 +266,8 @@ fn main() {
         let entries = CONTENDERS.map(|name| (name, name, settings.clone()));
         report.workloads(&compete(&entries, rounds), &settings);
     }
+    // The rest only counts.
+    run::forgo_preemption();
     if !on_hardware() && report.bench.wants("exact") {
         report.exact(&settings);
     }

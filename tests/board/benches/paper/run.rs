@@ -98,8 +98,9 @@ impl Settings {
     }
 
     /// Has them go to an NVMe disk that the contender drives itself, with no other hart's help.
+    /// Linux would give it a scheduler only in the guest, which has one CPU and so one queue.
     pub fn on_nvme(self) -> Self {
-        self.with("nvme", "0000:00:09.0").with("sleepers", 1)
+        (self.with("nvme", "0000:00:09.0").with("sleepers", 1)).with("scheduler", "none")
     }
 
     pub fn admits(&self, counts: &Counts) -> bool {
@@ -128,6 +129,14 @@ pub struct Run {
     pub name: String,
     pub values: Vec<f64>,
     pub counts: Option<Counts>,
+}
+
+/// Has the host, from now on, let a hart's thread run on when it wakes another on the same core.
+pub fn forgo_preemption() {
+    let priority = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the call only reads the structure. The boards inherit the policy.
+    let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &priority) };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
 }
 
 pub fn on_hardware() -> bool {
@@ -183,7 +192,11 @@ fn emulated(contender: &str, settings: &Settings) -> (String, Vec<Counts>) {
     let counts = counter.take();
     if profiled {
         let all = counter.blocks().into_iter().zip(&counts);
-        let reads = Vec::from_iter(all.filter(|it| settings.admits(it.1)).map(|it| it.0));
+        let mut reads = Vec::from_iter(all.filter(|it| settings.admits(it.1)));
+        // The fifth around the median, which leaves out the reads with a timer's tick.
+        reads.sort_by_key(|it| it.1.instructions);
+        let middle = reads.drain(reads.len() * 2 / 5..reads.len() * 3 / 5);
+        let reads = Vec::from_iter(middle.map(|it| it.0));
         let [guest, root] = ["cat /tmp/guest-symbols", "cat /proc/kallsyms"].map(|it| board.sh(it));
         profile::print(&reads, &guest, &root);
     }
@@ -222,7 +235,12 @@ pub fn turn(contender: &str, settings: &Settings) -> Vec<Run> {
         "{} counts for:\n{output}",
         counts.len()
     );
+    let all = runs.len();
     runs.retain(|run| run.counts.is_none_or(|it| settings.admits(&it)));
-    assert!(!runs.is_empty(), "no hart slept: the host is too busy");
+    let left = runs.len();
+    assert!(
+        2 * left > all,
+        "the harts slept in only {left} of {all} runs: the host is too busy"
+    );
     runs
 }

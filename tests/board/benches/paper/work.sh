@@ -20,10 +20,10 @@ if wanted read; then
 	khv-work read 3 read "$reads" "$ram_disk"
 fi
 if wanted single; then
-	disk=$ram_disk
-	[ -z "$nvme" ] || disk=/dev/nvme0n1
+	disk=$ram_disk queue=/sys/block/${ram_disk#/dev/}/queue
+	[ -z "$nvme" ] || disk=/dev/nvme0n1 queue=/sys/block/nvme0c0n1/queue
 	until [ -b "$disk" ]; do sleep 0.1; done
-	[ -z "$scheduler" ] || echo "$scheduler" >"/sys/block/${disk#/dev/}/queue/scheduler"
+	[ -z "$scheduler" ] || echo "$scheduler" >"$queue/scheduler"
 	khv-work read 500 single "$disk"
 fi
 # They are too long for the log, so the root takes them from the disk.
