@@ -2,6 +2,7 @@
 //! `tests/board/benches/paper/steps.rs`.
 
 use core::arch::asm;
+use core::ops::RangeInclusive;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
@@ -119,51 +120,75 @@ pub fn run(machine: &Machine, repeats: usize) {
     repeat(&mut || marked(|| _ = window.read(SLOT_0 + STATUS)));
 }
 
-/// Asserts that each register gets the time and that no other changes. Then it takes one illegal
-/// instruction of another kind.
-pub fn read_time_into_every_register() {
-    let (mut seen, before) = ([[0usize; 32]; 32], time());
-    // SAFETY: every register is put back from the first row, and sscratch is ours.
-    unsafe {
-        asm!(
-            r".macro each_register what
-              .irp m, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
-              \what \m
-              .endr
-              .endm
-              .macro keep m
-              sd x\m, 8 * \m(x31)
-              .endm
-              .macro number m
-              li x\m, \m
-              .endm
-              .macro restore m
-              ld x\m, 8 * \m(x31)
-              .endm
-              each_register keep
-              csrw sscratch, x31
-              .irp n, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
-              addi x31, x31, 256
-              each_register number
-              rdtime x\n
-              each_register keep
-              .endr
-              csrr x31, sscratch
-              each_register restore",
-            in("x31") &raw mut seen,
-        );
-    }
-    let now = before..=time();
+/// Runs `code` for each register `x\n`, and has a row of the registers as it left them. Before it,
+/// each holds its own number, and `0(x31)` holds `word`.
+macro_rules! for_every_register {
+    ($code:literal, $word:expr) => {{
+        let mut seen = [[$word; 32]; 32];
+        // SAFETY: every register is put back from the first row, and sscratch is ours.
+        unsafe {
+            asm!(
+                concat!(r".macro each_register what
+                  .irp m, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
+                  \what \m
+                  .endr
+                  .endm
+                  .macro keep m
+                  sd x\m, 8 * \m(x31)
+                  .endm
+                  .macro number m
+                  li x\m, \m
+                  .endm
+                  .macro restore m
+                  ld x\m, 8 * \m(x31)
+                  .endm
+                  each_register keep
+                  csrw sscratch, x31
+                  .irp n, 1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30
+                  addi x31, x31, 256
+                  each_register number
+                  ", $code, r"
+                  each_register keep
+                  .endr
+                  csrr x31, sscratch
+                  each_register restore
+                  .purgem each_register
+                  .purgem keep
+                  .purgem number
+                  .purgem restore"),
+                in("x31") &raw mut seen,
+            );
+        }
+        seen
+    }};
+}
+
+fn assert_only_targets_changed(seen: &[[usize; 32]; 32], expected: RangeInclusive<usize>) {
     for (target, register) in (1..31).flat_map(|row| (1..31).map(move |it| (row, it))) {
         let value = seen[target][register];
         assert!(
             if register == target {
-                now.contains(&value)
+                expected.contains(&value)
             } else {
                 value == register
             },
             "x{target}, x{register}"
         );
     }
+}
+
+/// Asserts that each register gets the time and that no other changes. Then it takes one illegal
+/// instruction of another kind.
+pub fn read_time_into_every_register() {
+    let before = time();
+    let seen = for_every_register!(r"rdtime x\n", 0);
+    assert_only_targets_changed(&seen, before..=time());
     assert_eq!(attempt!("csrr {v}, mscratch", v = out(reg) _), Err(2));
+}
+
+/// The same for a slot's magic number.
+pub fn load_into_every_register(machine: &Machine) {
+    const MAGIC: usize = 0x7472_6976;
+    let seen = for_every_register!(r"ld x\n, 0(x31); lw x\n, 0(x\n)", machine.window + SLOT_0);
+    assert_only_targets_changed(&seen, MAGIC..=MAGIC);
 }

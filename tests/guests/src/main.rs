@@ -52,6 +52,7 @@ fn run(machine: &Machine, scenario: &str) {
         "compute" => cost::compute(machine, next()),
         "enter-firmware" => cost::enter_firmware(next(), next()),
         "times" => cost::read_time_into_every_register(),
+        "loads" => cost::load_into_every_register(machine),
         "time-cost" => (0..next()).for_each(|_| cost::marked(|| _ = attempt::time())),
         "read-cost" => disk::count_reads(machine, next()),
         "last-source" => devices::last_source(machine),

@@ -21,6 +21,14 @@ fn a_burst_of_notifies_rings_the_doorbell_once() {
 }
 
 #[test]
+fn a_load_from_a_device_reaches_any_register_and_changes_no_other() {
+    let board = Board::shared();
+    board.create_probe(1, "", "loads");
+    board.sh("khv start 1; khv wait 1");
+    assert_eq!(board.total(1, "traps"), 30);
+}
+
+#[test]
 fn a_synchronous_access_sees_every_earlier_notify_by_trap_and_by_call() {
     let board = Board::shared();
     for poll in ["", "--poll off"] {
