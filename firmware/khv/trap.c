@@ -180,10 +180,19 @@ _Static_assert(QUICK_EXTENSION == KHV_SBI_EXTENSION &&
 		       QUICK_FUNCTIONS + 1 == KHV_SBI_IO_WRITE,
 	       "quick.h is behind");
 
+static struct khv_hart *this_hart(void)
+{
+	struct khv_hart *self = &khv.harts[csr_read(CSR_MHARTID)];
+
+	/* Or the compiler would work the address out again for each field. */
+	asm("" : "+r"(self));
+	return self;
+}
+
 /* False if the whole trap is to follow at once. */
 bool __attribute__((flatten)) khv_quick_interrupt(u64 cause)
 {
-	struct khv_hart *self = &khv.harts[current_hartid()];
+	struct khv_hart *self = this_hart();
 
 	if (cause == (MCAUSE_IRQ_MASK | IRQ_M_SOFT))
 		sbi_ipi_process();
@@ -198,7 +207,7 @@ struct khv_result __attribute__((flatten)) khv_quick_call(u64 offset, u64 width,
 							  u64 written,
 							  bool write)
 {
-	struct khv_hart *self = &khv.harts[current_hartid()];
+	struct khv_hart *self = this_hart();
 	u32 value	      = written;
 	bool done = khv_window_access(self, offset, width, write, &value);
 
@@ -217,7 +226,7 @@ struct khv_result __attribute__((flatten)) khv_quick_call(u64 offset, u64 width,
  */
 bool __attribute__((flatten)) khv_quick_fault(u64 *regs, u64 tinst)
 {
-	struct khv_hart *self = &khv.harts[current_hartid()];
+	struct khv_hart *self = this_hart();
 	u64 pc		      = csr_read(CSR_MEPC);
 
 	/*
