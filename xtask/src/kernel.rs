@@ -175,7 +175,10 @@ impl Kernel {
             let module = Path::new(module.trim_end());
             let copy = root.join(module.strip_prefix(&self.tree)?);
             files::copy(module, &copy)?;
-            tool("xz").arg("--decompress").arg(copy).capture()?;
+            tool("xz")
+                .args(["--decompress", "--force"])
+                .arg(copy)
+                .capture()?;
         }
         Ok(())
     }

@@ -13,10 +13,8 @@ use crate::{apt, files, image, root, workspace};
 
 const MODULES: &[&str] = &[
     "crc32c_generic",
-    "e1000e",
     "ext4",
     "fixed",
-    "igb",
     "nvme",
     "sunxi_wdt",
     "virtio_balloon",
@@ -28,6 +26,9 @@ const MODULES: &[&str] = &[
     "virtiofs",
     "vmw_vsock_virtio_transport",
 ];
+
+/// Drivers that only `rootfs.img` has. With them the RAM disk would not unpack in 128 MiB.
+const LARGE_MODULES: &[&str] = &["e1000e", "igb"];
 
 /// What `rootfs.img` has beyond the RAM disk, as names in the root's `/usr/bin`.
 const PROGRAMS: &[&str] = &[
@@ -85,6 +86,7 @@ pub fn disk(workspace: &Workspace, kernel: &Kernel, programs: &[&PathBuf]) -> Re
         files::symlink("../bin/busybox", &tree.join("usr/sbin/poweroff"))?;
         files::write(&share.join("initrd.img"), image::cpio(&tree)?)?;
 
+        kernel.install_modules(LARGE_MODULES, &tree)?;
         install_programs(&packages, &tree)?;
         image::ext4(
             &tree,
