@@ -92,7 +92,8 @@ fn adopts(board: Builder, stop: &str, start: impl FnOnce(&Board)) {
     board.wait_for_log(2, "was lost");
     board.sh("khv destroy 2");
     assert_eq!(inventory_without_cpu_numbers(&board), empty);
-    board.probe("--memory 1G --harts 4", "off");
+    // The pool, less what an IOMMU's tables take.
+    board.probe("--memory 1022M --harts 4", "off");
     board.assert_no_kernel_warning();
 }
 
