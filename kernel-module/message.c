@@ -19,7 +19,12 @@ static bool is_aimed;
 /* For a ring that went to the CPU which had the message before. */
 static void look(struct work_struct *work)
 {
-	handler(irq, NULL);
+	unsigned int own = READ_ONCE(irq);
+
+	/* Linux 6.12 drops a message while another CPU is in the handler. */
+	if (own)
+		synchronize_irq(own);
+	handler(own, NULL);
 }
 
 static DECLARE_WORK(look_work, look);
@@ -53,10 +58,12 @@ void khv_message_exit(void)
 {
 	if (irq)
 		free_irq(irq, NULL);
-	irq = 0;
+	WRITE_ONCE(irq, 0);
+	/* Neither the work nor the firmware may use the vector once it is free. */
+	cancel_work_sync(&look_work);
+	khv_sbi(KHV_SBI_RING_BY_IPI, -1, 0, 0);
 	if (device->dev.msi.data)
 		platform_device_msi_free_irqs_all(&device->dev);
-	khv_sbi(KHV_SBI_RING_BY_IPI, -1, 0, 0);
 	platform_device_unregister(device);
 	cancel_work_sync(&look_work);
 }
@@ -65,9 +72,14 @@ void khv_message_exit(void)
 bool khv_message_init(irq_handler_t rung)
 {
 	struct irq_domain *imsics = find_imsics();
+	int cpu;
 
 	if (!imsics || !(khv_all_features() & KHV_FEATURE_IMSIC))
 		return false;
+	/* Linux could move the interrupt to a hart that the firmware cannot ring. */
+	for_each_possible_cpu(cpu)
+		if (khv_hart_of(cpu) < 0)
+			return false;
 	handler = rung;
 	device = platform_device_register_simple("khv-doorbell",
 						 PLATFORM_DEVID_NONE, NULL, 0);
