@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::{cells, number};
 
-const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
+pub(crate) const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
 
 /// A guest's interrupt files, as its tree is to describe them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,12 +6,11 @@ use super::map::PAGE;
 use super::node::Cell::{self, Link, Number};
 use super::node::Node;
 use super::tree::{HART_PHANDLES, Machine};
-use crate::board::files::Files;
+use crate::board::files::{Files, SUPERVISOR_EXTERNAL_INTERRUPT};
 
 /// That of the PLIC or the APLIC.
 pub(super) const WIRED_PHANDLE: u32 = 1;
 pub(super) const IMSIC_PHANDLE: u32 = 0x102;
-const SUPERVISOR_EXTERNAL_INTERRUPT: u32 = 9;
 /// What OpenSBI puts in place of a PLIC's M-mode contexts.
 const NO_INTERRUPT: u32 = u32::MAX;
 /// Linux ends such an interrupt with a write to the APLIC. That unmasks an owned device's, and shows
