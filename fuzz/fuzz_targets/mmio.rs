@@ -2,13 +2,11 @@
 
 #![no_main]
 
-use std::fs::File;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use khv_fuzz::{GuestMemory, Number, Sink};
-use khv_transport::Signal;
-use khv_transport::slot::{Registers, Slot};
+use khv_transport::slot::Registers;
 
 const STATUS: u16 = 0x70;
 const DRIVER_OK: u32 = 4;
@@ -41,8 +39,7 @@ fn visible(registers: &mut impl Registers) -> Vec<u32> {
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
     let memory = GuestMemory::zeroed();
-    let held = std::os::fd::AsFd::as_fd(&Signal::new().unwrap()).try_clone_to_owned();
-    let slot = Slot::pretend(memory.table(), File::from(held.unwrap()));
+    let slot = khv_fuzz::slot(&memory);
     let attach = || slot.registers(Arc::new(Sink::default())).unwrap();
     let mut registers = attach();
 

@@ -2,13 +2,11 @@
 
 #![no_main]
 
-use std::fs::File;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use khv_fuzz::{GuestMemory, Number, Sink};
-use khv_transport::Signal;
-use khv_transport::slot::{Registers, Slot};
+use khv_transport::slot::Registers;
 
 const CONFIG: u16 = 0xf00;
 const TABLE: u16 = 0x800;
@@ -43,8 +41,7 @@ fn visible(registers: &mut impl Registers) -> Vec<u32> {
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
     let memory = GuestMemory::zeroed();
-    let held = std::os::fd::AsFd::as_fd(&Signal::new().unwrap()).try_clone_to_owned();
-    let slot = Slot::pretend(memory.table(), File::from(held.unwrap())).on_pci(FILE.into());
+    let slot = khv_fuzz::slot(&memory).on_pci(FILE.into());
     let attach = || slot.registers(Arc::new(Sink::default())).unwrap();
     let mut registers = attach();
 

@@ -4,7 +4,12 @@ mod driver;
 mod memory;
 mod sink;
 
+use std::fs::File;
+use std::os::fd::AsFd;
+
 use arbitrary::Arbitrary;
+use khv_transport::Signal;
+use khv_transport::slot::Slot;
 
 pub use driver::{Cuts, Driver, Used};
 pub use memory::GuestMemory;
@@ -13,6 +18,12 @@ pub use sink::Sink;
 pub const F_NEXT: u16 = 1;
 pub const F_WRITE: u16 = 2;
 pub const F_INDIRECT: u16 = 4;
+
+/// A slot of a guest that has this memory, with no module behind it.
+pub fn slot(memory: &GuestMemory) -> Slot {
+    let held = Signal::new().unwrap().as_fd().try_clone_to_owned();
+    Slot::pretend(memory.table(), File::from(held.unwrap()))
+}
 
 /// A descriptor's bytes.
 pub fn descriptor(address: u64, len: u32, flags: u16, next: u16) -> [u8; 16] {
