@@ -3,7 +3,9 @@
 use std::io::{ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
-use khv_rig::{DEADLINE, sh, wait_for, wait_until};
+use khv_rig::{DEADLINE, Process, sh, wait_for, wait_until};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::common::*;
 
@@ -200,5 +202,52 @@ fn passt_gives_the_next_frontend_neither_old_frames_nor_the_old_connections() {
             assert!(!frame.ends_with(b"secret"));
             frame.windows(4).any(|bytes| bytes == b"news")
         });
+    });
+}
+
+/// A passt that has no CPU until this is dropped.
+struct Held(Pid);
+
+impl Held {
+    fn listening_on(port: u16) -> Self {
+        let pid = sh(&format!(
+            "ss -Hltnp sport {port} | grep -oPm1 'pid=\\K\\d+'"
+        ));
+        let pid = Pid::from_raw(pid.trim().parse().unwrap());
+        kill(pid, Signal::SIGSTOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        kill(self.0, Signal::SIGCONT).unwrap();
+    }
+}
+
+#[test]
+fn a_daemon_gets_every_forwarded_port_from_a_killed_one_and_none_from_a_living_one() {
+    isolated(|| {
+        add_uplink();
+        let arguments = "--user --passt-arg --tcp-ports=127.0.0.1/7000-7499";
+        let has_all_ports = || assert_eq!(sh("ss -Hltn").lines().count(), 500);
+        let mut daemon = Daemon::start(arguments);
+
+        let mut rival = Process::spawn(&mut khv_net(&daemon.folder.path().join("2"), arguments));
+        assert!(!rival.wait().success());
+        assert!(rival.output().contains("7000"), "{}", rival.output());
+
+        for _ in 0..10 {
+            daemon.crash_and_restart();
+            has_all_ports();
+        }
+
+        let held = Held::listening_on(7000);
+        daemon.process.kill();
+        daemon.process = Process::spawn(&mut khv_net(&daemon.socket, arguments));
+        (daemon.process).wait_for_output(&format!("an earlier passt, /proc/{},", held.0));
+        drop(held);
+        daemon.wait_until_ready();
+        has_all_ports();
     });
 }

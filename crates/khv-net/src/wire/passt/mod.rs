@@ -4,6 +4,7 @@
 
 mod connections;
 mod launch;
+mod orphans;
 mod packet;
 mod resolver;
 

@@ -115,7 +115,7 @@ impl Daemon {
     }
 
     /// The socket exists before the tap does, but nothing is answered until all is set up.
-    fn wait_until_ready(&mut self) {
+    pub fn wait_until_ready(&mut self) {
         self.process
             .wait_for("an answer", |_| control::stats(&self.socket).ok());
     }
