@@ -2,38 +2,64 @@
 //!
 //! A frontend shares a descriptor's flags with us, and some sleep in a blocking read of it, so the
 //! flags are not ours to change. A write to a descriptor that is full then sleeps too. Checking
-//! first would cost every interrupt a system call, and could still lose a race. So the worker only
+//! first would cost every interrupt a system call, and could still lose a race. So a writer only
 //! counts its writes, and the control plane interrupts one that has not ended with a signal.
 
 use std::cell::Cell;
-use std::os::unix::thread::JoinHandleExt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{F_GETFL, fcntl};
 use nix::libc;
 use nix::poll::PollFlags;
-use nix::sys::pthread::pthread_kill;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::{getpid, gettid};
 
 use crate::EventFd;
 use crate::signal::{borrow, wait_until_ready};
 
-/// Counts the starts and the ends of one worker's writes, so it is odd during one.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Writes(Arc<AtomicU64>);
+/// The writes to the descriptors of one worker's queues.
+#[derive(Debug, Default)]
+pub(crate) struct Writes(Mutex<Vec<Weak<Progress>>>);
 
 impl Writes {
-    /// Interrupts `worker` if it is in the same write as at the last look, whose count is `seen`.
-    pub fn rescue(&self, worker: &JoinHandle<()>, seen: &Cell<u64>) {
+    fn lock(&self) -> MutexGuard<'_, Vec<Weak<Progress>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self) -> Arc<Progress> {
+        let (mut all, new) = (self.lock(), Arc::default());
+        all.retain(|old| old.strong_count() != 0);
+        all.push(Arc::downgrade(&new));
+        new
+    }
+
+    /// Interrupts each thread that is in the same write as at the last call.
+    pub fn rescue(&self) {
+        (self.lock().iter().filter_map(Weak::upgrade)).for_each(|progress| progress.rescue());
+    }
+}
+
+/// The writes to one descriptor.
+#[derive(Debug, Default)]
+struct Progress {
+    /// Their starts and ends, so it is odd during one.
+    count: AtomicU64,
+    /// The count at the last look.
+    seen: AtomicU64,
+    /// The thread that made the last. It is not the worker's if the queue has been lent.
+    thread: AtomicI32,
+}
+
+impl Progress {
+    fn rescue(&self) {
         extern "C" fn ignore(_: libc::c_int) {}
 
-        let count = self.0.load(Relaxed);
-        if seen.replace(count) != count || count.is_multiple_of(2) {
+        let count = self.count.load(Relaxed);
+        if self.seen.swap(count, Relaxed) != count || count.is_multiple_of(2) {
             return;
         }
         // Nothing else has a use for SIGURG, and without SA_RESTART it ends the write.
@@ -42,9 +68,13 @@ impl Writes {
             SaFlags::empty(),
             SigSet::empty(),
         );
-        // SAFETY: the handler does nothing.
-        let _ = unsafe { sigaction(Signal::SIGURG, &action) };
-        let _ = pthread_kill(worker.as_pthread_t(), Signal::SIGURG);
+        let (process, thread) = (getpid().as_raw(), self.thread.load(Relaxed));
+        // SAFETY: the handler does nothing. Unlike `pthread_kill`, `tgkill` may be given a thread
+        // that has ended.
+        unsafe {
+            let _ = sigaction(Signal::SIGURG, &action);
+            libc::syscall(libc::SYS_tgkill, process, thread, libc::SIGURG);
+        }
     }
 }
 
@@ -57,7 +87,7 @@ pub(crate) fn blocks(fd: &EventFd) -> bool {
 #[derive(Debug)]
 pub(crate) struct Notifier {
     fd: EventFd,
-    writes: Writes,
+    progress: Arc<Progress>,
     /// A write has had to be interrupted.
     suspect: Cell<bool>,
     /// It came without `O_NONBLOCK`.
@@ -69,7 +99,7 @@ impl Notifier {
         Self {
             blocking: blocks(&fd),
             fd,
-            writes: writes.clone(),
+            progress: writes.add(),
             suspect: Cell::new(false),
         }
     }
@@ -82,13 +112,16 @@ impl Notifier {
     /// Nothing is lost at a descriptor that is full: it has been signalled already.
     #[inline]
     pub fn notify(&self) {
+        thread_local!(static THREAD: i32 = gettid().as_raw());
+
         if self.suspect.get() && !self.has_room() {
             return;
         }
-        let count = self.writes.0.load(Relaxed);
-        self.writes.0.store(count + 1, Relaxed);
+        let count = self.progress.count.load(Relaxed);
+        self.progress.thread.store(THREAD.with(|id| *id), Relaxed);
+        self.progress.count.store(count + 1, Relaxed);
         let written = nix::unistd::write(borrow(&self.fd), &1u64.to_ne_bytes());
-        self.writes.0.store(count + 2, Relaxed);
+        self.progress.count.store(count + 2, Relaxed);
         if written == Err(Errno::EINTR) {
             self.suspect.set(true);
         }

@@ -147,7 +147,13 @@ impl Outlet {
 
     /// Shows the guest what has been put. A worker that has taken its queue back has done that.
     pub(super) fn publish(&self) {
-        self.enter().loan.iter_mut().for_each(Loan::publish);
+        let inside = &mut *self.enter();
+        let Some(loan) = &mut inside.loan else { return };
+        loan.publish();
+        // A worker that is woken takes its queue back, and does not lend such a one again.
+        if loan.queue.has_blocked() {
+            inside.worker.iter().for_each(Waker::wake);
+        }
     }
 
     /// Frames are left only while there is a `worker`.

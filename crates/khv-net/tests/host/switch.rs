@@ -176,6 +176,16 @@ fn a_port_with_no_buffers_holds_up_no_other_and_gets_the_frames_that_could_wait(
     assert_crosses(&mut sender, &mut stalled, &between(1, 3, 1, 61));
 }
 
+/// Takes `O_NONBLOCK` off the receive queue's call descriptor, and fills that.
+fn block_interrupts(nic: &Nic) {
+    let call = &nic.frontend.rings[0].call_fd;
+    let _ = call.read();
+    // SAFETY: `call` outlives this function.
+    let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(call.as_raw_fd()) };
+    fcntl(fd, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
+    call.write(u64::MAX - 1).unwrap();
+}
+
 #[test]
 fn a_frontend_whose_interrupt_blocks_holds_up_no_other_port() {
     let switch = Switch::start("");
@@ -186,17 +196,36 @@ fn a_frontend_whose_interrupt_blocks_holds_up_no_other_port() {
         ..Default::default()
     };
     let mut stuck = Nic::connect(&ports[2], options);
-    let call = stuck.frontend.rings[0].call_fd.try_clone().unwrap();
-    // SAFETY: `call` lives until the end of the test.
-    let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(call.as_raw_fd()) };
-    fcntl(fd, FcntlArg::F_SETFL(OFlag::empty())).unwrap();
+    block_interrupts(&stuck);
     stuck.frontend.start_rings(Base::Used);
     stuck.post(4, 2048);
-    call.write(u64::MAX - 1).unwrap();
     switch.process.wait_until_idle();
 
     sender.send(&between(1, 3, 0, 60));
     assert_crosses(&mut sender, &mut healthy, &between(1, 2, 1, 60));
+}
+
+#[test]
+fn a_sender_is_freed_from_an_interrupt_that_begins_to_block_whether_its_frontend_talks_or_leaves() {
+    let switch = Switch::start("");
+    let ports = [1, 2, 3].map(|number| switch.numbered_port(number));
+    let [mut sender, mut healthy] = [&ports[0], &ports[1]].map(listening);
+    for leaves in [true, false] {
+        let mut stuck = listening(&ports[2]);
+        stuck.frontend.rings[0].enable_interrupts();
+        switch.process.wait_until_idle();
+        block_interrupts(&stuck);
+        std::thread::scope(|scope| {
+            let sending = scope.spawn(|| sender.send(&between(1, 3, 0, 60)));
+            khv_rig::wait_until("the frame", || stuck.frontend.rings[0].used_index() == 1);
+            let stuck = (!leaves).then_some(stuck);
+            khv_rig::wait_until("the sender to be freed", || {
+                stuck.iter().for_each(|it| it.frontend.sync());
+                sending.is_finished()
+            });
+        });
+        assert_crosses(&mut sender, &mut healthy, &between(1, 2, 1, 60));
+    }
 }
 
 #[test]

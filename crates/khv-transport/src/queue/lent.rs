@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::Queue;
+use super::{Queue, Running};
 
 /// A queue that any thread can serve, as a switch's sender fills a receiver's ring.
 ///
@@ -14,16 +14,27 @@ pub struct Lent(Queue);
 // SAFETY: the ring's pointers lead into guest memory, which the ring keeps mapped for any thread.
 unsafe impl Send for Lent {}
 
+fn may_block(ring: &Running) -> bool {
+    let mut notifiers = ring.call.iter().chain(&ring.error);
+    notifiers.any(|notifier| notifier.may_block())
+}
+
+impl Lent {
+    /// Whether interrupting its driver has blocked. Have its worker take it back then.
+    pub fn has_blocked(&self) -> bool {
+        self.0.running.as_ref().is_some_and(may_block)
+    }
+}
+
 impl Queue {
     /// Takes the ring out, in [`Handler::lend`](crate::Handler::lend). Until it is
     /// [taken back](Self::take_back), this queue looks stopped.
     ///
     /// `None` if it does not run, or if interrupting its driver could block the borrower.
     pub fn lend(&mut self) -> Option<Lent> {
-        let running = self.running.take_if(|ring| {
-            let mut notifiers = ring.call.iter().chain(&ring.error);
-            !ring.failed && !notifiers.any(|notifier| notifier.may_block())
-        })?;
+        let running = self
+            .running
+            .take_if(|ring| !ring.failed && !may_block(ring))?;
         Some(Lent(Self {
             index: self.index,
             counters: self.counters.clone(),

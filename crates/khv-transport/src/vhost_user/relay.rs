@@ -13,7 +13,7 @@
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use khv_client::sys;
 use nix::errno::Errno;
@@ -90,6 +90,7 @@ impl Relay {
         let changed = device.config_changed();
         // `serve_one` tells a frontend that has not read the configuration as it is now.
         changed.map(Signal::take);
+        let mut looked = Instant::now();
         loop {
             let fds = [
                 Some(stop.as_fd()),
@@ -99,9 +100,12 @@ impl Relay {
             ];
             let may_block = self.adapter.session().may_block();
             let watch = if may_block { WATCH } else { RARE_WATCH };
-            let ready = wait_for(fds, Some(watch)).doing("wait for the frontend")?;
-            if !ready.contains(&true) {
+            let left = watch.saturating_sub(looked.elapsed());
+            let ready = wait_for(fds, Some(left)).doing("wait for the frontend")?;
+            // By the clock, or a frontend could put it off by talking.
+            if looked.elapsed() >= watch {
                 self.adapter.session().runner.rescue();
+                looked = Instant::now();
             }
             let [stopped, alarmed, reconfigured, readable] = ready;
             if stopped {

@@ -1,6 +1,6 @@
 //! A worker's thread, as the control plane holds it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
@@ -21,7 +21,6 @@ pub(crate) struct Thread {
     life: Receiver<io::Result<()>>,
     /// The answer to a request to catch up, while that is outstanding.
     lagging: RefCell<Option<Receiver<()>>>,
-    writes_seen: Cell<u64>,
 }
 
 impl Thread {
@@ -49,7 +48,6 @@ impl Thread {
             handle: Some(builder.spawn(body)?),
             life,
             lagging: RefCell::new(None),
-            writes_seen: Cell::new(0),
         };
         thread.life.recv().map_err(io::Error::other)??;
         Ok(thread)
@@ -90,11 +88,10 @@ impl Thread {
         *lagging = waited.is_err().then_some(answer);
     }
 
-    /// Frees the worker if it has been stuck on a frontend's descriptor since the last call.
+    /// Frees the worker, or a thread that has one of its queues, if it has been stuck on a
+    /// frontend's descriptor since the last call.
     pub fn rescue(&self) {
-        if let Some(handle) = &self.handle {
-            self.mailbox.writes.rescue(handle, &self.writes_seen);
-        }
+        self.mailbox.writes.rescue();
     }
 
     fn wait<T>(&self, answer: &Receiver<T>) -> Option<T> {
