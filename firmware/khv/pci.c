@@ -2,13 +2,15 @@
 /*
  * A guest's PCI bus, whose device N is slot N. The slot's daemon answers for
  * its configuration space and its BAR, except for the two registers that a
- * virtio request uses.
+ * virtio request uses, and the bit that shows its INTx.
  */
 
 #include "khv.h"
 
 #define ECAM_DEVICE_SIZE 0x8000
 #define CONFIG_SIZE	 256
+#define STATUS		 6
+#define STATUS_INTERRUPT 8
 
 static bool is_function(const struct khv_guest *guest, u32 slot)
 {
@@ -23,13 +25,18 @@ u32 khv_pci_config(struct khv_hart *self, u32 offset, u32 width, bool write,
 	u32 slot = offset / ECAM_DEVICE_SIZE;
 
 	offset %= ECAM_DEVICE_SIZE;
-	return slot < KHV_MAX_SLOTS && offset < CONFIG_SIZE &&
-			       is_function(self->runs, slot) &&
-			       khv_sync_access(self, slot,
-					       KHV_SLOT_PCI_CONFIG + offset,
-					       width, write, &value)
-		       ? value
-		       : -1u;
+	if (slot >= KHV_MAX_SLOTS || offset >= CONFIG_SIZE ||
+	    !is_function(self->runs, slot) ||
+	    !khv_sync_access(self, slot, KHV_SLOT_PCI_CONFIG + offset, width,
+			     write, &value))
+		return -1u;
+	/* A write may have changed intx_disabled, which the line must follow. */
+	if (write)
+		khv_acknowledge(self, slot, 0);
+	else if (STATUS - offset < width &&
+		 khv_peek(&self->runs->slots[slot].interrupt_status))
+		value |= STATUS_INTERRUPT << 8 * (STATUS - offset);
+	return value;
 }
 
 static u32 bar_access(struct khv_hart *self, u32 slot, u32 offset, u32 width,

@@ -83,6 +83,43 @@ TEST(a_notify_and_the_isr_status_of_a_function_wait_for_no_daemon)
 	EQUAL(self->runs->page->sync_accesses, 0);
 }
 
+static bool intx(struct khv_hart *self)
+{
+	/* Any access to the PLIC takes the posts in. */
+	get(self, KHV_WINDOW_PLIC, 4);
+	return self->runs->plic.level & KHV_BIT(KHV_SOURCE_SLOTS + SLOT);
+}
+
+static void disable_intx(struct khv_hart *self, bool disabled)
+{
+	page->intx_disabled = disabled;
+	put(self, CONFIG + 4, 2, disabled << 10);
+}
+
+TEST(the_status_register_shows_an_interrupt_and_the_line_does_unless_intx_is_disabled)
+{
+	struct khv_hart *self = with_function(KHV_TRAIT_PCI);
+
+	EQUAL(get(self, CONFIG + 4, 4), 42);
+	root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_SLOTS + SLOT, 1);
+	CHECK(intx(self));
+	disable_intx(self, true);
+	CHECK(!intx(self));
+	EQUAL(get(self, CONFIG + 4, 4), 8 << 16 | 42);
+	EQUAL(get(self, CONFIG + 4, 2), 42);
+	EQUAL(get(self, CONFIG + 8, 4), 42);
+
+	/* A driver can poll. */
+	EQUAL(get(self, BAR + KHV_INTERRUPT_STATUS, 1), 1);
+	EQUAL(get(self, CONFIG + 4, 4), 42);
+	root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_SLOTS + SLOT, 2);
+	CHECK(!intx(self));
+	disable_intx(self, false);
+	CHECK(intx(self));
+	EQUAL(get(self, BAR + KHV_INTERRUPT_STATUS, 1), 2);
+	CHECK(!intx(self));
+}
+
 TEST(a_configuration_write_that_no_daemon_takes_resets_nothing)
 {
 	struct khv_hart *self = with_function(KHV_TRAIT_PCI);

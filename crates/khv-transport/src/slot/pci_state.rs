@@ -11,7 +11,6 @@ pub(super) const NO_VECTOR: u32 = 0xffff;
 const ENABLED: u64 = 0x8000;
 pub(super) const ALL_MASKED: u64 = 0x4000;
 pub(super) const CONTROL_BITS: u64 = ENABLED | ALL_MASKED;
-pub(super) const INTX_DISABLE: u64 = 0x400;
 
 /// What a slot needs to know of its guest's PCI bus.
 #[derive(Debug)]

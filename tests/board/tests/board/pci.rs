@@ -31,6 +31,23 @@ fn a_request_takes_one_trap_and_its_interrupt_none(kind: Kind) {
     board.assert_no_kernel_warning();
 }
 
+#[test]
+fn an_interrupt_waits_in_the_status_register_while_intx_is_disabled() {
+    let board = Board::shared();
+    board.sh("echo first >disk.img; truncate -s 1M disk.img");
+    let guest = board.guest(1).flags("--transport pci");
+    let log = guest.daemon("khv-blk --disk disk.img").run(
+        r"config=/sys/block/vda/device/../config
+          disable() { printf $1 | dd of=$config bs=1 seek=5 conv=notrunc status=none; }
+          status() { dd if=$config bs=1 skip=6 count=1 status=none | od -An -tx1; }
+          status; disable '\4'
+          head -c 6 /dev/vda &
+          until status | grep 18; do :; done
+          echo enabling; disable '\0'; wait; status",
+    );
+    assert_eq!(log, " 10\n 18\nenabling\nfirst\n 10\n");
+}
+
 /// Under a supervisor, a disk and a network card come and go.
 fn plug_and_unplug(board: &Board, keys: &str) {
     let guest = |script: &str| board.sh(&format!("khv exec web -- sh -ec '{script}' </dev/null"));

@@ -6,7 +6,7 @@ use khv_abi::pages::{MESSAGE_FILE_SHIFT, MESSAGE_IDENTITY, MESSAGE_MASKED, MESSA
 
 use super::Pci;
 use crate::slot::backend::Backend;
-use crate::slot::pci_state::{ALL_MASKED, INTX_DISABLE};
+use crate::slot::pci_state::ALL_MASKED;
 
 /// A message for a file that no guest has.
 const DROPPED: u32 = 0xff << MESSAGE_FILE_SHIFT;
@@ -59,7 +59,7 @@ impl<B: Backend> Pci<'_, B> {
     /// The table can name any address. Only those of the guest's own files lead anywhere.
     fn word(&self, message: usize) -> u32 {
         if !self.state.uses_messages() {
-            return MESSAGE_MASKED * u32::from(self.state.command.get() & INTX_DISABLE != 0);
+            return 0;
         }
         let Some(entry) = self.state.vector(message).map(|it| &self.state.table[it]) else {
             return DROPPED;

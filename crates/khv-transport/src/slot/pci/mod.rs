@@ -1,7 +1,7 @@
 //! A virtio device as a PCI function (virtio 1.2, section 4.1).
 //!
 //! Its common configuration is the virtio-mmio registers in another order, so each access is
-//! passed on to those. The firmware answers the notify and the ISR status.
+//! passed on to those. The firmware answers the notify and the ISR status, and drives INTx.
 
 mod config;
 mod messages;
@@ -77,7 +77,7 @@ impl<'a, B: Backend> Pci<'a, B> {
 
     /// Has the firmware and the module follow the registers.
     fn publish(&self) {
-        self.publish_bar();
+        self.publish_header();
         self.publish_messages();
     }
 
