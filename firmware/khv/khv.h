@@ -178,7 +178,7 @@ struct khv_guest {
 	u64 log_head, serial_head;
 	struct khv_plic plic;
 	u64 posted; /* the KHV_POST_ marks that the PLIC has yet to show */
-	u64 acknowledged; /* the slots that khv_acknowledge has been called for */
+	u64 acknowledged; /* the slots that it has ever acknowledged or reset */
 	struct khv_slot slots[KHV_MAX_SLOTS];
 	struct khv_serial serial;
 	struct khv_clock clock;
@@ -369,7 +369,6 @@ u32 khv_aplic_access(struct khv_hart *self, u32 offset, bool write, u32 value);
 #define KHV_POST_STATUS KHV_SOURCE_DEVICES
 void khv_post(struct khv_guest *guest, u32 mark, u32 source);
 void khv_inject(struct khv_guest *guest, u32 source, u32 bits);
-void khv_set_slot_line(struct khv_guest *guest, u32 slot, u32 status);
 void khv_take_posts(struct khv_guest *guest);
 
 /* channel.c. All but the last two need khv.lock. */

@@ -79,14 +79,6 @@ static u64 lines_of(const struct khv_guest *guest, u64 usual)
 	       differ << KHV_VIRT_SOURCE_CONSOLE;
 }
 
-void khv_set_slot_line(struct khv_guest *guest, u32 slot, u32 status)
-{
-	khv_set_line(
-		guest, KHV_SOURCE_SLOTS + slot,
-		status &&
-			!khv_peek(&khv_slot_page(guest, slot)->intx_disabled));
-}
-
 /* Its time grows only with the slots that the guest itself uses. */
 void khv_take_posts(struct khv_guest *guest)
 {
@@ -100,11 +92,10 @@ void khv_take_posts(struct khv_guest *guest)
 		khv_serial_settle(guest);
 	if (!slots)
 		return;
-	/* Only khv_acknowledge can have lowered a line since its mark. */
+	/* Only an acknowledgement can have cleared a status since its mark. */
 	guest->plic.level |= lines_of(guest, (slots & ~guest->acknowledged)
 						     << KHV_SOURCE_SLOTS);
 	khv_for_each_bit(slot, slots & guest->acknowledged)
-		khv_set_slot_line(
-			guest, slot,
-			khv_peek(&guest->slots[slot].interrupt_status));
+		khv_set_line(guest, KHV_SOURCE_SLOTS + slot,
+			     khv_peek(&guest->slots[slot].interrupt_status));
 }

@@ -194,8 +194,6 @@ pub struct SlotPage {
     pub stops: AtomicU32,
     /// For [`SLOT_PCI`]: which page of `WINDOW_BARS` is its BAR, counted from 1; or 0 for none.
     pub bar: AtomicU32,
-    /// For [`SLOT_PCI`]: not 0 while the guest has disabled its INTx. The slot's source is then low.
-    pub intx_disabled: AtomicU32,
     /// What each eventfd of `BIND_MESSAGE` does, in `MESSAGE_` bits. With 0 it raises the slot's source.
     pub messages: [AtomicU32; 33],
 }

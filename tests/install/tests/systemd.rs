@@ -11,6 +11,8 @@ use xtask::dist::{Architecture, Dist};
 /// A name that needs every kind of quoting in a unit.
 const DATA: &str = r"/srv/my data:50%i$HOME\.img";
 const DATA_UNIT: &str = "khv-blk@db-1";
+/// Those of `db`, and the sample guest's disk, console and vsock.
+const DAEMONS: usize = 6 + 3;
 
 /// Each pass writes its own number, so that a lost write cannot pass for the one before it.
 const VERIFIED_WRITES: &str = "set -e
@@ -297,7 +299,7 @@ fn an_upgrade_restarts_only_the_daemons(board: &Board) {
     board.sh("dpkg --install newer/khv_*.deb");
 
     let after = pids(daemons);
-    assert_eq!(after.lines().count(), 8);
+    assert_eq!(after.lines().count(), DAEMONS);
     for pid in after.lines() {
         assert!(!before.0.lines().any(|old| old == pid), "{pid} is old");
     }
@@ -342,7 +344,7 @@ fn each_daemon_reaches_only_its_own(board: &Board) {
              grep -q '^CapBnd:.0*$' /proc/$pid/status; awk '/^Uid:/ { print $2 }' /proc/$pid/status
          done | grep -vx 0 | sort -u | wc -l",
     );
-    assert_eq!(users, "8\n");
+    assert_eq!(users, format!("{DAEMONS}\n"));
     let pid = property(board, "khv-net@db-2", "MainPID");
     assert_eq!(
         board.sh(&format!("cat /sys/class/net/khv{other}-2/owner")),
@@ -528,10 +530,42 @@ fn soak_a_service_has_its_own_nvme_disk_and_gains_and_loses_a_virtio_pci_one() {
 
 #[test]
 #[ignore = "a soak"]
-fn soak_dkms_builds_the_module_on_the_board() {
+fn soak_systemd_in_a_guest_pets_the_watchdog_which_bites_when_systemd_hangs() {
+    let board = debian(&[]);
+    let _journal = Journal(&board);
+    board.write(
+        "/etc/systemd/system.conf.d/watchdog.conf",
+        "[Manager]\nRuntimeWatchdogSec=16\n",
+    );
+    // It outlasts the watchdog's time. systemd takes the signal for a crash, and freezes.
+    board.write(
+        "/etc/systemd/system/hang.service",
+        "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=sh -c 'sleep 20; \
+         echo \"<3>alive with $$(cat /sys/class/watchdog/watchdog0/timeout) s\" >/dev/kmsg; \
+         kill -ABRT 1'\n",
+    );
+    // The guest's disk is a copy of the root's.
+    board.sh("sync; e2image -raf /dev/vda /var/tmp/debian.img
+         dpkg --install khv_*.deb khv-firmware_*.deb khv-modules-*.deb khv-sample-guest_*.deb
+         modprobe khv; cd /usr/share/khv
+         khv create 1 --watchdog 10s --kernel Image --initrd initrd.img \
+             --append 'quiet root=/dev/vda init=/usr/lib/systemd/systemd systemd.unit=hang.service'
+         khv-blk --guest 1 --disk /var/tmp/debian.img &
+         khv start 1");
+    assert_eq!(board.try_sh("khv wait 1").status, 4);
+    let log = board.sh("khv logs 1");
+    for words in ["alive with 16 s", "the watchdog was not petted in time"] {
+        assert!(log.contains(words), "{log}");
+    }
+}
+
+#[test]
+#[ignore = "a soak"]
+fn soak_dkms_builds_both_modules_on_the_board() {
     let board = debian(&["dkms", "gcc", "linux-headers-riscv64", "pahole"]);
     board.set_deadline(Duration::from_secs(3600));
     board.sh("dpkg --install khv_*.deb khv-dkms_*.deb || { cat /var/lib/dkms/khv/*/build/make.log; false; }
          modprobe khv; modinfo -n khv | grep dkms; khv harts
-         rmmod khv; dpkg --remove khv-dkms; test -z \"$(dkms status)\"");
+         modprobe khv-channel; modinfo -n khv-channel | grep dkms
+         rmmod khv-channel khv; dpkg --remove khv-dkms; test -z \"$(dkms status)\"");
 }

@@ -10,7 +10,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_DEVICE_ID;
 use super::{BAR_END, COMMON_END, DEVICE, ISR, NOTIFY, PENDING, Pci, TABLE};
 use crate::slot::backend::Backend;
 use crate::slot::mmio::DRIVER_OK;
-use crate::slot::pci_state::{CONTROL_BITS, VECTORS};
+use crate::slot::pci_state::{CONTROL_BITS, INTX_DISABLE, VECTORS};
 
 const VENDOR: u32 = 0x1af4;
 /// A device that is not transitional has this ID plus virtio's.
@@ -21,7 +21,6 @@ const BAR_IS_64_BITS: u32 = 4;
 const COMMAND: u16 = 0x04;
 const MEMORY: u64 = 2;
 const BUS_MASTER: u64 = 4;
-const INTX_DISABLE: u64 = 0x400;
 const HAS_CAPABILITIES: u32 = 1 << 20;
 const CLASS: u16 = 0x08;
 const BAR_LOW: u16 = 0x10;
@@ -78,15 +77,13 @@ impl<B: Backend> Pci<'_, B> {
         self.home() ^ self.state.bar_moved.get()
     }
 
-    pub(super) fn publish_header(&self) {
-        let (shared, command) = (self.slot.state.page(), self.state.command.get());
-        // A BAR that is outside the pages for BARs leads nowhere.
+    /// A BAR that is outside the pages for BARs leads nowhere.
+    pub(super) fn publish_bar(&self) {
         let page = self.bar().wrapping_sub(self.bus.bars) / BAR_SIZE;
-        let decodes = command & MEMORY != 0 && page < MAX_SLOTS as u64;
+        let decodes = self.state.command.get() & MEMORY != 0 && page < MAX_SLOTS as u64;
         let number = if decodes { page as u32 + 1 } else { 0 };
-        // The reply to the guest's write orders these.
-        shared.bar.store(number, Relaxed);
-        (shared.intx_disabled).store((command & INTX_DISABLE) as u32, Relaxed);
+        // The reply to the guest's write orders this.
+        self.slot.state.page().bar.store(number, Relaxed);
     }
 
     /// The offset and the width in the BAR that the driver has chosen, if they are sound.
