@@ -94,6 +94,7 @@ struct khv_slot {
 	u32 busy;     /* a hart is in a synchronous access */
 	u16 tag;      /* of the latest such access */
 	bool overdue; /* that access missed its deadline */
+	bool quiet;   /* the guest has disabled its function's INTx */
 };
 
 /* One of the board's interrupts, which a guest owns. */
@@ -178,7 +179,7 @@ struct khv_guest {
 	u64 log_head, serial_head;
 	struct khv_plic plic;
 	u64 posted; /* the KHV_POST_ marks that the PLIC has yet to show */
-	u64 acknowledged; /* the slots that it has ever acknowledged or reset */
+	u64 acknowledged; /* the slots that khv_acknowledge has been called for */
 	struct khv_slot slots[KHV_MAX_SLOTS];
 	struct khv_serial serial;
 	struct khv_clock clock;
@@ -292,6 +293,13 @@ static inline bool khv_set_line(struct khv_guest *guest, u32 usual, bool high)
 
 	guest->plic.level = high ? old | line : old & ~line;
 	return guest->plic.level != old;
+}
+
+static inline void khv_set_slot_line(struct khv_guest *guest, u32 slot,
+				     u32 status)
+{
+	khv_set_line(guest, KHV_SOURCE_SLOTS + slot,
+		     status && !khv_peek(&guest->slots[slot].quiet));
 }
 
 /* root_calls.c and guest_calls.c */

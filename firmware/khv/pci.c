@@ -2,13 +2,17 @@
 /*
  * A guest's PCI bus, whose device N is slot N. The slot's daemon answers for
  * its configuration space and its BAR, except for the two registers that a
- * virtio request uses, and the bit that shows its INTx.
+ * virtio request uses, and the bits that show and disable its INTx.
  */
 
 #include "khv.h"
 
 #define ECAM_DEVICE_SIZE 0x8000
 #define CONFIG_SIZE	 256
+
+/* Two bytes of the header, and a bit of each. */
+#define COMMAND_HIGH	 5
+#define INTX_DISABLE	 4
 #define STATUS		 6
 #define STATUS_INTERRUPT 8
 
@@ -23,18 +27,25 @@ u32 khv_pci_config(struct khv_hart *self, u32 offset, u32 width, bool write,
 		   u32 value)
 {
 	u32 slot = offset / ECAM_DEVICE_SIZE;
+	struct khv_slot *own;
 
 	offset %= ECAM_DEVICE_SIZE;
 	if (slot >= KHV_MAX_SLOTS || offset >= CONFIG_SIZE ||
-	    !is_function(self->runs, slot) ||
-	    !khv_sync_access(self, slot, KHV_SLOT_PCI_CONFIG + offset, width,
+	    !is_function(self->runs, slot))
+		return -1u;
+	own = &self->runs->slots[slot];
+	if (write && COMMAND_HIGH - offset < width) {
+		bool quiet =
+			value >> 8 * (COMMAND_HIGH - offset) & INTX_DISABLE;
+
+		khv_release(&own->quiet, quiet);
+		/* This sets the line, and pairs with khv_set_bits in khv_inject. */
+		khv_acknowledge(self, slot, 0);
+	}
+	if (!khv_sync_access(self, slot, KHV_SLOT_PCI_CONFIG + offset, width,
 			     write, &value))
 		return -1u;
-	/* A write may have changed intx_disabled, which the line must follow. */
-	if (write)
-		khv_acknowledge(self, slot, 0);
-	else if (STATUS - offset < width &&
-		 khv_peek(&self->runs->slots[slot].interrupt_status))
+	if (STATUS - offset < width && khv_peek(&own->interrupt_status))
 		value |= STATUS_INTERRUPT << 8 * (STATUS - offset);
 	return value;
 }

@@ -62,7 +62,9 @@ void khv_inject(struct khv_guest *guest, u32 source, u32 bits)
 	} else if (bits) {
 		/* Pairs with the acquire in virtio_access. */
 		khv_set_bits(&guest->slots[slot].interrupt_status, bits);
-		khv_post(guest, KHV_POST_STATUS + slot, source);
+		/* Or else the write that enables INTx finds those bits. */
+		if (!khv_peek(&guest->slots[slot].quiet))
+			khv_post(guest, KHV_POST_STATUS + slot, source);
 	}
 }
 
@@ -92,10 +94,11 @@ void khv_take_posts(struct khv_guest *guest)
 		khv_serial_settle(guest);
 	if (!slots)
 		return;
-	/* Only an acknowledgement can have cleared a status since its mark. */
+	/* Only khv_acknowledge can have lowered a line since its mark. */
 	guest->plic.level |= lines_of(guest, (slots & ~guest->acknowledged)
 						     << KHV_SOURCE_SLOTS);
 	khv_for_each_bit(slot, slots & guest->acknowledged)
-		khv_set_line(guest, KHV_SOURCE_SLOTS + slot,
-			     khv_peek(&guest->slots[slot].interrupt_status));
+		khv_set_slot_line(
+			guest, slot,
+			khv_peek(&guest->slots[slot].interrupt_status));
 }

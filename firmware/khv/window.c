@@ -32,7 +32,7 @@ void khv_acknowledge(struct khv_hart *self, u32 slot, u32 bits)
 	bits = __atomic_fetch_and(&guest->slots[slot].interrupt_status, ~bits,
 				  __ATOMIC_SEQ_CST) &
 	       ~bits;
-	khv_set_line(guest, KHV_SOURCE_SLOTS + slot, bits);
+	khv_set_slot_line(guest, slot, bits);
 	khv_plic_unlock(self, guest);
 }
 

@@ -92,7 +92,6 @@ static bool intx(struct khv_hart *self)
 
 static void disable_intx(struct khv_hart *self, bool disabled)
 {
-	page->intx_disabled = disabled;
 	put(self, CONFIG + 4, 2, disabled << 10);
 }
 
@@ -118,6 +117,28 @@ TEST(the_status_register_shows_an_interrupt_and_the_line_does_unless_intx_is_dis
 	CHECK(intx(self));
 	EQUAL(get(self, BAR + KHV_INTERRUPT_STATUS, 1), 2);
 	CHECK(!intx(self));
+}
+
+TEST(a_disabled_intx_costs_no_trap_needs_no_daemon_and_ends_with_the_guests_run)
+{
+	struct khv_hart *self = with_function(KHV_TRAIT_PCI);
+
+	self->runs->plic.enabled[0] = KHV_BIT(KHV_SOURCE_SLOTS + SLOT);
+	disable_intx(self, true);
+	mock.kicks[1] = 0;
+	root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_SLOTS + SLOT, 1);
+	EQUAL(mock.kicks[1], 0);
+
+	mock.meanwhile = NULL;
+	put(self, CONFIG + 5, 1, 0);
+	CHECK(intx(self));
+
+	disable_intx(self, true);
+	khv_guest_end(self, KHV_STOP_POWER_OFF);
+	khv_hart_leave(self);
+	EQUAL(root(KHV_SBI_GUEST_START, 1, memory_of(1), 0), 0);
+	root(KHV_SBI_GUEST_INJECT, 1, KHV_SOURCE_SLOTS + SLOT, 1);
+	CHECK(intx(khv.guests[0].harts[0]));
 }
 
 TEST(a_configuration_write_that_no_daemon_takes_resets_nothing)

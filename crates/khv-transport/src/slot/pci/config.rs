@@ -10,7 +10,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_DEVICE_ID;
 use super::{BAR_END, COMMON_END, DEVICE, ISR, NOTIFY, PENDING, Pci, TABLE};
 use crate::slot::backend::Backend;
 use crate::slot::mmio::DRIVER_OK;
-use crate::slot::pci_state::{CONTROL_BITS, INTX_DISABLE, VECTORS};
+use crate::slot::pci_state::{CONTROL_BITS, VECTORS};
 
 const VENDOR: u32 = 0x1af4;
 /// A device that is not transitional has this ID plus virtio's.
@@ -21,6 +21,8 @@ const BAR_IS_64_BITS: u32 = 4;
 const COMMAND: u16 = 0x04;
 const MEMORY: u64 = 2;
 const BUS_MASTER: u64 = 4;
+/// The firmware acts on this one.
+const INTX_DISABLE: u64 = 0x400;
 const HAS_CAPABILITIES: u32 = 1 << 20;
 const CLASS: u16 = 0x08;
 const BAR_LOW: u16 = 0x10;

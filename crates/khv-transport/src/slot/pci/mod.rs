@@ -77,7 +77,7 @@ impl<'a, B: Backend> Pci<'a, B> {
 
     /// Has the firmware and the module follow the registers.
     fn publish(&self) {
-        self.publish_header();
+        self.publish_bar();
         self.publish_messages();
     }
 
