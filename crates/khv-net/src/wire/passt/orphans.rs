@@ -13,20 +13,21 @@ use std::{fs, io, thread};
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// Ports, and the list of sockets, belong to a network namespace.
-fn prefix() -> io::Result<String> {
-    let namespace = fs::read_link("/proc/thread-self/ns/net")?;
-    Ok(format!("passt {} socket:", namespace.display()))
+fn prefix() -> String {
+    // A kernel that has only one has no such link.
+    let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    format!("passt {} socket:", namespace.display())
 }
 
 /// The `argv[0]` of a passt that ends when `socket` is closed.
 pub(super) fn name_for(socket: &UnixStream) -> io::Result<String> {
     let inode = nix::sys::stat::fstat(socket)?.st_ino;
-    Ok(format!("{}{inode}", prefix()?))
+    Ok(format!("{}{inode}", prefix()))
 }
 
 /// Returns when no passt is ending any more, or when the time is up.
 pub(super) fn wait() -> io::Result<()> {
-    let (prefix, start) = (prefix()?, Instant::now());
+    let (prefix, start) = (prefix(), Instant::now());
     while start.elapsed() < LONGEST_WAIT {
         let mut processes = fs::read_dir("/proc")?.flatten().map(|entry| entry.path());
         let Some(orphan) = processes.find(|process| is_orphan(process, &prefix)) else {
