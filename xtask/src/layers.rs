@@ -40,6 +40,12 @@ pub fn transport_features() -> Result<()> {
     })
 }
 
+/// Checks each crate of `crates/` by itself, where no other turns on a feature that it needs.
+pub fn crates_alone(workspace: &Workspace) -> Result<()> {
+    let check = |package| cargo(&["check", "--quiet", "--locked", "--package", package]).show();
+    (workspace.packages_in("crates").into_iter()).try_for_each(check)
+}
+
 /// Fails if any crate of `crates/` but `khv` links tokio, or if `khv` links a daemon.
 pub fn dependencies(workspace: &Workspace) -> Result<()> {
     let programs = Vec::from_iter(workspace.targets("bin").iter().map(|it| it.package));

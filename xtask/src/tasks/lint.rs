@@ -56,6 +56,7 @@ pub(super) fn lint(workspace: &Workspace, checks: &mut Checks) {
             .show()
     });
     checks.run("each feature of khv-transport", layers::transport_features);
+    checks.run("each crate alone", || layers::crates_alone(workspace));
     checks.run("cycles between modules", layers::module_cycles);
     checks.run("what each crate links", || layers::dependencies(workspace));
     checks.run("licences and duplicate crates", cargo_deny);
