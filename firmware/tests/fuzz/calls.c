@@ -233,7 +233,25 @@ static bool has_file(const struct khv_guest *guest, u64 address)
 	       khv.harts[id].reserved_for == guest;
 }
 
-/* A guest changes neither another guest, nor who owns what. */
+/* The marks by which one guest may ring another, on the channels of both. */
+static u64 doorbells(const struct khv_guest *from, const struct khv_guest *to)
+{
+	u32 sender = khv_guest_number(from), receiver = khv_guest_number(to);
+	u64 marks = 0;
+
+	for (u32 i = 0; i < KHV_MAX_CHANNELS; i++) {
+		const struct khv_channel *channel = &before.channels[i];
+
+		if (channel->members & KHV_BIT(sender) &&
+		    channel->members & KHV_BIT(receiver))
+			marks |= KHV_BIT(
+				KHV_POST_EDGE(KHV_SOURCE_CHANNELS +
+					      channel->index[receiver]));
+	}
+	return marks;
+}
+
+/* A guest may ring another. It changes nothing else of it, nor who owns what. */
 static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 {
 	struct khv_guest *own = self->runs;
@@ -247,17 +265,19 @@ static void guest_step(struct khv_hart *self, void (*step)(struct khv_hart *))
 	CHECK(!mock.messages || has_file(own, mock.file));
 	EQUAL(memcmp(before.partitions, khv.partitions, sizeof(khv.partitions)),
 	      0);
-	khv_for_each_guest(guest)
-		CHECK(guest == own ||
-		      !memcmp(guest, &before.guests[guest - khv.guests],
-			      sizeof(*guest)));
+	khv_for_each_guest(guest) {
+		struct khv_guest *was = &before.guests[guest - khv.guests];
+
+		was->posted |= guest->posted & doorbells(own, guest);
+		CHECK(guest == own || !memcmp(guest, was, sizeof(*guest)));
+	}
 	khv_for_each_hart(hart) {
 		struct khv_hart *was = &before.harts[khv_hart_id(hart)];
 		const struct khv_guest *user =
 			was->runs ? was->runs : was->reserved_for;
 
 		/* A channel's member may be rung. */
-		if (user && user->channel_count && own->channel_count)
+		if (user && doorbells(own, user))
 			was->events |= hart->events & KHV_EVENT_PLIC;
 		if (was->place <= KHV_HART_ROOT || (user && user != own))
 			EQUAL(memcmp(hart, was, sizeof(*hart)), 0);
