@@ -147,6 +147,27 @@ fn a_memory_table_may_have_room_for_more_regions_than_it_uses() {
 }
 
 #[test]
+fn an_in_flight_area_or_a_log_that_is_empty_or_askew_ends_only_its_connection() {
+    const SET_LOG_BASE: u32 = 6;
+    const SET_INFLIGHT_FD: u32 = 32;
+
+    let (_device, server) = successor();
+    let memory = Memory::new(1 << 20);
+    for (request, words) in [
+        (SET_INFLIGHT_FD, &[0u64, 0, 1 | 256 << 16][..]),
+        (SET_INFLIGHT_FD, &[4096, 3, 1 | 256 << 16]),
+        (SET_LOG_BASE, &[4096, 3]),
+    ] {
+        let body = Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
+        let socket = UnixStream::connect(&server.path).unwrap();
+        (socket.send_with_fd(&raw(request, 1, &body)[..], memory.file().as_raw_fd())).unwrap();
+        let error = server.ending().unwrap_err();
+        assert!(error.contains("a multiple of 8"), "{error}");
+    }
+    assert_works(&mut Frontend::start(&server.path, tracking()));
+}
+
+#[test]
 fn a_ring_in_private_memory_or_beyond_the_last_queue_is_refused_with_the_remedy() {
     let server = Server::start(Echo::new());
     for (message, remedy) in [

@@ -165,6 +165,12 @@ impl Session {
 
     fn map(&self, file: &File, offset: u64, len: u64) -> Result<Area, String> {
         check_size(file, offset, len)?;
+        // Its words are used as atomics.
+        if len == 0 || !offset.is_multiple_of(8) {
+            return Err(format!(
+                "it shares {len} bytes at offset {offset}, but such an area cannot be empty, and starts at a multiple of 8"
+            ));
+        }
         let area = Area::map(file, offset, len as usize, Some(&self.alarm));
         area.map_err(|error| format!("cannot map {len} bytes at offset {offset}: {error}"))
     }
