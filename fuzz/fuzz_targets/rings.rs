@@ -248,10 +248,13 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                 set(layout.available, flag.into());
                 set(layout.available + 4 + 2 * u64::from(size), event);
             }
-            Step::Restart => stepper.start(0, layout).unwrap(),
-            Step::Succeed => {
-                stepper.succeed();
+            Step::Restart | Step::Succeed => {
+                if matches!(step, Step::Succeed) {
+                    stepper.succeed();
+                }
                 stepper.start(0, layout).unwrap();
+                // A ring that stops offers the chains that were overtaken again.
+                memory.accept(layout.available + 4, 2 * usize::from(size));
             }
             Step::Run(script) => {
                 world().script = script;
